@@ -1,0 +1,126 @@
+"""tune, load and preload."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from . import arguments
+from .cache import CachePath, open_store
+from .cache.choose import Miss
+from .errors import ArgumentError
+from .gpu.device import open_device
+from .ops import Graph
+from .plan import Plan
+from .search.options import Options
+from .serving import Plans
+from .subjects import ON_MISS, GraphSubject, subject_for
+
+
+def tune(
+    graph: Any,
+    limit: int = 10,
+    *,
+    search: str = "heuristic",
+    budget: float | str | None = None,
+    inputs: Any = None,
+    force: bool = False,
+    max_workspace: int | str | None = None,
+    deterministic: bool = False,
+    tf32: bool = True,
+    forms: bool = True,
+    constant_weights: bool = False,
+    device: Any = None,
+    cache: CachePath = None,
+) -> Plan:
+    """Time `limit` of cuDNN's plans (0 for all), check them, and store and return the fastest right one.
+
+    `graph` comes from a builder, or is your own `cudnn.pygraph`. Nothing is timed if a stored search with the same
+    restrictions looked at least as hard, unless `force` is set.
+    """
+    options = Options().updated(
+        limit=limit,
+        search=search,
+        budget=budget,
+        force=force,
+        max_workspace=max_workspace,
+        deterministic=deterministic,
+        tf32=tf32,
+        forms=forms,
+        constant_weights=constant_weights,
+    )
+    return subject_for(graph, options, device, open_store(cache), "heuristic").tuned(inputs)
+
+
+def load(
+    graph: Any,
+    *,
+    on_miss: str = "heuristic",
+    record_misses: CachePath = None,
+    max_workspace: int | str | None = None,
+    deterministic: bool = False,
+    tf32: bool = True,
+    forms: bool = True,
+    constant_weights: bool = False,
+    device: Any = None,
+    cache: CachePath = None,
+) -> Plan:
+    """The stored plan for a graph. With none, `on_miss` gives cuDNN's first guess, tunes, or raises CacheMiss."""
+    options = Options().updated(
+        max_workspace=max_workspace,
+        deterministic=deterministic,
+        tf32=tf32,
+        forms=forms,
+        constant_weights=constant_weights,
+    )
+    on_miss, misses_file = arguments.choice("on_miss", on_miss, ON_MISS), _misses_file(record_misses)
+    if misses_file and not isinstance(graph, Graph):
+        raise ArgumentError("record_misses needs a builder's graph: a workload file cannot describe anything else")
+    subject = subject_for(graph, options, device, open_store(cache), on_miss)
+    found = subject.stored()
+    if not isinstance(found, Miss):
+        return found
+    if misses_file:
+        from .workload import misses
+
+        misses.record_misses(misses_file, [(graph, subject.options)])
+    return subject.handle(found)
+
+
+def preload(
+    path: str | os.PathLike[str],
+    *,
+    on_miss: str = "heuristic",
+    record_misses: CachePath = None,
+    max_workspace: int | str | None = None,
+    deterministic: bool | None = None,
+    tf32: bool | None = None,
+    forms: bool | None = None,
+    constant_weights: bool | None = None,
+    device: Any = None,
+    cache: CachePath = None,
+) -> Plans:
+    """Load the plans of a workload file, by name. Arguments other than None override the file."""
+    from .workload.reader import read_workloads
+
+    on_miss, misses_file = arguments.choice("on_miss", on_miss, ON_MISS), _misses_file(record_misses)
+    overrides = {
+        "max_workspace": max_workspace,
+        "deterministic": deterministic,
+        "tf32": tf32,
+        "forms": forms,
+        "constant_weights": constant_weights,
+    }
+    items = read_workloads([path], overrides)
+    store, gpu = open_store(cache), open_device(device)
+    return Plans(
+        str(path),
+        items,
+        lambda item: GraphSubject(item.graph, item.options._replace(force=False), gpu, store, on_miss, item.name),
+        misses_file,
+    )
+
+
+def _misses_file(path: CachePath) -> Path | None:
+    if path is not None and not (isinstance(path, str | os.PathLike) and Path(path).name):
+        raise ArgumentError(f"record_misses must be the path of a file, not {path!r}")
+    return None if path is None else Path(os.path.expanduser(path)).absolute()

@@ -1,0 +1,97 @@
+"""A bundle: entries in one zip file, to be read in place or merged into a folder."""
+
+import functools
+import json
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..errors import CacheError
+from .entry import LARGEST_ENTRY_BYTES
+from .files import atomic_write
+from .store import ENTRY_PATH, Store
+
+FORMAT = 1
+LARGEST_BUNDLE_BYTES = 4 * 2**30  # packed or unpacked
+_MANIFEST = "bundle.json"
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
+
+
+class Bundle(Store):
+    def __init__(self, location: Path) -> None:
+        super().__init__(location)
+        self._by_key: dict[str, list[str]] = defaultdict(list)
+        try:
+            self._check_size("it", location.stat().st_size, LARGEST_BUNDLE_BYTES)
+            self._zip = zipfile.ZipFile(location)
+            self._index()
+        except (*_ZIP_FAULTS, KeyError, TypeError) as error:
+            raise CacheError(f"{location} is damaged, or is not a bundle: {error}") from None
+
+    def _index(self) -> None:
+        members = self._zip.infolist()
+        self._check_size("unpacked, it", sum(member.file_size for member in members), LARGEST_BUNDLE_BYTES)
+        for member in members:
+            self._check_size(repr(member.filename), member.file_size, LARGEST_ENTRY_BYTES)
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError(f"{member.filename!r} is packed by an unknown method")
+        manifest = json.loads(self.read(_MANIFEST))
+        if manifest["format"] != FORMAT:
+            raise CacheError(
+                f"{self.location} has format {manifest['format']!r}, and this fe_tuner reads {FORMAT}; upgrade it"
+            )
+        names = [member.filename for member in members if member.filename != _MANIFEST]
+        for name in names:
+            if not (match := ENTRY_PATH.fullmatch(name)):
+                raise CacheError(f"{self.location} is refused: {name!r} is not the path of an entry in a cache folder")
+            self._by_key[match[2]].append(name)
+        if not manifest["entries"] == len(names) == len(set(names)):
+            raise ValueError(f"it should hold {manifest['entries']} entries, and holds {len(set(names))}")
+
+    def _check_size(self, what: str, size: int, limit: int) -> None:
+        if size > limit:
+            raise CacheError(
+                f"{self.location} is refused: {what} has {size} bytes, over the limit of {limit >> 20} MiB"
+            )
+
+    def paths(self, key: str | None = None) -> list[str]:
+        return self._by_key.get(key, []) if key else [path for paths in self._by_key.values() for path in paths]
+
+    def read(self, path: str) -> bytes:
+        member = self._zip.getinfo(path)
+        try:
+            with self._zip.open(member) as file:
+                return file.read(member.file_size + 1)  # never unpack more than was declared
+        except _ZIP_FAULTS as error:
+            raise ValueError(error) if path == _MANIFEST else CacheError(f"is damaged: {error}") from None
+
+
+def open_bundle(location: Path) -> Bundle:
+    """The index is read once per version of the file, so that a lookup does not grow with the bundle."""
+    status = location.stat()
+    return _open_version(location.absolute(), (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@functools.lru_cache(maxsize=8)
+def _open_version(location: Path, version: tuple[int, ...]) -> Bundle:
+    return Bundle(location)
+
+
+def write_bundle(location: Path, files: Iterable[tuple[str, bytes]]) -> int:
+    """Equal entries give equal bytes, so that an image layer stays cached. Returns the number of entries."""
+    count = size = 0
+    try:
+        with atomic_write(location) as file, zipfile.ZipFile(file, "w") as archive:
+            for path, data in files:
+                count, size = count + 1, size + len(data)
+                if size > LARGEST_BUNDLE_BYTES:
+                    raise CacheError(f"the bundle would be over the limit of {LARGEST_BUNDLE_BYTES >> 20} MiB")
+                archive.writestr(zipfile.ZipInfo(path), data, zipfile.ZIP_DEFLATED)
+            if not count:
+                raise CacheError("there is no plan to export")
+            archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps({"format": FORMAT, "entries": count}))
+    except OSError as error:
+        raise CacheError(f"cannot write {location}: {error.strerror}") from error
+    return count

@@ -1,0 +1,126 @@
+"""One stored search, and its file format (see docs/cache.md)."""
+
+import base64
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+from ..errors import CacheError
+from ..forms.program import Program
+from ..ops.graph import digest
+from ..search.bench import Built, Trial
+from ..search.options import Effort, Restrictions
+from ..search.search import Result
+
+FORMAT = 1
+LARGEST_ENTRY_BYTES = 64 * 2**20
+
+
+class NewerFormat(CacheError):
+    """Written by a later version of fe_tuner. It is not damaged, and must be left alone."""
+
+
+class Gpu(NamedTuple):
+    model: str
+    capability: str
+    sm_count: int
+
+    def __str__(self) -> str:
+        return f"{self.model} (sm {self.capability}, {self.sm_count} SMs)"
+
+    def is_called(self, model: str) -> bool:
+        """Whether the name has all the given words: "H100" fits "NVIDIA H100 80GB HBM3", and "A10" no A100."""
+        wanted, own = (set(name.lower().replace("-", " ").split()) for name in (model, self.model))
+        return bool(wanted) and wanted <= own
+
+
+class Software(NamedTuple):
+    cudnn: str
+    frontend: str
+    cuda: int
+
+    def __str__(self) -> str:
+        return self.apart_from(None)
+
+    def apart_from(self, other: "Software | None") -> str:
+        labels = ("cuDNN", "frontend", "CUDA")
+        return ", ".join(f"{labels[i]} {value}" for i, value in enumerate(self) if not other or other[i] != value)
+
+
+class Platform(NamedTuple):
+    """Where plans are timed. Entries of kind "replay" come from a recording, and no real platform serves them."""
+
+    gpu: Gpu
+    software: Software
+    kind: str = "plan"
+
+
+class Entry(NamedTuple):
+    name: str  # a label for people, and no part of the identity
+    problem: dict[str, Any]
+    platform: Platform
+    restrictions: Restrictions
+    result: Result
+    created: float
+
+    @property
+    def key(self) -> str:
+        return digest(self.problem)
+
+    def to_json(self) -> dict[str, Any]:
+        result = self.result
+        return {
+            "kind": self.platform.kind,
+            "name": self.name,
+            "created": self.created,
+            "problem": self.problem,
+            "gpu": self.platform.gpu._asdict(),
+            "software": self.platform.software._asdict(),
+            "restrictions": self.restrictions._asdict(),
+            "effort": result.effort._asdict(),
+            "program": result.program.to_json(),
+            "needs": result.built.needs._asdict(),
+            "check": result.built.check,
+            "time_us": result.time_us,
+            "default_time_us": result.default_time_us,
+            "error": result.error,
+            "caveats": result.caveats,
+            "trials": [trial._asdict() for trial in result.trials],
+        }
+
+    def encode(self) -> bytes:
+        blobs = [base64.b64encode(blob).decode() for blob in self.result.built.blobs]
+        body = json.dumps(self.to_json() | {"blobs": blobs}, allow_nan=False).encode() + b"\n"
+        header = {"format": FORMAT, "sha256": hashlib.sha256(body).hexdigest()}
+        return json.dumps(header).encode() + b"\n" + body
+
+
+def decode(data: bytes) -> Entry:
+    header_line, _, body = data.partition(b"\n")
+    try:
+        header = json.loads(header_line)
+        if header["format"] > FORMAT:
+            raise NewerFormat(f"has format {header['format']}, and this fe_tuner reads format {FORMAT}; upgrade it")
+        if header["format"] != FORMAT or header["sha256"] != hashlib.sha256(body).hexdigest():
+            raise CacheError("is damaged: its checksum does not match")
+        return _from_json(json.loads(body))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise CacheError(f"is damaged: {type(error).__name__}: {error}") from None
+
+
+def _from_json(data: dict[str, Any]) -> Entry:
+    if data["kind"] not in ("plan", "replay"):
+        raise NewerFormat(f"is of kind {data['kind']!r}, which this fe_tuner does not know; upgrade it")
+    result = Result(
+        program=Program.from_json(data["program"]),
+        built=Built(tuple(map(base64.b64decode, data["blobs"])), Restrictions(**data["needs"]), data["check"]),
+        time_us=data["time_us"],
+        default_time_us=data["default_time_us"],
+        error=data["error"],
+        trials=tuple(Trial(**trial) for trial in data["trials"]),
+        effort=Effort(**data["effort"]),
+        caveats=tuple(data["caveats"]),
+    )
+    platform = Platform(Gpu(**data["gpu"]), Software(**data["software"]), data["kind"])
+    restrictions = Restrictions(**data["restrictions"])
+    return Entry(data["name"], data["problem"], platform, restrictions, result, data["created"])

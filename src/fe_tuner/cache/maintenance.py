@@ -1,0 +1,78 @@
+"""Moving entries between stores, and choosing those to remove."""
+
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import ArgumentError, CacheError
+from .bundle import Bundle, write_bundle
+from .entry import NewerFormat, Software
+from .store import File, Folder, Store, Unreadable, entry_path
+
+
+def export_bundle(store: Store, target: Path, gpus: Sequence[str] = (), keys: Collection[str] | None = None) -> int:
+    """Write the real plans for these GPUs and problems, or for all. Returns how many."""
+    if target.exists():
+        try:
+            Bundle(target)
+        except CacheError as error:
+            raise ArgumentError(f"{target} exists, and only a bundle is replaced: {error}") from None
+    return write_bundle(
+        target,
+        (
+            (file.path, file.data)
+            for file, entry in store.sound_files()
+            if entry.platform.kind == "plan"
+            and (keys is None or entry.key in keys)
+            and (not gpus or any(map(entry.platform.gpu.is_called, gpus)))
+        ),
+    )
+
+
+def import_stores(sources: Sequence[Store], target: Folder) -> tuple[int, int]:
+    """Merge, after every entry of every source has been checked. Returns how many were added and already there."""
+    for source in sources:
+        for file in source.files():
+            if file.fault:
+                raise CacheError(f"{source.location} is refused, and nothing was changed: {file.path} {file.fault}")
+    added = present = 0
+    for source in sources:
+        for file, entry in source.sound_files():
+            if _holds(target, entry_path(entry.key, file.data), file.data):
+                present += 1
+            else:
+                target.add(entry.key, file.data)
+                added += 1
+    return added, present
+
+
+def _holds(folder: Folder, path: str, data: bytes) -> bool:
+    try:
+        return folder.read(path) == data
+    except (OSError, CacheError):
+        return False
+
+
+class Selection(NamedTuple):
+    """An entry is selected if it meets every condition that is set."""
+
+    stale_under: Software | None = None
+    older_than_s: float | None = None
+    gpu: str | None = None
+    replayed: bool = False
+    damaged: bool = False
+
+    def selects(self, file: File) -> bool:
+        entry = file.entry
+        if entry is None:
+            # What a later version wrote, or what we may not read, is not ours to judge.
+            return self.damaged and not isinstance(file.fault, NewerFormat | Unreadable)
+        if self == Selection(damaged=True):
+            return False
+        return (
+            (self.stale_under is None or entry.platform.software != self.stale_under)
+            and (self.older_than_s is None or time.time() - entry.created > self.older_than_s)
+            and (self.gpu is None or entry.platform.gpu.is_called(self.gpu))
+            and (not self.replayed or entry.platform.kind == "replay")
+        )

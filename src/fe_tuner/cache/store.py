@@ -1,0 +1,130 @@
+"""Where entries are kept: the reading that all stores share, and the folder."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import CacheError
+from ..ops.graph import digest
+from .entry import LARGEST_ENTRY_BYTES, Entry, Platform, decode
+from .files import atomic_write, locked
+
+log = logging.getLogger("fe_tuner")
+
+# The only names that a store reads, writes or removes.
+ENTRY_PATH = re.compile(r"([0-9a-f]{2})/(\1[0-9a-f]{62})/[0-9a-f]{32}\.entry")
+
+
+class File(NamedTuple):
+    """An entry's file, with what it holds or why it cannot be used."""
+
+    path: str
+    data: bytes
+    entry: Entry | None
+    fault: CacheError | None
+
+
+def entry_path(key: str, data: bytes) -> str:
+    """Named by content, so that stores merge by union and nothing is ever overwritten by something else."""
+    return f"{key[:2]}/{key}/{hashlib.sha256(data).hexdigest()[:32]}.entry"
+
+
+class Store(ABC):
+    def __init__(self, location: Path) -> None:
+        self.location = location
+
+    @abstractmethod
+    def paths(self, key: str | None = None) -> list[str]:
+        """The paths of one problem's entries, or of all."""
+
+    @abstractmethod
+    def read(self, path: str) -> bytes: ...
+
+    def add(self, key: str, data: bytes) -> None:
+        raise CacheError(f"{self.location} is a bundle, which is read-only")
+
+    def turn(self, key: str, platform: Platform, patience_s: float) -> contextlib.AbstractContextManager[bool]:
+        """Wait until no other process is tuning this problem for this platform."""
+        return contextlib.nullcontext(True)
+
+    def files(self, key: str | None = None) -> Iterator[File]:
+        for path in self.paths(key):
+            try:
+                data = self.read(path)
+                entry = decode(data)
+                if entry.key != path.split("/")[1]:
+                    raise CacheError("is damaged: it is filed under another graph's key")
+            except FileNotFoundError:  # pruned meanwhile
+                continue
+            except CacheError as fault:
+                yield File(path, b"", None, fault)
+            except OSError as error:
+                yield File(path, b"", None, Unreadable(f"cannot be read: {error.strerror}"))
+            else:
+                yield File(path, data, entry, None)
+
+    def sound_files(self, key: str | None = None) -> Iterator[tuple[File, Entry]]:
+        """The usable entries. Each of the others gets a warning."""
+        for file in self.files(key):
+            if file.entry:
+                yield file, file.entry
+            else:
+                log.warning("ignoring cache entry %s, which %s", self.location / file.path, file.fault)
+
+    def entries(self, key: str | None = None) -> list[Entry]:
+        return [entry for _, entry in self.sound_files(key)]
+
+
+class Unreadable(CacheError):
+    """The system refused to read the file, which may well be sound."""
+
+
+class Folder(Store):
+    def paths(self, key: str | None = None) -> list[str]:
+        if key:
+            folders = [f"{key[:2]}/{key}"]
+        else:
+            shards = (shard for shard in self._list("") if len(shard) == 2)
+            folders = [f"{shard}/{name}" for shard in shards for name in self._list(shard)]
+        found = (f"{folder}/{name}" for folder in folders for name in self._list(folder))
+        return [path for path in found if ENTRY_PATH.fullmatch(path)]
+
+    def _list(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(os.path.join(self.location, folder)))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            log.warning("cannot read the cache at %s: %s", self.location / folder, error.strerror)
+            return []
+
+    def read(self, path: str) -> bytes:
+        with open(os.path.join(self.location, path), "rb") as file:
+            if os.fstat(file.fileno()).st_size > LARGEST_ENTRY_BYTES:
+                raise CacheError(f"is over the limit of {LARGEST_ENTRY_BYTES >> 20} MiB")
+            return file.read()
+
+    def add(self, key: str, data: bytes) -> None:
+        if len(data) > LARGEST_ENTRY_BYTES:
+            raise CacheError(f"the entry would be over the limit of {LARGEST_ENTRY_BYTES >> 20} MiB")
+        try:
+            with atomic_write(self.location / entry_path(key, data)) as file:
+                file.write(data)
+        except OSError as error:
+            raise CacheError(f"cannot write to the cache at {self.location}: {error.strerror}") from error
+
+    def remove(self, path: str) -> None:
+        try:
+            (self.location / path).unlink(missing_ok=True)
+        except OSError as error:
+            raise CacheError(f"cannot remove {self.location / path}: {error.strerror}") from error
+
+    def turn(self, key: str, platform: Platform, patience_s: float) -> contextlib.AbstractContextManager[bool]:
+        # Locks are kept apart: NFS clients remember a folder's listing, and the entry must be seen at once.
+        return locked(self.location / "locks" / key[:2] / digest([key, platform])[:32], patience_s)

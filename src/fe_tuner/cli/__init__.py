@@ -1,0 +1,37 @@
+"""The fe-tuner command."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from . import cache, check, tune
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (tune.tune, check.check, check.doctor, tune.retune):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Finds the fastest correct cuDNN plan for each graph once, and keeps it on disk.
+
+    Exit status: 0 done, 1 some graphs failed, 2 bad input, 3 no usable GPU or a broken install.
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+    app(prog_name="fe-tuner")

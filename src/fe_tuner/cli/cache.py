@@ -1,0 +1,219 @@
+"""The cache commands. None needs a GPU."""
+
+import contextlib
+import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import arguments
+from ..cache import Store, open_store
+from ..cache.entry import Entry, Software
+from ..cache.maintenance import Selection, export_bundle, import_stores
+from ..cache.store import Folder
+from ..errors import ArgumentError, SetupError
+from ..gpu import loader
+from ..ops import describe
+from ..workload.reader import read_workloads
+from .output import SOME_FAILED, AsJson, Cache, counted, emit, reporting, say, table
+
+app = typer.Typer(no_args_is_help=True, help="Look after stored plans.", rich_markup_mode=None)
+
+
+def _installed_software() -> Software | None:
+    with contextlib.suppress(SetupError):
+        return loader.software()
+    return None
+
+
+def _existing(path: Path | None) -> Store:
+    store = open_store(path)
+    if not store.location.exists():
+        raise ArgumentError(f"there is no cache or bundle at {store.location}")
+    return store
+
+
+def _folder(store: Store) -> Folder:
+    if not isinstance(store, Folder):
+        raise ArgumentError(f"{store.location} is a bundle, which is read-only; give a folder as --cache")
+    return store
+
+
+def _summary(entry: Entry, installed: Software | None) -> dict[str, Any]:
+    gpu, software, kind = entry.platform
+    current = "unknown" if installed is None else "current" if software == installed else "stale"
+    return {
+        "name": entry.name or describe(entry.problem),
+        "key": entry.key,
+        "op": entry.problem["op"],
+        "status": "replay" if kind == "replay" else current,
+        "gpu": gpu.model,
+        "software": software._asdict(),
+        "plan": str(entry.result.program),
+        "time_us": entry.result.time_us,
+        "default_time_us": entry.result.default_time_us,
+        "created": datetime.datetime.fromtimestamp(entry.created, datetime.UTC).isoformat(timespec="seconds"),
+    }
+
+
+@app.command("list")
+def list_entries(cache: Cache = None, as_json: AsJson = False) -> None:
+    """List the stored plans."""
+    with reporting(as_json):
+        store = open_store(cache)
+        entries = store.entries()
+        installed = _installed_software() if entries else None
+        rows = sorted((_summary(entry, installed) for entry in entries), key=lambda row: (row["name"], row["created"]))
+        if as_json:
+            return emit(rows)
+        if rows:
+            table(
+                ["graph", "key", "GPU", "cuDNN", ">time (us)", "status"],
+                (
+                    [r["name"], r["key"][:12], r["gpu"], r["software"]["cudnn"], f"{r['time_us']:.1f}", r["status"]]
+                    for r in rows
+                ),
+            )
+        say(f"{counted(len(rows), 'entry', 'entries')} in {store.location}")
+
+
+@app.command()
+def show(
+    graph: Annotated[str, typer.Argument(help="A graph's name, or the start of its key.")],
+    cache: Cache = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the searches stored for one graph, with every candidate."""
+    with reporting(as_json):
+        store = _existing(cache)
+        stored = store.entries()
+        keys = {entry.key for entry in stored if entry.name == graph}
+        keys = keys or {entry.key for entry in stored if len(graph) >= 4 and entry.key.startswith(graph.lower())}
+        entries = sorted((entry for entry in stored if entry.key in keys), key=lambda entry: entry.created)
+        if not entries:
+            hint = arguments.suggestion(graph, {entry.name for entry in stored})
+            raise ArgumentError(f"no entry in {store.location} has the name or key {graph!r}{hint}")
+        installed = _installed_software()
+        if as_json:
+            return emit([entry.to_json() | _summary(entry, installed) for entry in entries])
+        for entry in entries:
+            _show_entry(entry, _summary(entry, installed))
+
+
+def _show_entry(entry: Entry, summary: dict[str, Any]) -> None:
+    result = entry.result
+    table(
+        ["key", entry.key],
+        [
+            ["graph", summary["name"]],
+            ["what", describe(entry.problem)],
+            ["tuned", f"{summary['created']} on {entry.platform.gpu} with {entry.platform.software}"],
+            ["status", summary["status"]],
+            ["under", ", ".join(f"{name}={value}" for name, value in entry.restrictions._asdict().items())],
+            ["plan", result.program],
+            ["time", f"{result.time_us:.1f} us; cuDNN's first guess {result.default_time_us:.1f} us"],
+            ["check", result.built.check],
+            *(["caveat", caveat] for caveat in result.caveats),
+        ],
+    )
+    say("")
+    table(
+        [">time (us)", ">workspace", ">error", "outcome", "candidate"],
+        (
+            [
+                trial.time_us and f"{trial.time_us:.1f}",
+                trial.workspace_bytes,
+                None if trial.error is None else f"{trial.error:.1e}",
+                trial.outcome,
+                trial.candidate + (f": {trial.reason}" if trial.reason else ""),
+            ]
+            for trial in result.trials
+        ),
+    )
+    say("")
+
+
+@app.command()
+def export(
+    bundle: Annotated[Path, typer.Argument(help="The file to write.")],
+    gpu: Annotated[list[str] | None, typer.Option(help="Only this GPU model; may be repeated.")] = None,
+    workload: Annotated[list[Path] | None, typer.Option(help="Only this file's graphs; may be repeated.")] = None,
+    cache: Cache = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the stored plans to one file, which can be preloaded as it is."""
+    with reporting(as_json):
+        keys = {item.graph.key for item in read_workloads(workload)} if workload else None
+        count = export_bundle(_existing(cache), bundle, gpu or (), keys)
+        if as_json:
+            return emit({"bundle": str(bundle), "entries": count})
+        say(f"Wrote {counted(count, 'entry', 'entries')} to {bundle}")
+
+
+@app.command("import")
+def import_bundles(
+    sources: Annotated[list[Path], typer.Argument(metavar="BUNDLE...", help="Bundles, or other cache folders.")],
+    cache: Cache = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge bundles into the cache. Plans hold native code: import only what you trust."""
+    with reporting(as_json):
+        target = _folder(open_store(cache))
+        added, present = import_stores([_existing(source) for source in sources], target)
+        if as_json:
+            return emit({"added": added, "already_present": present})
+        say(f"Added {counted(added, 'entry', 'entries')} to {target.location}; {present} there already")
+
+
+@app.command()
+def prune(
+    stale: Annotated[bool, typer.Option("--stale", help="Entries for other software than is installed.")] = False,
+    older_than: Annotated[str | None, typer.Option(help="Entries older than this, such as 30d.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Entries for this GPU model.")] = None,
+    replayed: Annotated[bool, typer.Option("--replayed", help="Entries that a replay made.")] = False,
+    damaged: Annotated[bool, typer.Option("--damaged", help="Damaged files, beside what else is chosen.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every entry.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    cache: Cache = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove the entries that meet all of the given conditions."""
+    with reporting(as_json):
+        if older_than is not None and not older_than.strip()[-1:].isalpha():
+            raise ArgumentError(f"--older-than needs a unit, as in 30d or 12h, not {older_than!r}")
+        age_s = None if older_than is None else arguments.seconds("--older-than", older_than)
+        selection = Selection(loader.software() if stale else None, age_s, gpu, replayed, damaged)
+        if everything == (selection != Selection()):
+            raise ArgumentError(
+                "say what to remove: --stale, --older-than, --gpu, --replayed, --damaged, or --all alone"
+            )
+        store = _folder(_existing(cache))
+        removed = []
+        for file in store.files():
+            if selection.selects(file):
+                name = file.entry.name or describe(file.entry.problem) if file.entry else "(damaged)"
+                removed.append({"name": name, "path": file.path})
+                if not dry_run:
+                    store.remove(file.path)
+        if as_json:
+            return emit({"dry_run": dry_run, "removed": removed})
+        if removed:
+            table(["graph", "file"], (row.values() for row in removed))
+        say(f"{'Would remove' if dry_run else 'Removed'} {counted(len(removed), 'entry', 'entries')}")
+
+
+@app.command()
+def verify(cache: Cache = None, as_json: AsJson = False) -> None:
+    """Read every entry and check its checksum. Exits 1 if any cannot be used."""
+    with reporting(as_json):
+        outcomes = [(file.path, file.fault) for file in _existing(cache).files()]
+        faults = [{"path": path, "fault": str(fault)} for path, fault in outcomes if fault]
+        if as_json:
+            emit({"sound": len(outcomes) - len(faults), "faults": faults})
+        else:
+            for fault in faults:
+                say(f"{fault['path']} {fault['fault']}")
+            say(f"{len(outcomes) - len(faults)} of {counted(len(outcomes), 'entry', 'entries')} sound")
+        if faults:
+            raise typer.Exit(SOME_FAILED)

@@ -1,0 +1,1 @@
+"""How a graph is run: a Program of cuDNN plans and small kernels."""

@@ -1,0 +1,1 @@
+"""The only code that imports cudnn or cupy. Importing the loader imports neither."""

@@ -1,0 +1,53 @@
+"""Asks NVIDIA's driver whether there is a GPU to use, without importing CuPy."""
+
+import ctypes
+
+from ..errors import SetupError
+
+_NO_DEVICE, _NOT_INITIALIZED = 100, 3
+_OLDEST_DRIVER = {12: 525, 13: 580}
+
+
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise SetupError(
+            "no usable GPU: NVIDIA's driver (libcuda.so.1) is not installed. Install it, or start the container "
+            "with --gpus all. To see fe_tuner work with no GPU, run: fe-tuner tune --replay"
+        ) from None
+
+
+def driver_version() -> int:
+    """The newest CUDA that the driver supports, such as 12080 for 12.8."""
+    version = ctypes.c_int()
+    _driver().cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def require_driver_for(cuda: int, version: int) -> None:
+    if version // 1000 < cuda:
+        other = ", or install fe_tuner's cu12 extra in a new environment" if version // 1000 == 12 else ""
+        raise SetupError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and cuDNN needs CUDA {cuda}. "
+            f"Upgrade the driver to {_OLDEST_DRIVER.get(cuda, 'a newer release')} or later{other}"
+        )
+
+
+def gpu_count() -> int:
+    driver, count = _driver(), ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status == _NOT_INITIALIZED:
+        raise fork_error()
+    if status == _NO_DEVICE or (status == 0 and count.value == 0):
+        raise SetupError("no usable GPU: the driver sees none. Check CUDA_VISIBLE_DEVICES and nvidia-smi")
+    if status:
+        raise SetupError(f"no usable GPU: the driver failed to start (CUDA error {status}). Check nvidia-smi")
+    return count.value
+
+
+def fork_error() -> SetupError:
+    return SetupError(
+        "CUDA cannot be used in a process that was forked after its parent used it. Load plans after the fork "
+        "(in each worker's start-up), or start workers with the 'spawn' method"
+    )

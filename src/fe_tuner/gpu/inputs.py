@@ -1,0 +1,116 @@
+"""Inputs to tune on, examples of inputs, and the dictionary that a user's own pygraph takes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import ArgumentError
+from ..ops import Graph
+from ..ops.pygraph import UserGraph
+from ..ops.tensor import Tensor
+from .arrays import Library, checked_address, cupy_library, native
+from .device import Device
+from .memory import GpuMemory
+
+RANDOM_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class Given(dict[str, Any]):
+    """Addresses by tensor name. It keeps the arrays behind them alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arrays: list[Any] = []
+        self.library: Library | None = None
+
+    def add(self, tensor: Tensor, array: Any, device: Device, loosely: bool = False) -> None:
+        library, array = native(tensor.name, array)
+        array = library.keep(array)
+        self.library = self.library or library
+        self.arrays.append(array)
+        self[tensor.name] = checked_address(
+            library, array, _as_given(library, array, tensor) if loosely else tensor, device.ordinal
+        )
+
+
+def _require_mapping(inputs: Any) -> None:
+    if not hasattr(inputs, "keys"):
+        raise ArgumentError(f"inputs must map the graph's tensors to arrays, not be a {type(inputs).__name__}")
+
+
+def graph_inputs(graph: Graph, inputs: Any, device: Device) -> Given:
+    _require_mapping(inputs)
+    tensors, given = {tensor.name: tensor for tensor in graph.inputs}, Given()
+    for name in inputs.keys():  # noqa: SIM118  (example_inputs() has keys, and iterates over its arrays)
+        if name not in tensors:
+            raise ArgumentError(f"inputs has {name!r}, and the graph's inputs are {', '.join(tensors)}")
+        given.add(tensors[name], inputs[name], device)
+    for name, longest in graph.longest_lengths.items():
+        if name in given and not all(0 <= length <= longest for length in inputs[name].tolist()):
+            raise ArgumentError(f"{name} must hold lengths from 0 to {longest}")
+    return given
+
+
+def pygraph_arrays(graph: UserGraph, pack: Any, tensors: tuple[Tensor, ...], device: Device) -> Given:
+    """Those of `tensors` that a dictionary for `execute` provides, or that the pygraph was built from."""
+    _require_mapping(pack)
+    by_uid = dict(getattr(graph.pygraph, "_data_bindings", {}))
+    for key, array in pack.items():
+        if key is not None:
+            by_uid[_uid(graph, key)] = array
+    given = Given()
+    for tensor in tensors:
+        array = by_uid.get(graph.uids[tensor.name])
+        if array is None:
+            continue
+        if tensor.role == "scalar" or type(array) is int:  # a host value, or a bare address
+            given[tensor.name] = array
+        else:
+            given.add(tensor, array, device, loosely=True)
+    return given
+
+
+def _uid(graph: UserGraph, key: Any) -> int:
+    try:
+        tensor = graph.pygraph.find_tensor(key if isinstance(key, str | int) else key.uid)
+    except (AttributeError, ValueError) as error:
+        raise ArgumentError(f"{key!r} does not name one tensor of the pygraph: {error}") from None
+    if tensor is None or not (isinstance(key, str | int) or key is tensor):
+        raise ArgumentError(f"{getattr(key, 'name', key)!r} is not a tensor of this pygraph")
+    return tensor.uid
+
+
+def _as_given(library: Library, array: Any, tensor: Tensor) -> Tensor:
+    """`execute` also takes the same memory under another shape, such as a matrix for a batch of one."""
+    view = library.view(array)
+    if tensor.role == "opaque":
+        return Tensor(tensor.name, view.shape, view.strides, view.dtype)  # type: ignore[arg-type]
+    ours, theirs = ([pair for pair in zip(t.shape, t.strides) if pair[0] != 1] for t in (tensor, view))
+    flat = len(theirs) == 1 and theirs[0] == (tensor.span, 1) and tensor.span == math.prod(tensor.shape)
+    if ours == theirs or flat:
+        return Tensor(tensor.name, view.shape, view.strides, tensor.dtype)  # type: ignore[arg-type]
+    return tensor
+
+
+def pygraph_tuning_inputs(graph: UserGraph, inputs: Mapping[Any, Any], device: Device) -> Given:
+    given = pygraph_arrays(graph, inputs, graph.inputs, device)
+    missing = [
+        t.name for t in graph.inputs if t.name not in given and (t.role != "data" or t.dtype not in RANDOM_DTYPES)
+    ]
+    if missing:
+        raise ArgumentError(
+            f"inputs must give {', '.join(missing)}: random values will not do for scalars, or for integer, FP8, "
+            "ragged or reordered tensors"
+        )
+    return given
+
+
+def example_arrays(graph: Graph | UserGraph, device: Device) -> list[Any]:
+    """New CuPy arrays with the random data that a search uses."""
+    with device.current():
+        arrays, addresses = zip(*(cupy_library().empty(tensor, device.ordinal) for tensor in graph.inputs))
+        memory = GpuMemory(graph.inputs, {tensor.name: address for tensor, address in zip(graph.inputs, addresses)})
+        memory.given.clear()  # they are ours to write
+        graph.fill_inputs(memory)
+        device.cupy.cuda.get_current_stream().synchronize()
+    return list(arrays)

@@ -1,0 +1,31 @@
+"""What to compute: each operation's builder, shape rules, lowering and reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .attention import builders as attention_builders
+from .conv import builders as conv_builders
+from .graph import Computation, Graph, call_text
+
+BUILDERS: dict[str, Callable[..., Graph]] = {
+    "conv": conv_builders.conv,
+    "conv_dgrad": conv_builders.conv_dgrad,
+    "conv_wgrad": conv_builders.conv_wgrad,
+    "conv_transpose": conv_builders.conv_transpose,
+    "sdpa": attention_builders.sdpa,
+    "sdpa_backward": attention_builders.sdpa_backward,
+}
+
+__all__ = ["BUILDERS", "Computation", "Graph", "describe", "rebuild"]
+
+
+def rebuild(problem: dict[str, Any]) -> Graph | None:
+    """The graph of a stored problem, or None for a user's own pygraph, which only its owner can make."""
+    builder = BUILDERS.get(problem["op"])
+    return builder(**problem["arguments"]) if builder else None
+
+
+def describe(problem: dict[str, Any]) -> str:
+    if "arguments" in problem:
+        return call_text(problem["op"], problem["arguments"])
+    return f"pygraph({', '.join(node['type'].lower() for node in problem['nodes'])})"

@@ -1,0 +1,1 @@
+"""Convolutions: forward, both gradients, and transposed."""

@@ -1,0 +1,187 @@
+"""The convolution builders and their shape rules. Geometry means what it means in PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ... import arguments
+from ...errors import ArgumentError
+from ..graph import Graph
+from ..tensor import dtype_name
+from .graph import Convolution
+
+Shape = Sequence[int]
+PerDimension = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+LAYOUTS = {
+    **dict.fromkeys(("nchw", "ncw", "ncl", "ncdhw", "channels_first", "contiguous", "contiguous_format"), "nchw"),
+    **dict.fromkeys(("nhwc", "nwc", "nlc", "ndhwc", "channels_last", "channels_last_3d"), "nhwc"),
+}
+
+
+def conv(
+    x: Shape,
+    w: Shape,
+    *,
+    stride: PerDimension = 1,
+    padding: Padding = 0,
+    dilation: PerDimension = 1,
+    groups: int = 1,
+    dtype: Any = "float16",
+    layout: Any = "nchw",
+) -> Graph:
+    """A convolution of x (N, C, *spatial) with w (K, C/groups, *filter). Its plan maps `x, w` to `y`."""
+    return _build("conv", x, w, stride, padding, dilation, groups, dtype, layout)
+
+
+def conv_dgrad(
+    x: Shape,
+    w: Shape,
+    *,
+    stride: PerDimension = 1,
+    padding: Padding = 0,
+    dilation: PerDimension = 1,
+    groups: int = 1,
+    dtype: Any = "float16",
+    layout: Any = "nchw",
+) -> Graph:
+    """The gradient of `conv` with respect to x, described by the forward arguments. Maps `dy, w` to `dx`."""
+    return _build("conv_dgrad", x, w, stride, padding, dilation, groups, dtype, layout)
+
+
+def conv_wgrad(
+    x: Shape,
+    w: Shape,
+    *,
+    stride: PerDimension = 1,
+    padding: Padding = 0,
+    dilation: PerDimension = 1,
+    groups: int = 1,
+    dtype: Any = "float16",
+    layout: Any = "nchw",
+) -> Graph:
+    """The gradient of `conv` with respect to w, described by the forward arguments. Maps `x, dy` to `dw`."""
+    return _build("conv_wgrad", x, w, stride, padding, dilation, groups, dtype, layout)
+
+
+def conv_transpose(
+    x: Shape,
+    w: Shape,
+    *,
+    stride: PerDimension = 1,
+    padding: Padding = 0,
+    output_padding: PerDimension = 0,
+    dilation: PerDimension = 1,
+    groups: int = 1,
+    dtype: Any = "float16",
+    layout: Any = "nchw",
+) -> Graph:
+    """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Maps `x, w` to `y`."""
+    return _build("conv_transpose", x, w, stride, padding, dilation, groups, dtype, layout, output_padding)
+
+
+def _build(
+    op: str,
+    x: Any,
+    w: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    dtype: Any,
+    layout: Any,
+    output_padding: Any = 0,
+) -> Graph:
+    transposed = op == "conv_transpose"
+    x = arguments.shape("x", x, (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
+    form = "(C, K/groups, *filter)" if transposed else "(K, C/groups, *filter)"
+    w = arguments.shape("w", w, (len(x),), f"{form} with {len(x)} dimensions, like x")
+    rank = len(x) - 2
+    stride = _integers("stride", stride, rank, 1)
+    dilation = _integers("dilation", dilation, rank, 1)
+    output_padding = _integers("output_padding", output_padding, rank, 0)
+    groups = arguments.integer("groups", groups, 1)
+    extents = [(size - 1) * gap + 1 for size, gap in zip(w[2:], dilation)]
+    padding = _padding(padding, extents, same_applies=not transposed and set(stride) == {1})
+    _check_channels(x, w, groups, transposed)
+
+    if transposed:
+        sizes = _transposed_sizes(x[2:], extents, stride, padding, dilation, output_padding)
+        image, response = (x[0], w[1] * groups, *sizes), x
+    else:
+        image, response = x, (x[0], w[0], *_response_sizes(x[2:], extents, stride, padding))
+    layout = arguments.choice("layout", layout, LAYOUTS)
+    graph = Convolution(
+        op, image, w, response, stride, padding, dilation, groups, dtype_name(dtype), layout, output_padding
+    )
+    for tensor in graph.tensors:
+        arguments.integer(f"the largest dimension of {tensor.name}", max(tensor.shape), 1)
+    return graph
+
+
+def _per_dimension(name: str, value: Any, rank: int) -> list[Any]:
+    if not arguments.is_sequence(value):
+        return [value] * rank
+    if len(value) != rank:
+        raise ArgumentError(f"{name} must be one integer or one item per spatial dimension ({rank}), not {value!r}")
+    return list(value)
+
+
+def _integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    return tuple(arguments.integer(name, item, least) for item in _per_dimension(name, value, rank))
+
+
+def _padding(value: Any, extents: list[int], same_applies: bool) -> tuple[tuple[int, int], ...]:
+    if isinstance(value, str):
+        if arguments.choice("padding, as a word,", value, {"same": "same", "valid": "valid"}) == "valid":
+            return ((0, 0),) * len(extents)
+        if not same_applies:
+            raise ArgumentError("padding 'same' needs a stride of 1 and a convolution that is not transposed")
+        return tuple(((extent - 1) // 2, extent // 2) for extent in extents)
+    pairs = []
+    for item in _per_dimension("padding", value, len(extents)):
+        pair = item if arguments.is_sequence(item) else (item, item)
+        if len(pair) != 2:
+            raise ArgumentError(f"an item of padding must be an integer or a (before, after) pair, not {item!r}")
+        pairs.append((arguments.integer("padding", pair[0], 0), arguments.integer("padding", pair[1], 0)))
+    return tuple(pairs)
+
+
+def _check_channels(x: Shape, w: Shape, groups: int, transposed: bool) -> None:
+    if x[1] % groups:
+        raise ArgumentError(f"groups ({groups}) must divide the channels of x ({x[1]})")
+    if transposed and w[0] != x[1]:
+        raise ArgumentError(f"w[0] must equal the channels of x ({x[1]}), not {w[0]}: w is (C, K/groups, *filter)")
+    if not transposed and w[1] * groups != x[1]:
+        raise ArgumentError(
+            f"w[1] must equal the channels of x divided by groups ({x[1]}/{groups} = {x[1] // groups}), not {w[1]}: "
+            "shapes are (N, C, *spatial) and (K, C/groups, *filter) in every layout"
+        )
+    if w[0] % groups:
+        raise ArgumentError(f"groups ({groups}) must divide w[0] ({w[0]})")
+
+
+def _response_sizes(sizes: Shape, extents: Shape, stride: Shape, padding: Sequence[Shape]) -> list[int]:
+    for axis, (size, extent, pair) in enumerate(zip(sizes, extents, padding), 2):
+        if extent > size + sum(pair):
+            raise ArgumentError(
+                f"w[{axis}] spans {extent} with its dilation, which exceeds x[{axis}] with its padding "
+                f"({size + sum(pair)})"
+            )
+    return [
+        (size + sum(pair) - extent) // step + 1 for size, extent, step, pair in zip(sizes, extents, stride, padding)
+    ]
+
+
+def _transposed_sizes(
+    sizes: Shape, extents: Shape, stride: Shape, padding: Sequence[Shape], dilation: Shape, output_padding: Shape
+) -> list[int]:
+    if any(extra >= max(step, gap) for extra, step, gap in zip(output_padding, stride, dilation)):
+        raise ArgumentError(f"output_padding {output_padding} must be smaller than either the stride or the dilation")
+    result = [
+        (size - 1) * step + extent - sum(pair) + extra
+        for size, extent, step, pair, extra in zip(sizes, extents, stride, padding, output_padding)
+    ]
+    if min(result) < 1:
+        raise ArgumentError(f"padding is so large that the output's spatial size would be {tuple(result)}")
+    return result

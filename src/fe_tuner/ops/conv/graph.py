@@ -1,0 +1,101 @@
+"""The graph of a convolution pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..graph import Graph
+from ..tensor import Tensor, packed
+
+if TYPE_CHECKING:
+    from ..sampling import Expected, Memory
+
+# All passes relate the same three tensors: an image, a filter, and the image's response to the filter.
+# For each pass: their names, and the positions of its two inputs and its output among them.
+_TENSORS = {
+    "conv": (("x", "w", "y"), (0, 1, 2)),
+    "conv_dgrad": (("dx", "w", "dy"), (2, 1, 0)),
+    "conv_wgrad": (("x", "dw", "dy"), (0, 2, 1)),
+    "conv_transpose": (("y", "w", "x"), (2, 1, 0)),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Convolution(Graph):
+    op: str
+    image_shape: tuple[int, ...]
+    filter_shape: tuple[int, ...]
+    response_shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int
+    dtype: str
+    layout: str
+    output_padding: tuple[int, ...] = ()
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The image, the filter and the response."""
+        order = (0, *range(2, len(self.image_shape)), 1) if self.layout == "nhwc" else None
+        shapes = (self.image_shape, self.filter_shape, self.response_shape)
+        return tuple(packed(name, shape, self.dtype, order) for name, shape in zip(_TENSORS[self.op][0], shapes))
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(self.tensors[position] for position in _TENSORS[self.op][1][:2])
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.tensors[_TENSORS[self.op][1][2]],)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        x = self.response_shape if self.op == "conv_transpose" else self.image_shape
+        values: dict[str, Any] = {"x": list(x), "w": list(self.filter_shape)}
+        if set(self.stride) != {1}:
+            values["stride"] = list(self.stride)
+        if set(self.padding) != {(0, 0)}:
+            values["padding"] = [before if before == after else [before, after] for before, after in self.padding]
+        if set(self.dilation) != {1}:
+            values["dilation"] = list(self.dilation)
+        if any(self.output_padding):
+            values["output_padding"] = list(self.output_padding)
+        if self.groups != 1:
+            values["groups"] = self.groups
+        return values | {"dtype": self.dtype, "layout": self.layout}
+
+    def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
+        shape, strides = super().cudnn_geometry(tensor)
+        if len(shape) == 3:  # cuDNN has no 1-D engines, so it sees an image of height 1
+            shape.insert(2, 1)
+            strides.insert(2, shape[3] * strides[2])
+        return shape, strides
+
+    def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
+        height = len(self.stride) == 1
+        geometry = {
+            "pre_padding": [0] * height + [before for before, _ in self.padding],
+            "post_padding": [0] * height + [after for _, after in self.padding],
+            "stride": [1] * height + list(self.stride),
+            "dilation": [1] * height + list(self.dilation),
+        }
+        first, second = inputs.values()
+        if self.op == "conv":
+            return [pygraph.conv_fprop(image=first, weight=second, **geometry)]
+        if self.op == "conv_wgrad":
+            return [pygraph.conv_wgrad(image=first, loss=second, **geometry)]
+        return [pygraph.conv_dgrad(loss=first, filter=second, **geometry)]
+
+    def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
+        from .reference import sum_length
+
+        for tensor in self.inputs:  # sums of about 1 stay clear of float16's limits
+            memory.randomize(tensor, deviation=sum_length(self) ** -0.25)
+
+    def reference(self, memory: Memory, tf32: bool) -> list[Expected]:
+        from .reference import reference
+
+        return [reference(self, memory, tf32)]

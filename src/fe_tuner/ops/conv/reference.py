@@ -1,0 +1,112 @@
+"""Convolution passes in float64, each as one matrix product per group over a sample of its outputs."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..sampling import (
+    SAMPLE_ELEMENTS,
+    Axis,
+    Expected,
+    Memory,
+    count,
+    expected_sums,
+    grouped_product,
+    mesh,
+    sample,
+    tolerance,
+    whole,
+)
+from .graph import Convolution
+
+
+class _Dimension(NamedTuple):
+    """How one spatial dimension ties image pixels, filter taps and response positions together."""
+
+    pixels: int
+    taps: int
+    positions: int
+    stride: int
+    padding: tuple[int, int]
+    dilation: int
+
+    def pixel(self, position: Axis, tap: Axis) -> Axis:
+        return position * self.stride - self.padding[0] + tap * self.dilation
+
+    def position(self, pixel: Axis, tap: Axis) -> Axis:
+        position, rest = np.divmod(pixel + self.padding[0] - tap * self.dilation, self.stride)
+        return np.where(rest == 0, position, -1)
+
+    def borders(self, of_image: bool) -> list[int]:
+        """The first and the last output that meets each distinct set of taps."""
+        size, other, reach = (
+            (self.pixels, self.positions, self.position) if of_image else (self.positions, self.pixels, self.pixel)
+        )
+        near = min(size, self.taps * self.dilation + 2 * self.stride + sum(self.padding))
+        outputs = np.union1d(np.arange(near), np.arange(size - near, size))
+        reached = reach(outputs[:, None], np.arange(self.taps))
+        kinds = [(row.tobytes(), int(output)) for output, row in zip(outputs, (reached >= 0) & (reached < other))]
+        return [*dict(kinds).values(), *dict(reversed(kinds)).values()]
+
+
+def sum_length(graph: Convolution) -> int:
+    """How many products one output element adds up, at most."""
+    if graph.op == "conv_wgrad":
+        return graph.response_shape[0] * math.prod(graph.response_shape[2:])
+    channels = graph.filter_shape[1] if graph.op == "conv" else graph.filter_shape[0] // graph.groups
+    return channels * math.prod(graph.filter_shape[2:])
+
+
+def reference(graph: Convolution, memory: Memory, tf32: bool) -> Expected:
+    sizes = (graph.image_shape[2:], graph.filter_shape[2:], graph.response_shape[2:])
+    dimensions = [_Dimension(*fields) for fields in zip(*sizes, graph.stride, graph.padding, graph.dilation)]
+    compute = _filter_gradient if graph.op == "conv_wgrad" else _filtered
+    indices, (sums, squares) = compute(graph, memory, dimensions)
+    return expected_sums(graph.outputs[0], indices, sums, squares, tolerance(graph.dtype, sum_length(graph), tf32))
+
+
+def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) -> tuple[tuple[Axis, ...], Any]:
+    """The forward pass, or its transpose: every output channel, at a sample of places."""
+    (source, weights), [result] = graph.inputs, graph.outputs
+    forward = graph.op == "conv"
+    summed, produced = source.shape[1] // graph.groups, result.shape[1] // graph.groups
+    groups, *places = sample(
+        [graph.groups, result.shape[0], *result.shape[2:]],
+        SAMPLE_ELEMENTS // max(sum_length(graph), 4 * produced),
+        [[], [], *(dimension.borders(of_image=not forward) for dimension in dimensions)],
+    )
+    inner, columns = whole([summed, *weights.shape[2:]]), whole([produced])
+
+    def read_source(group: Axis, place: list[Axis], term: list[Axis]) -> Any:
+        reach = _Dimension.pixel if forward else _Dimension.position
+        return memory.read(source, place[0], group * summed + term[0], *map(reach, dimensions, place[1:], term[1:]))
+
+    def read_weights(group: Axis, term: list[Axis], column: list[Axis]) -> Any:
+        if forward:
+            return memory.read(weights, group * produced + column[0], *term)
+        return memory.read(weights, group * summed + term[0], column[0], *term[1:])
+
+    [group], [batch, *spatial], [channel] = mesh([groups], places, columns)
+    indices = (batch, group * produced + channel, *spatial)
+    return indices, grouped_product(groups, places, inner, columns, read_source, read_weights)
+
+
+def _filter_gradient(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) -> tuple[tuple[Axis, ...], Any]:
+    """Whole sums over the batch and the positions, for a sample of filters, channels and taps."""
+    image, weights, response = graph.tensors
+    filters, channels = weights.shape[0] // graph.groups, weights.shape[1]
+    most = SAMPLE_ELEMENTS // sum_length(graph)
+    groups, *columns = sample([graph.groups, *weights.shape[1:]], most)
+    rows = sample([filters], min(max(16, most // len(groups)), SAMPLE_ELEMENTS // (4 * count([groups, *columns]))))
+    inner = whole([response.shape[0], *response.shape[2:]])
+
+    def read_response(group: Axis, row: list[Axis], term: list[Axis]) -> Any:
+        return memory.read(response, term[0], group * filters + row[0], *term[1:])
+
+    def read_image(group: Axis, term: list[Axis], column: list[Axis]) -> Any:
+        pixels = map(_Dimension.pixel, dimensions, term[1:], column[1:])
+        return memory.read(image, term[0], group * channels + column[0], *pixels)
+
+    [group], [row], column = mesh([groups], rows, columns)
+    return (group * filters + row, *column), grouped_product(groups, rows, inner, columns, read_response, read_image)

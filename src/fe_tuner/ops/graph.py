@@ -1,0 +1,122 @@
+"""What all operations have in common."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from .kernel import Kernel
+from .tensor import DTYPES, Tensor
+
+if TYPE_CHECKING:
+    from .sampling import Expected, Memory
+
+
+def digest(value: Any) -> str:
+    """A digest of JSON data that is the same in every process."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+class Computation(ABC):
+    """Anything that can be tuned and stored: a builder's Graph, or the description of a user's pygraph."""
+
+    op: str
+    has_hard_inputs = False
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Tensor, ...]: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[Tensor, ...]: ...
+
+    @property
+    @abstractmethod
+    def problem(self) -> dict[str, Any]:
+        """Everything that defines the computation, as JSON data."""
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.problem)
+
+    @property
+    def can_use_tf32(self) -> bool:
+        return any(tensor.dtype == "float32" and tensor.role == "data" for tensor in self.inputs)
+
+    @abstractmethod
+    def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
+        """Write realistic random inputs or, if there are any, those on which some plans are known to fail."""
+
+    def final_kernels(self) -> tuple[Kernel, ...]:
+        """What must run after cuDNN, whichever plan is chosen."""
+        return ()
+
+
+class Graph(Computation):
+    """An immutable description of one computation, made by a builder such as `conv` or `sdpa`."""
+
+    dtype: str
+    layout: str
+
+    @property
+    @abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """The builder's arguments as JSON data. Defaults are left out, so that a new argument changes no key."""
+
+    @abstractmethod
+    def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
+        """Add the operation to a pygraph, and return its output tensors."""
+
+    @property
+    def longest_lengths(self) -> dict[str, int]:
+        """The largest value that each input of sequence lengths may hold."""
+        return {}
+
+    @abstractmethod
+    def reference(self, memory: Memory, tf32: bool) -> list[Expected]:
+        """Compute a sample of the outputs in float64, without cuDNN."""
+
+    def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
+        """The shape and strides by which cuDNN knows a tensor."""
+        return list(tensor.shape), list(tensor.strides)
+
+    @property
+    def problem(self) -> dict[str, Any]:
+        tensors = {t.name: [list(t.shape), list(t.strides), t.dtype] for t in self.inputs + self.outputs}
+        return {"op": self.op, "arguments": self.arguments, "tensors": tensors}
+
+    def to_cudnn(self, handle: Any = None, *, deterministic: bool = False) -> Any:
+        """Make a fresh `cudnn.pygraph`. Tensors carry their names, and uids from 1: inputs first, then outputs."""
+        from ..gpu.loader import frontend
+
+        cudnn = frontend()
+        types = {name: getattr(cudnn.data_type, dtype.cudnn_name) for name, dtype in DTYPES.items()}
+        pygraph = cudnn.pygraph(
+            name=self.op,
+            io_data_type=types[self.dtype],
+            intermediate_data_type=types["float32"],
+            compute_data_type=types["float32"],
+            handle=handle,
+        )
+        inputs = {
+            tensor.name: pygraph.tensor(*self.cudnn_geometry(tensor), types[tensor.dtype], name=tensor.name, uid=uid)
+            for uid, tensor in enumerate(self.inputs, 1)
+        }
+        results = self.lower(cudnn, pygraph, inputs, deterministic)
+        for uid, (tensor, result) in enumerate(zip(self.outputs, results, strict=True), len(inputs) + 1):
+            # cuDNN's own inference is wrong for grouped gradients, so nothing is left to it.
+            shape, strides = self.cudnn_geometry(tensor)
+            result.set_output(True).set_dim(shape).set_stride(strides).set_data_type(types[tensor.dtype])
+            result.set_name(tensor.name).set_uid(uid)
+        return pygraph
+
+    def __repr__(self) -> str:
+        return call_text(self.op, self.arguments)
+
+
+def call_text(op: str, arguments: dict[str, Any]) -> str:
+    return f"{op}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"

@@ -1,0 +1,30 @@
+"""A small CUDA kernel of our own that runs as one step of a plan."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from .tensor import DTYPES
+
+
+class Kernel(NamedTuple):
+    """Every size is compiled in, so the kernel's only parameters are its operands' addresses."""
+
+    name: str
+    source: str
+    operands: tuple[str, ...]
+    blocks: int
+    threads: int
+
+    def __str__(self) -> str:
+        return self.name.replace("_", " ")
+
+
+def cuda_source(path: Path, **constants: object) -> str:
+    """The file's text, after the constants and the element accessors that it may use."""
+    codes = {name.upper(): code for code, name in enumerate(DTYPES)}
+    defines = "".join(f"#define {name} {value}\n" for name, value in (codes | constants).items())
+    return defines + Path(__file__).with_name("elements.cuh").read_text() + path.read_text()
+
+
+def dtype_code(dtype: str) -> int:
+    return list(DTYPES).index(dtype)

@@ -1,0 +1,85 @@
+"""Data types, and the description of a tensor that drives validation, allocation and example inputs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from .. import arguments
+from ..errors import ArgumentError
+
+
+class DType(NamedTuple):
+    itemsize: int
+    cudnn_name: str
+    rounding: float = 0.0  # the largest relative error of rounding to this type
+    smallest_normal: float = 0.0
+
+
+# The builders use the first four. The others occur in users' own graphs.
+DTYPES = {
+    "float16": DType(2, "HALF", 2.0**-11, 2.0**-14),
+    "bfloat16": DType(2, "BFLOAT16", 2.0**-8, 2.0**-126),
+    "float32": DType(4, "FLOAT", 2.0**-24, 2.0**-126),
+    "int32": DType(4, "INT32"),
+    "float64": DType(8, "DOUBLE", 2.0**-53, 2.0**-1022),
+    "float8_e4m3fn": DType(1, "FP8_E4M3", 2.0**-4, 2.0**-6),
+    "float8_e5m2": DType(1, "FP8_E5M2", 2.0**-3, 2.0**-14),
+    "int64": DType(8, "INT64"),
+    "int8": DType(1, "INT8"),
+    "uint8": DType(1, "UINT8"),
+}
+
+_SPELLINGS = {
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float32", "fp32", "f32", "float", "single"), "float32"),
+}
+
+_MOST_ELEMENTS = 2**40
+
+
+def dtype_name(value: Any) -> str:
+    # Python's float means float64 to NumPy and PyTorch, so it must not pass as the word "float".
+    word = "float64" if value is float else value.__name__ if isinstance(value, type) else value
+    return arguments.choice("dtype", word, _SPELLINGS)
+
+
+Role = Literal["data", "statistics", "lengths", "scalar", "opaque"]
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: str
+    role: Role = "data"
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+
+    @property
+    def nbytes(self) -> int:
+        return self.span * self.itemsize
+
+    def has_strides(self, strides: Sequence[float]) -> bool:
+        """A dimension of size 1 is never stepped along, so its stride is free."""
+        return all(size == 1 or ours == theirs for size, ours, theirs in zip(self.shape, self.strides, strides))
+
+
+def packed(
+    name: str, shape: tuple[int, ...], dtype: str, order: Sequence[int] | None = None, role: Role = "data"
+) -> Tensor:
+    """A tensor with no gaps. `order` lists the dimensions from the outermost in memory to the innermost."""
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise ArgumentError(f"{name} would have shape {shape}, which is over the limit of 2^40 elements")
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= shape[axis]
+    return Tensor(name, shape, tuple(strides), dtype, role)

@@ -1,0 +1,226 @@
+"""A Plan: a way to run one graph, ready to be called."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+from .cache.entry import Entry
+from .errors import ArgumentError
+from .forms.program import Program
+from .gpu.arrays import LIBRARIES, Library, checked_address, cupy_library, library_of, native
+from .gpu.calls import Caller, Runner
+from .gpu.executor import Executable
+from .ops import Computation, Graph, describe
+from .ops.pygraph import UserGraph
+
+Source = Literal["tuned", "cache", "heuristic"]
+
+
+class Inputs(tuple[Any, ...]):
+    """Arrays in the plan's order that also go by name: both `plan(*inputs)` and `plan(**inputs)` work."""
+
+    names: Sequence[str]
+
+    def keys(self) -> Sequence[str]:
+        return self.names
+
+    def values(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.names, self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return dict(self.items())[key] if isinstance(key, str) else super().__getitem__(key)
+
+
+class Plan(ABC):
+    """Made by `tune`, `load` and `preload`. Safe to call from many threads and on many streams."""
+
+    graph: Any
+
+    def __init__(
+        self, graph: Computation, program: Program, executable: Executable, source: Source, entry: Entry | None
+    ) -> None:
+        self._computation, self._program, self._device = graph, program, executable.device
+        self._result = result = entry.result if entry else None
+        self.source = source
+        self.check = result.built.check if result else "none"
+        self.time_us = result.time_us if result else None
+        self.default_time_us = result.default_time_us if result else None
+        self.trials = result.trials if result else ()
+        self.workspace_bytes = executable.workspace_bytes
+
+    @abstractmethod
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        """Queue the computation on the caller's current stream, and return arrays of the inputs' own library."""
+
+    @abstractmethod
+    def bind(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Callable[[], Any]:
+        """Check fixed buffers once. Returns a function that runs the plan on what they hold by then."""
+
+    @abstractmethod
+    def example_inputs(self) -> Any:
+        """Random CuPy arrays that the plan can be called with."""
+
+    def __repr__(self) -> str:
+        lines = [f"Plan for {describe(self._computation.problem)}", f"  {self._program}"]
+        if result := self._result:
+            lines.append(
+                f"  {result.time_us:.1f} us on {self._device.platform.gpu.model}, "
+                f"{result.default_time_us / result.time_us:.2f}x cuDNN's first guess; "
+                f"{len(self.trials)} tried, {sum(trial.rejected for trial in self.trials)} rejected"
+            )
+            lines += [f"  caveat: {caveat}" for caveat in result.caveats]
+        return "\n".join(
+            [*lines, f"  source: {self.source}, check: {self.check}, workspace: {self.workspace_bytes} bytes"]
+        )
+
+
+class GraphPlan(Plan):
+    """`elsewhere` gives the plan for another GPU, when inputs come from there."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        program: Program,
+        executable: Executable,
+        source: Source,
+        entry: Entry | None,
+        elsewhere: Callable[[int], Any],
+    ) -> None:
+        super().__init__(graph, program, executable, source, entry)
+        self.graph, self._elsewhere = graph, elsewhere
+        self._names = [tensor.name for tensor in graph.inputs]
+        self._callers = {executable.device.ordinal: Caller(graph, executable)}
+
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        if named or len(inputs) != len(self._names):
+            inputs = self._arrange(inputs, named)
+        library = LIBRARIES.get(type(inputs[0])) or library_of(inputs[0])
+        if library is None:
+            return self._call_through_dlpack(inputs, out, stream)
+        caller = self._callers.get(library.ordinal(inputs[0])) or self._caller_for(library, inputs[0])
+        if stream is None:
+            return caller.call(library, inputs, out)
+        with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
+            return caller.call(library, inputs, out)
+
+    def bind(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Callable[[], Any]:
+        inputs = self._arrange(inputs, named)
+        library = library_of(inputs[0])
+        if library is None:
+            raise ArgumentError(f"bind takes CuPy arrays or PyTorch tensors, not {type(inputs[0]).__name__}")
+        caller = self._caller_for(library, inputs[0])
+        if stream is None:
+            return caller.bind(library, inputs, out)
+        with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
+            return _on_stream(caller, library, stream, caller.bind(library, inputs, out))
+
+    def example_inputs(self) -> Inputs:
+        from .gpu.inputs import example_arrays
+
+        inputs = Inputs(example_arrays(self.graph, self._device))
+        inputs.names = tuple(self._names)
+        return inputs
+
+    def _arrange(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        names = self._names
+        rest = names[len(inputs) :]
+        if len(inputs) > len(names):
+            fault = f"got {len(inputs)} inputs"
+        elif extra := [name for name in named if name not in rest]:
+            fault = f"got {extra[0]} twice" if extra[0] in names else f"has no input {extra[0]!r}"
+        elif missing := [name for name in rest if name not in named and name != "q_len"]:
+            fault = f"did not get {', '.join(missing)}"
+        else:
+            return (*inputs, *map(named.get, rest))
+        raise ArgumentError(f"the plan takes {', '.join(names)}, and {fault}")
+
+    def _caller_for(self, library: Library, array: Any) -> Caller:
+        ordinal = library.ordinal(array)
+        if ordinal < 0:
+            checked_address(library, array, self.graph.inputs[0], self._device.ordinal)  # raises
+        if ordinal not in self._callers:
+            self._callers.setdefault(ordinal, self._elsewhere(ordinal)._callers[ordinal])
+        return self._callers[ordinal]
+
+    def _call_through_dlpack(self, inputs: tuple[Any, ...], out: Any, stream: Any) -> Any:
+        """Waits for the result, because the arrays' owner knows nothing of our stream."""
+        library = cupy_library()
+        caller = self._caller_for(library, native(self._names[0], inputs[0])[1])
+        lengths = self.graph.longest_lengths
+
+        def call() -> Any:
+            arrays = [
+                array if name in lengths and not _on_gpu(array) else native(name, array)[1]
+                for name, array in zip(self._names, inputs)
+            ]
+            outs = (
+                out if out is None else [native("out", a)[1] for a in (out if isinstance(out, tuple | list) else [out])]
+            )
+            result = caller.call(library, arrays, outs)
+            caller.device.cupy.cuda.get_current_stream().synchronize()
+            return result
+
+        result = _on_stream(caller, library, stream, call)()
+        if out is not None:
+            return out
+        if not hasattr(inputs[0], "__array_namespace__"):
+            return result
+        convert = inputs[0].__array_namespace__().from_dlpack
+        return tuple(map(convert, result)) if isinstance(result, tuple) else convert(result)
+
+
+def _on_gpu(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] != 1
+
+
+def _on_stream(runner: Runner, library: Library, stream: Any, function: Callable[[], Any]) -> Callable[[], Any]:
+    def call() -> Any:
+        with runner.device.current():
+            if stream is None:
+                return function()
+            with library.using_stream(stream, runner.device.ordinal):
+                return function()
+
+    return call
+
+
+class PygraphPlan(Plan):
+    """Called with the dictionary that the pygraph's `execute` takes, outputs included. It provides the workspace."""
+
+    def __init__(
+        self, graph: UserGraph, program: Program, executable: Executable, source: Source, entry: Entry | None
+    ) -> None:
+        super().__init__(graph, program, executable, source, entry)
+        self.graph, self._described, self._runner = graph.pygraph, graph, Runner(executable)
+
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        return self.bind(*inputs, out=out, stream=stream, **named)()
+
+    def bind(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Callable[[], Any]:
+        from .gpu.inputs import pygraph_arrays
+
+        if len(inputs) != 1 or named or out is not None:
+            raise ArgumentError("a pygraph's plan takes one dictionary of its inputs and outputs, as execute does")
+        graph, runner = self._described, self._runner
+        tensors = graph.inputs + graph.outputs
+        given = pygraph_arrays(graph, inputs[0], tensors, self._device)
+        if missing := [tensor.name for tensor in tensors if tensor.name not in given]:
+            raise ArgumentError(f"the dictionary has no array for {', '.join(missing)}")
+        library = given.library or cupy_library()
+        return _on_stream(runner, library, stream, lambda: runner.run(library, [given[t.name] for t in tensors]))
+
+    def example_inputs(self) -> dict[int, Any]:
+        """By uid, with an array for each output too."""
+        from .gpu.inputs import example_arrays, pygraph_tuning_inputs
+
+        graph = self._described
+        pygraph_tuning_inputs(graph, {}, self._device)  # refuses what cannot be random
+        with self._device.current():
+            outputs = [cupy_library().empty(tensor, self._device.ordinal)[0] for tensor in graph.outputs]
+        arrays = example_arrays(graph, self._device) + outputs
+        return {graph.uids[tensor.name]: array for tensor, array in zip(graph.inputs + graph.outputs, arrays)}

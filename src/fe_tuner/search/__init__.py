@@ -1,0 +1,1 @@
+"""Which candidate to try next, and which one wins: plain logic over a Bench."""

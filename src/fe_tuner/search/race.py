@@ -1,0 +1,57 @@
+"""Times candidates against each other, and picks the winner."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from ..forms.program import Program
+from .bench import Bench
+
+# Each stage is some rounds of timing, after which candidates this many times slower than the best drop out.
+_STAGES = ((1, 2.0), (2, 1.2), (4, 1.06), (8, 1.0))
+_NOISE_US = 1.0
+# Times this close are a tie.
+_TIE = 1.01
+# Slow kernels time steadily, so they get fewer rounds: a stage uses about this much GPU time at most.
+_STAGE_US = 100_000
+_FINAL_ROUNDS = 9
+
+
+def race(bench: Bench, programs: Sequence[Program]) -> dict[Program, list[float]]:
+    """Interleaved times of each program. Clear losers get few runs, and the close ones many."""
+    samples: dict[Program, list[float]] = {program: [] for program in programs}
+    running = list(programs)
+    for rounds, cutoff in _STAGES:
+        if samples[running[0]]:
+            rounds = _affordable(rounds, sum(median(samples[program]) for program in running))
+        for program, times in zip(running, bench.time(running, rounds)):
+            samples[program] += times
+        best = min(median(samples[program]) for program in running)
+        # Noise only adds time, so a candidate is judged by its best run.
+        running = [program for program in running if min(samples[program]) <= best * cutoff + _NOISE_US]
+        if len(running) == 1:
+            break
+    return samples
+
+
+def ranking(times: Mapping[Program, float], workspace: Mapping[Program, int], first_guess: Program) -> list[Program]:
+    """Fastest first. Among those that tie for the lead: the first guess, then the smaller workspace."""
+    tied = min(times.values()) * _TIE
+
+    def order(program: Program) -> tuple[float, ...]:
+        if times[program] > tied:
+            return (1, times[program])
+        return (0, program != first_guess, workspace[program], times[program])
+
+    return sorted(times, key=order)
+
+
+def retime(bench: Bench, times: Mapping[Program, float]) -> dict[Program, float]:
+    """Fresh times, since the least of many noisy figures flatters."""
+    programs = list(times)
+    samples = bench.time(programs, _affordable(_FINAL_ROUNDS, sum(times.values())))
+    return {program: median(values) for program, values in zip(programs, samples)}
+
+
+def _affordable(rounds: int, round_us: float) -> int:
+    return min(rounds, math.ceil(_STAGE_US / max(round_us, 1.0)))

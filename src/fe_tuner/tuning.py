@@ -1,0 +1,67 @@
+"""Graph, cache, search, cache: the path that the GPU and a replay share."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from .cache import Store
+from .cache.choose import covering
+from .cache.entry import Entry, Platform
+from .errors import CacheError
+from .ops import Computation, describe
+from .search.bench import Bench
+from .search.options import Options
+from .search.search import search
+
+log = logging.getLogger("fe_tuner")
+
+# How long a process waits for another that is tuning the same graph, on top of its budget.
+PATIENCE_S = 120.0
+
+OpenBench = Callable[[], AbstractContextManager[Bench]]
+
+
+class Tuned(NamedTuple):
+    entry: Entry
+    fresh: bool  # whether it took a search
+    stored: bool = True
+
+
+def stored_or_searched(
+    graph: Computation, options: Options, platform: Platform, open_bench: OpenBench, store: Store, name: str = ""
+) -> Tuned:
+    if not options.force and (entry := covering(store.entries(graph.key), platform, options)):
+        return Tuned(entry, fresh=False)
+    with store.turn(graph.key, platform, PATIENCE_S + (options.budget or 0)) as in_time:
+        if not in_time:
+            log.warning("another process is still tuning %s; tuning it here too", name or describe(graph.problem))
+        entries = [file.entry for file in store.files(graph.key) if file.entry]  # with what others added meanwhile
+        if not options.force and (entry := covering(entries, platform, options)):
+            return Tuned(entry, fresh=False)
+        entry = searched(graph, options, platform, open_bench, name, entries)
+        try:
+            store.add(graph.key, entry.encode())
+        except CacheError as error:
+            log.warning("the plan for %s is not stored: %s", name or describe(graph.problem), error)
+            return Tuned(entry, fresh=True, stored=False)
+    return Tuned(entry, fresh=True)
+
+
+def searched(
+    graph: Computation,
+    options: Options,
+    platform: Platform,
+    open_bench: OpenBench,
+    name: str = "",
+    earlier: Sequence[Entry] = (),
+) -> Entry:
+    winners = [
+        entry.result.program
+        for entry in sorted(earlier, key=lambda entry: -entry.created)
+        if entry.platform._replace(software=platform.software) == platform
+    ]
+    with open_bench() as bench:
+        result = search(bench, options, name or describe(graph.problem), winners)
+    return Entry(name, graph.problem, platform, options.restrictions, result, time.time())

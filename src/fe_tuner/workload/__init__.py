@@ -1,0 +1,1 @@
+"""Reading and writing workload files."""

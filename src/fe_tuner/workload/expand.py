@@ -1,0 +1,156 @@
+"""From one graph's settings, with its sweep and buckets, to the graphs that it stands for."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from .. import arguments
+from ..errors import ArgumentError
+from ..ops import BUILDERS, Graph
+from ..ops.attention.builders import LAYOUTS as ATTENTION_LAYOUTS
+from ..ops.conv.builders import LAYOUTS as CONV_LAYOUTS
+from ..ops.tensor import dtype_name
+from ..search.options import Options
+
+Axes = Mapping[str, list[Any]]
+
+LENGTH_AXES = ("seq_len", "q_len", "kv_len")
+BUCKET_AXES = ("batch", *LENGTH_AXES)
+
+_OPS = (
+    {op: op for op in BUILDERS}
+    | {f"conv{rank}d": "conv" for rank in (1, 2, 3)}
+    | {f"conv_transpose{rank}d": "conv_transpose" for rank in (1, 2, 3)}
+)
+_PASS_NAMES = {name: name for name in ("forward", "dgrad", "wgrad", "backward")}
+_PASS_NAMES |= {"fwd": "forward", "fprop": "forward", "bwd": "backward"}
+_CONV_PASSES = {"forward": "conv", "dgrad": "conv_dgrad", "wgrad": "conv_wgrad"}
+_ATTENTION_PASSES = {"forward": "sdpa", "backward": "sdpa_backward"}
+
+
+class Item(NamedTuple):
+    """One graph of a workload. A bucket belongs to a family, by whose name it is selected."""
+
+    name: str
+    graph: Graph
+    options: Options
+    family: str = ""
+    bucket: tuple[tuple[str, int], ...] = ()
+
+    def resized(self, bucket: Mapping[str, int]) -> "Item":
+        """Another bucket of the same family."""
+        graph = BUILDERS[self.graph.op](**_resize(self.graph.arguments, bucket))
+        return Item(labelled(self.family, bucket), graph, self.options, self.family, tuple(bucket.items()))
+
+
+def canonical(key: str, value: Any) -> Any:
+    """Check what can be checked without the rest of the graph, and settle its spelling."""
+    if key == "op":
+        return arguments.choice(key, value, _OPS)
+    if key == "pass":
+        return arguments.choice(key, value, _PASS_NAMES)
+    if key == "layout":
+        return arguments.choice(key, value, CONV_LAYOUTS | ATTENTION_LAYOUTS)
+    if key == "dtype":
+        return dtype_name(value)
+    if key in BUCKET_AXES:
+        return arguments.integer(key, value, 1)
+    if key in Options._fields:
+        return getattr(Options().updated(**{key: value}), key)
+    return value
+
+
+@functools.cache
+def _parameters(op: str) -> dict[str, bool]:
+    """A builder's parameters, and whether each is required."""
+    return {name: p.default is p.empty for name, p in inspect.signature(BUILDERS[op]).parameters.items()}
+
+
+def _passes(op: str) -> dict[str, str]:
+    return next((passes for passes in (_CONV_PASSES, _ATTENTION_PASSES) if op in passes.values()), {})
+
+
+def takes(op: str, key: str, value: Any) -> bool:
+    """Whether a default can apply to a graph of this operation."""
+    attention = op in _ATTENTION_PASSES.values()
+    if key == "layout":
+        return (value in ATTENTION_LAYOUTS) == attention
+    if key == "dtype":
+        return not (attention and value == "float32")
+    if key == "pass":
+        return value in _passes(op)
+    if key in LENGTH_AXES:
+        return attention
+    return key in ("op", "batch") or key in Options._fields or key in _parameters(op)
+
+
+def labelled(name: str, point: Mapping[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return "x".join(map(text, value)) if isinstance(value, list) else str(value).lower()
+
+    return f"{name}[{','.join(f'{axis}={text(point[axis])}' for axis in sorted(point))}]" if point else name
+
+
+def _points(axes: Axes) -> Iterator[dict[str, Any]]:
+    return (dict(zip(axes, values)) for values in itertools.product(*axes.values()))
+
+
+def expand(settings: Mapping[str, Any], defaults: Mapping[str, Any], sweep: Axes, buckets: Axes) -> Iterator[Item]:
+    own = {key: value for key, value in settings.items() if key != "name"}
+    for point in _points(sweep):
+        for bucket in _points(buckets):
+            try:
+                graph, options = _build(own | point | bucket, defaults, any(axis in LENGTH_AXES for axis in bucket))
+            except ArgumentError as error:
+                raise ArgumentError(
+                    f"at {labelled('', point | bucket)}: {error}" if point or bucket else error
+                ) from None
+            name = settings.get("name") or f"{graph.op}-{graph.key[:8]}"
+            if bucket and "name" not in settings:
+                raise ArgumentError("a graph with buckets needs a name, by which to select them")
+            family = labelled(name, point) if bucket else ""
+            yield Item(labelled(name, point | bucket), graph, options, family, tuple(bucket.items()))
+
+
+def _build(own: dict[str, Any], defaults: Mapping[str, Any], padded: bool) -> tuple[Graph, Options]:
+    op = own.pop("op", None) or defaults.get("op")
+    if not op:
+        raise ArgumentError(f"op is missing; it is one of {', '.join(BUILDERS)}")
+    if "pass" in own:
+        if own["pass"] not in _passes(op):
+            raise ArgumentError(f"{op} has no pass {own['pass']!r}; it has {', '.join(_passes(op)) or 'none to sweep'}")
+        op = _passes(op)[own.pop("pass")]
+        if op == "sdpa_backward":
+            own.pop("stats", None)
+    parameters = _parameters(op)
+    for key in own:
+        if key not in ("layout", "dtype") and not takes(op, key, own[key]):
+            raise ArgumentError(f"{op} takes no {key}; it takes {', '.join(parameters)}")
+    values = {key: value for key, value in defaults.items() if takes(op, key, value)} | own
+    if missing := [name for name, required in parameters.items() if required and name not in values]:
+        raise ArgumentError(f"{op} needs {' and '.join(missing)}")
+    given = _resize({key: value for key, value in values.items() if key in parameters}, values)
+    if padded:
+        if "lengths" not in parameters:
+            raise ArgumentError(f"{op} can bucket the batch only; sweep its lengths instead")
+        given["lengths"] = True
+    graph = BUILDERS[op](**given)
+    options = Options(**{key: value for key, value in values.items() if key in Options._fields})
+    return graph, options if graph.can_use_tf32 or "tf32" in own else options._replace(tf32=True)
+
+
+def _resize(given: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """A builder's arguments with another batch or other sequence lengths."""
+    if "seq_len" in sizes and ("q_len" in sizes or "kv_len" in sizes):
+        raise ArgumentError("seq_len sets both q_len and kv_len, so it cannot be given with either")
+    result = dict(given)
+    if "q" in result:
+        result["k"] = result.get("k") or result["q"]
+        result["v"] = result.get("v") or result["k"]
+    for axis, names, dimension in (("batch", "xqkv", 0), ("seq_len", "qkv", 2), ("q_len", "q", 2), ("kv_len", "kv", 2)):
+        for name in names:
+            if axis in sizes and len(result.get(name, ())) > dimension:
+                result[name] = [*result[name][:dimension], sizes[axis], *result[name][dimension + 1 :]]
+    return result

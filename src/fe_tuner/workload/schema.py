@@ -1,0 +1,128 @@
+"""The keys of a workload's graph, and the ways in which their values may be written."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ..arguments import suggestion
+
+
+def _sizes(value: Any) -> Any:
+    """Reads 32x3x224x224, (32, 3, 224, 224) and ((1, 2), 0) as lists."""
+    if isinstance(value, list):
+        return [_sizes(item) for item in value]
+    if not isinstance(value, str) or len(value) > 200 or not re.search(r"\d", value):
+        return value
+    text = value.strip().removeprefix("torch.Size").replace("[", "(").replace("]", ")")
+    if not re.fullmatch(r"[\d\s,()xX*\u00d7]+", text) or text.isdigit():
+        return value
+    stack: list[list[Any]] = [[]]
+    for token in re.findall(r"\d+|[()]", text):
+        if token == "(":
+            stack.append([])
+        elif token == ")" and len(stack) > 1:
+            stack[-2].append(stack.pop())
+        else:
+            stack[-1].append(token)
+    result = stack[0] if len(stack) == 1 else value
+    while len(result) == 1 and isinstance(result[0], list):
+        result = result[0]
+    return result
+
+
+def _per_dimension(value: Any) -> Any:
+    sizes = _sizes(value)
+    # As in Python, "(2)" is the number 2.
+    return sizes[0] if isinstance(value, str) and isinstance(sizes, list) and len(sizes) == 1 else sizes
+
+
+Shape = Annotated[list[int], BeforeValidator(_sizes), Field(description="a shape such as [32, 3, 224, 224]")]
+PerDimension = Annotated[
+    int | list[int], BeforeValidator(_per_dimension), Field(description="an integer, or one per spatial dimension")
+]
+Padding = Annotated[
+    int | list[int | list[int]] | str,
+    Field(union_mode="left_to_right", description="an integer, one item per spatial dimension, same or valid"),
+    BeforeValidator(_per_dimension),
+]
+Causal = Annotated[bool | str, Field(union_mode="left_to_right", description="true, false, top_left or bottom_right")]
+Integer = Annotated[int, Field(description="an integer")]
+Number = Annotated[float, Field(description="a number")]
+Flag = Annotated[bool, Field(description="true or false")]
+Word = Annotated[str, Field(description="a single value")]
+
+
+class Settings(BaseModel):
+    """Which graphs take a key, and its range, are the builders' and `tune`'s own rules."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: Word = ""
+    op: Word = ""
+    x: Shape = []
+    w: Shape = []
+    q: Shape = []
+    k: Shape = []
+    v: Shape = []
+    stride: PerDimension = 1
+    padding: Padding = 0
+    output_padding: PerDimension = 0
+    dilation: PerDimension = 1
+    groups: Integer = 1
+    causal: Causal = False
+    scale: Number = 1.0
+    stats: Flag = False
+    lengths: Flag = False
+    dtype: Word = ""
+    layout: Word = ""
+    limit: Integer = 10
+    search: Word = ""
+    budget: Word = ""
+    force: Flag = False
+    max_workspace: Word = ""
+    deterministic: Flag = False
+    tf32: Flag = True
+    forms: Flag = True
+    constant_weights: Flag = False
+    # Only as axes of a sweep or of buckets.
+    batch: Integer = 1
+    seq_len: Integer = 1
+    q_len: Integer = 1
+    kv_len: Integer = 1
+    pass_: Word = Field("", alias="pass")
+
+
+AXES_ONLY = ("batch", "seq_len", "q_len", "kv_len", "pass")
+_FIELDS = {field.alias or name: (name, field.description) for name, field in Settings.model_fields.items()}
+# A null is the same as the builder's or `tune`'s default.
+_NULLABLE = ("k", "v", "scale", "budget", "max_workspace")
+
+
+def convert(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values in their own types, and a message for each key that is wrong."""
+    nulls = {key: None for key in _NULLABLE if key in values and values[key] is None}
+    try:
+        settings = Settings.model_validate({key: value for key, value in values.items() if key not in nulls})
+    except ValidationError as error:
+        faults = {str(fault["loc"][0]): "" for fault in error.errors(include_url=False)}
+        faults = {key: _message(key, values[key]) for key in faults}
+        return convert({key: value for key, value in values.items() if key not in faults})[0], faults
+    return {key: getattr(settings, _FIELDS[key][0]) for key in values} | nulls, {}
+
+
+def _message(key: str, value: Any) -> str:
+    if key in _FIELDS:
+        found = "a mapping" if isinstance(value, dict) else "empty" if value is None else _abridged(value)
+        return f"{key} must be {_FIELDS[key][1]}, not {found}"
+    if key[:1].isdigit():
+        return f"unknown key {key!r}; inside braces, put a list of numbers in [brackets]"
+    if ":" in key and value is None:
+        return f"unknown key {key!r}; put a space after the colon"
+    return f"unknown key {key!r}{suggestion(key, [*_FIELDS, 'sweep', 'buckets'])}"
+
+
+def _abridged(value: Any) -> str:
+    return reprlib.repr(list(value) if isinstance(value, list) else value)
