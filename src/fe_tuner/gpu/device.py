@@ -97,7 +97,7 @@ def _ordinal(device: Any) -> int | None:
 def _after_fork() -> None:
     for device in _devices.values():
         device.forked = True
-        device.context = -1  # never current, so every call goes through `current` and gets the error
+        device.current_context = lambda: 0  # so every call goes through `current`, and gets the error
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,34 @@
+import importlib.util
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import fe_tuner
+from fe_tuner.gpu import driver
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def why_no_gpu():
+    try:
+        driver.gpu_count()
+    except fe_tuner.SetupError:
+        return "needs an NVIDIA GPU"
+    return None if importlib.util.find_spec("torch") else "needs PyTorch, to compare with"
+
+
+def pytest_collection_modifyitems(items):
+    marked = [item for item in items if item.get_closest_marker("gpu")]
+    if marked and (reason := why_no_gpu()):
+        for item in marked:
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Every test, and every process that it starts, gets an empty cache."""
+    monkeypatch.setenv("FE_TUNER_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

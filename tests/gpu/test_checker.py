@@ -1,0 +1,105 @@
+"""Faults planted round a real plan must be caught."""
+
+import contextlib
+
+import pytest
+
+import fe_tuner
+from fe_tuner.gpu import loader
+from fe_tuner.gpu.bench import workbench
+from fe_tuner.gpu.checker import ReferenceChecker
+from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.executor import Executable
+from fe_tuner.gpu.memory import GpuMemory
+from fe_tuner.gpu.planner import Failure, GraphPlanner
+from fe_tuner.search.options import Restrictions
+
+from . import oracle
+
+pytestmark = pytest.mark.gpu
+
+# Large enough that the reference covers only a sample.
+GRAPH = fe_tuner.conv((32, 64, 56, 56), (64, 64, 3, 3), padding=1, layout="nhwc")
+[Y] = GRAPH.outputs
+ROW_BYTES = Y.strides[2] * 2
+
+
+def verify(graph, plant):
+    """`plant` stands in for the plan's launch. It gets the real launch, the last output and the workspace."""
+    device = open_device()
+    _, good = GraphPlanner(graph, device, Restrictions()).first_guess()
+
+    def launch(addresses, workspace, stream):
+        def overwrite(address, byte, count):
+            loader.cupy().cuda.runtime.memsetAsync(address, byte, count, stream)
+
+        plant(
+            lambda: good.run(addresses, workspace, stream), overwrite, addresses[-1], workspace + good.workspace_bytes
+        )
+
+    with workbench(device):
+        memory = GpuMemory(graph.inputs + graph.outputs)
+        graph.fill_inputs(memory)
+        return ReferenceChecker(graph, memory, True).verify(Executable(device, [launch], good.workspace_bytes))
+
+
+@contextlib.contextmanager
+def rejected(outcome, reason):
+    with pytest.raises(Failure, match=reason) as caught:
+        yield
+    assert caught.value.outcome == outcome
+
+
+def test_the_plan_itself_passes():
+    assert 0 < verify(GRAPH, lambda run, *_: run()) < 2**-10
+
+
+@pytest.mark.parametrize(
+    "graph", [GRAPH, fe_tuner.sdpa((2, 2, 8, 64), (2, 2, 128, 64), lengths=True)], ids=["conv", "sdpa"]
+)
+def test_an_unwritten_output(graph):
+    with rejected("wrong", "unwritten"):
+        verify(graph, lambda *_: None)
+
+
+def test_one_unwritten_element_in_the_interior():
+    with rejected("wrong", "1 of the .* unwritten"):
+        verify(GRAPH, lambda run, overwrite, y, _: (run(), overwrite(y + Y.nbytes // 3 // 2 * 2, 0xFF, 2)))
+
+
+@pytest.mark.parametrize("offset", [0, Y.nbytes - ROW_BYTES], ids=["first", "last"])
+def test_one_wrong_border_row(offset):
+    with rejected("wrong", "differs from the float64 reference"):
+        verify(GRAPH, lambda run, overwrite, y, _: (run(), overwrite(y + offset, 0, ROW_BYTES)))
+
+
+@pytest.mark.parametrize("offset", [Y.nbytes, -1], ids=["after", "before"])
+def test_a_write_outside_the_output(offset):
+    with rejected("overrun", "1 bytes outside y"):
+        verify(GRAPH, lambda run, overwrite, y, _: (run(), overwrite(y + offset, 0, 1)))
+
+
+def test_a_write_past_the_workspace():
+    with rejected("overrun", "outside its workspace"):
+        verify(GRAPH, lambda run, overwrite, _, end: (run(), overwrite(end, 0, 4)))
+
+
+def test_a_long_bfloat16_sum_keeps_only_accurate_plans():
+    """Some of cuDNN's plans add up a weight gradient in bfloat16."""
+    from .test_builders import assert_rejected_plans_are_off
+
+    graph = fe_tuner.conv_wgrad((768, 32, 31, 31), (48, 32, 5, 5), stride=2, padding=1, dtype="bf16", layout="nhwc")
+    plan = fe_tuner.tune(graph, limit=0)
+    oracle.assert_right(plan)
+    assert_rejected_plans_are_off(plan)
+
+
+def test_attention_is_right_on_very_negative_scores_or_says_so(caplog):
+    graph = fe_tuner.sdpa_backward((1, 2, 192, 64), dtype="bfloat16")
+    plan = fe_tuner.tune(graph)
+    q, k, v, o, do, stats = oracle.random_inputs(graph)
+    q[..., 0], k[..., 0] = 30, -32
+    for tensor, value in zip((o, stats), oracle.attention(graph.arguments, q.double(), k.double(), v.double())):
+        tensor.copy_(value)
+    finite = all(gradient.isfinite().all() for gradient in plan(q, k, v, o, do, stats))
+    assert finite != ("very negative" in caplog.text)
