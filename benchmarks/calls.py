@@ -52,7 +52,7 @@ def measure(graph: fe_tuner.Graph, cache: str) -> list[float]:
         lambda: plan(cupy_x, cupy_w),
     ]
     with torch.inference_mode():  # PyTorch at its cheapest
-        return host_us(calls)
+        return host_us(calls) + list(peer.gpu_times({"plan": calls[1], "bound": calls[2]}).values())
 
 
 def main() -> None:
@@ -66,7 +66,17 @@ def main() -> None:
         }
     rows["geometric mean"] = [geometric_mean(column) for column in zip(*rows.values())]
     table(
-        ["layer", ">conv2d", ">plan", ">bound", ">plan on CuPy", ">plan / conv2d", ">bound / conv2d"],
+        [
+            "layer",
+            ">conv2d",
+            ">plan",
+            ">bound",
+            ">plan on CuPy",
+            ">GPU us, plan",
+            ">bound",
+            ">plan / conv2d",
+            ">bound / conv2d",
+        ],
         (
             [name, *(f"{time:.1f}" for time in times), f"{times[1] / times[0]:.2f}", f"{times[2] / times[0]:.2f}"]
             for name, times in rows.items()

@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
 import fe_tuner
 from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.timer import timer
 
 Call = Callable[[], Any]
 
+_ROUNDS, _BURST_US = 21, 300
 _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -24,6 +26,17 @@ _BACKENDS = {
 def versions() -> str:
     gpu, software, _ = open_device().platform
     return f"{gpu.model}, {software}, PyTorch {torch.__version__}"
+
+
+def gpu_times(calls: dict[str, Call]) -> dict[str, float]:
+    """Median us per call, by the timer that the search uses, with longer bursts and more rounds."""
+    clock, functions = timer(open_device()), list(calls.values())
+    for call in functions:
+        call()
+    slowest = max(time for [time] in clock.time(functions, [1] * len(calls), 1))
+    burst = max(1, min(16, round(_BURST_US / slowest)))
+    samples = clock.time(functions, [burst] * len(calls), _ROUNDS if slowest < 20_000 else 3)
+    return {name: median(times) for name, times in zip(calls, samples)}
 
 
 def empty(tensor: Any) -> torch.Tensor:
@@ -62,6 +75,8 @@ def _attention(graph: Any, inputs: list[torch.Tensor], backend: SDPBackend) -> C
     q, k, v = (tensor.detach().requires_grad_(graph.stats or graph.op == "sdpa_backward") for tensor in inputs[:3])
     settings = {"scale": graph.scale, "enable_gqa": q.shape[1] != k.shape[1], "is_causal": graph.causal == "top_left"}
     if graph.causal == "bottom_right" and q.shape[2] > 1:
+        from torch.nn.attention.bias import causal_lower_right  # takes seconds to import
+
         settings["attn_mask"] = causal_lower_right(q.shape[2], k.shape[2])
 
     def forward() -> torch.Tensor:

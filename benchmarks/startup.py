@@ -68,6 +68,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         where = (settings.workload, "--cache", settings.cache or folder)
         heading = output("-m", "fe_tuner", "tune", *where).splitlines()[0]
+        output(__file__, *where, "--side", SIDES[-1])  # fills the driver's cache, so that PyTorch is at its best
         runs = [
             {side: json.loads(output(__file__, *where, "--side", side)) for side in SIDES}
             for _ in range(settings.repeats)

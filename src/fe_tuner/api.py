@@ -24,6 +24,7 @@ def tune(
     budget: float | str | None = None,
     inputs: Any = None,
     force: bool = False,
+    cold_l2: bool = False,
     max_workspace: int | str | None = None,
     deterministic: bool = False,
     tf32: bool = True,
@@ -34,6 +35,9 @@ def tune(
 ) -> Plan:
     """Time `limit` of cuDNN's plans (0 for all), check them, and store and return the fastest right one.
 
+    `search="deep"` goes on, for `budget` seconds, through knobs and equivalent forms. `cold_l2` empties the L2 cache
+    before each timed run.
+
     `graph` comes from a builder, or is your own `cudnn.pygraph`. Nothing is timed if a stored search with the same
     restrictions looked at least as hard, unless `force` is set.
     """
@@ -42,6 +46,7 @@ def tune(
         search=search,
         budget=budget,
         force=force,
+        cold_l2=cold_l2,
         max_workspace=max_workspace,
         deterministic=deterministic,
         tf32=tf32,

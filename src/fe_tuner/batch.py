@@ -10,10 +10,11 @@ from .cache import Store
 from .cache.choose import best, covering
 from .cache.entry import Entry, Platform
 from .errors import NoPlanError
+from .gpu.device import open_device
 from .ops import Graph, describe, rebuild
 from .search.bench import Bench
 from .search.options import Options
-from .tuning import Tuned, stored_or_searched
+from .tuning import Tuned, open_gpu_bench, stored_or_searched
 from .workload.expand import Item
 
 
@@ -25,11 +26,8 @@ class Machine(NamedTuple):
 
 
 def gpu_machine(device: Any) -> Machine:
-    from .gpu.bench import open_graph_bench
-    from .gpu.device import open_device
-
     gpu = open_device(device)
-    return Machine(gpu.platform, functools.partial(open_graph_bench, gpu))
+    return Machine(gpu.platform, functools.partial(open_gpu_bench, gpu))
 
 
 class Row(NamedTuple):
@@ -69,7 +67,7 @@ def stale_work(store: Store, platform: Platform) -> list[tuple[Entry, Item | Non
     for entries in groups.values():
         if old := best(entry for entry in entries if entry.platform != platform):
             effort = old.result.effort
-            options = Options(effort.limit, effort.search, effort.budget, False, *old.restrictions)
+            options = Options(effort.limit, effort.search, effort.budget, False, *old.restrictions, effort.cold_l2)
             if not covering(entries, platform, options):
                 graph = rebuild(old.problem)
                 work.append((old, Item(old.name or describe(old.problem), graph, options) if graph else None))

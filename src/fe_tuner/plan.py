@@ -10,6 +10,7 @@ from .cache.entry import Entry
 from .errors import ArgumentError
 from .forms.program import Program
 from .gpu.arrays import LIBRARIES, Library, checked_address, cupy_library, library_of, native
+from .gpu.binding import Binding
 from .gpu.calls import Caller, Runner
 from .gpu.executor import Executable
 from .ops import Computation, Graph, describe
@@ -67,11 +68,13 @@ class Plan(ABC):
 
     def __repr__(self) -> str:
         lines = [f"Plan for {describe(self._computation.problem)}", f"  {self._program}"]
+        if self._program.spreads_nonfinite:
+            lines.append("  caveat: an Inf or NaN in an input can reach outputs that do not depend on it")
         if result := self._result:
             lines.append(
                 f"  {result.time_us:.1f} us on {self._device.platform.gpu.model}, "
                 f"{result.default_time_us / result.time_us:.2f}x cuDNN's first guess; "
-                f"{len(self.trials)} tried, {sum(trial.rejected for trial in self.trials)} rejected"
+                f"{result.effort.tried} tried, {sum(trial.rejected for trial in self.trials)} rejected"
             )
             lines += [f"  caveat: {caveat}" for caveat in result.caveats]
         return "\n".join(
@@ -95,18 +98,25 @@ class GraphPlan(Plan):
         self.graph, self._elsewhere = graph, elsewhere
         self._names = [tensor.name for tensor in graph.inputs]
         self._callers = {executable.device.ordinal: Caller(graph, executable)}
+        self._shortcuts: dict[tuple[Library, Caller], Callable[[Sequence[Any]], Any]] = {}
+        self._shortcut: Callable[[Sequence[Any]], Any] = lambda inputs: None  # for the last call's library and GPU
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        if out is None and stream is None and not named and (result := self._shortcut(inputs)) is not None:
+            return result
         if named or len(inputs) != len(self._names):
             inputs = self._arrange(inputs, named)
         library = LIBRARIES.get(type(inputs[0])) or library_of(inputs[0])
         if library is None:
             return self._call_through_dlpack(inputs, out, stream)
         caller = self._callers.get(library.ordinal(inputs[0])) or self._caller_for(library, inputs[0])
-        if stream is None:
-            return caller.call(library, inputs, out)
-        with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
-            return caller.call(library, inputs, out)
+        if stream is not None:
+            with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
+                return caller.call(library, inputs, out)
+        if (library, caller) not in self._shortcuts:
+            self._shortcuts[library, caller] = caller.shortcut(library)
+        self._shortcut = self._shortcuts[library, caller]
+        return caller.call(library, inputs, out)
 
     def bind(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Callable[[], Any]:
         inputs = self._arrange(inputs, named)
@@ -114,10 +124,8 @@ class GraphPlan(Plan):
         if library is None:
             raise ArgumentError(f"bind takes CuPy arrays or PyTorch tensors, not {type(inputs[0]).__name__}")
         caller = self._caller_for(library, inputs[0])
-        if stream is None:
-            return caller.bind(library, inputs, out)
         with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
-            return _on_stream(caller, library, stream, caller.bind(library, inputs, out))
+            return Binding(caller, library, inputs, out, stream, self.time_us).call
 
     def example_inputs(self) -> Inputs:
         from .gpu.inputs import example_arrays
@@ -153,19 +161,14 @@ class GraphPlan(Plan):
         caller = self._caller_for(library, native(self._names[0], inputs[0])[1])
         lengths = self.graph.longest_lengths
 
-        def call() -> Any:
+        with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
             arrays = [
                 array if name in lengths and not _on_gpu(array) else native(name, array)[1]
                 for name, array in zip(self._names, inputs)
             ]
-            outs = (
-                out if out is None else [native("out", a)[1] for a in (out if isinstance(out, tuple | list) else [out])]
-            )
-            result = caller.call(library, arrays, outs)
+            outs = out if isinstance(out, tuple | list) else [out]
+            result = caller.call(library, arrays, None if out is None else [native("out", a)[1] for a in outs])
             caller.device.cupy.cuda.get_current_stream().synchronize()
-            return result
-
-        result = _on_stream(caller, library, stream, call)()
         if out is not None:
             return out
         if not hasattr(inputs[0], "__array_namespace__"):
@@ -176,17 +179,6 @@ class GraphPlan(Plan):
 
 def _on_gpu(array: Any) -> bool:
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] != 1
-
-
-def _on_stream(runner: Runner, library: Library, stream: Any, function: Callable[[], Any]) -> Callable[[], Any]:
-    def call() -> Any:
-        with runner.device.current():
-            if stream is None:
-                return function()
-            with library.using_stream(stream, runner.device.ordinal):
-                return function()
-
-    return call
 
 
 class PygraphPlan(Plan):
@@ -212,7 +204,12 @@ class PygraphPlan(Plan):
         if missing := [tensor.name for tensor in tensors if tensor.name not in given]:
             raise ArgumentError(f"the dictionary has no array for {', '.join(missing)}")
         library = given.library or cupy_library()
-        return _on_stream(runner, library, stream, lambda: runner.run(library, [given[t.name] for t in tensors]))
+
+        def call() -> None:
+            with runner.device.current(), library.using_stream(stream, runner.device.ordinal):
+                runner.run(library, [given[tensor.name] for tensor in tensors])
+
+        return call
 
     def example_inputs(self) -> dict[int, Any]:
         """By uid, with an array for each output too."""
@@ -221,6 +218,6 @@ class PygraphPlan(Plan):
         graph = self._described
         pygraph_tuning_inputs(graph, {}, self._device)  # refuses what cannot be random
         with self._device.current():
-            outputs = [cupy_library().empty(tensor, self._device.ordinal)[0] for tensor in graph.outputs]
+            outputs = [cupy_library().maker(tensor)() for tensor in graph.outputs]
         arrays = example_arrays(graph, self._device) + outputs
         return {graph.uids[tensor.name]: array for tensor, array in zip(graph.inputs + graph.outputs, arrays)}

@@ -2,82 +2,105 @@
 
 import contextlib
 import functools
+import gzip
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from .cache.entry import Gpu, Platform, Software
 from .errors import NoPlanError
-from .forms.program import Program
+from .forms.program import CudnnStep, Program
 from .ops import BUILDERS, Graph
-from .search.bench import Bench, Built, Trial
+from .ops.kernel import Kernel
+from .search.bench import Built, DeepBench, Engine, Knob, Trial
 from .search.options import Options, Restrictions
 
 RECORDINGS = Path(__file__).with_name("recordings")
-_RECORDED_ROUNDS = 25
+_RECORDED_ROUNDS = 5
 
 
-def record(bench: Bench, name: str, graph: Graph, platform: Platform) -> dict[str, Any]:
-    """Everything that a search could ask of the bench, for every listed plan."""
-    candidates: dict[Program, dict[str, Any]] = {}
-    for program in dict.fromkeys(bench.candidates()):
-        started = bench.elapsed()
-        trial = bench.check(program)
-        seconds = round(bench.elapsed() - started, 4)
-        candidates[program] = {"program": program.to_json(), "trial": trial._asdict(), "seconds": seconds}
-    working = [program for program, candidate in candidates.items() if candidate["trial"]["outcome"] == "ok"]
-    for program, times in zip(working, bench.time(working, _RECORDED_ROUNDS)):
-        candidates[program]["times_us"] = [round(time, 2) for time in times]
-    for program in working:
-        if stressed := bench.stress(program):
-            candidates[program]["stress"] = stressed._asdict()
-    return {
-        "name": name,
-        "op": graph.op,
-        "arguments": graph.arguments,
-        "gpu": platform.gpu._asdict(),
-        "software": platform.software._asdict(),
-        "candidates": list(candidates.values()),
-    }
+def new_recording(name: str, graph: Graph, platform: Platform) -> dict[str, Any]:
+    where = {"gpu": platform.gpu._asdict(), "software": platform.software._asdict()}
+    return {"name": name, "op": graph.op, "arguments": graph.arguments, **where, "answers": {}}
+
+
+def write_recording(path: Path, recording: dict[str, Any]) -> None:
+    path.write_bytes(gzip.compress(json.dumps(recording, separators=(",", ":")).encode(), mtime=0))
 
 
 class ReplayBench:
-    """Its clock advances by what the recorded work took."""
+    """Answers from a recording, and advances its clock by what each answer took.
 
-    def __init__(self, recording: dict[str, Any], restrictions: Restrictions) -> None:
-        if restrictions.deterministic or not restrictions.tf32:
-            raise NoPlanError(f"{recording['name']} was not recorded with deterministic or tf32=False")
-        self._restrictions = restrictions
-        self._recorded = {Program.from_json(candidate["program"]): candidate for candidate in recording["candidates"]}
-        self._times = {program: itertools.cycle(c.get("times_us", ())) for program, c in self._recorded.items()}
+    With a `live` bench, it adds what the recording lacks. Without, such a candidate counts as one that cannot be built.
+    """
+
+    def __init__(self, recording: dict[str, Any], restrictions: Restrictions, live: DeepBench | None = None) -> None:
+        if restrictions.deterministic or not restrictions.tf32 or restrictions.constant_weights:
+            raise NoPlanError(
+                f"{recording['name']} was not recorded with deterministic, tf32=False or constant_weights"
+            )
+        self._graph = BUILDERS[recording["op"]](**recording["arguments"])
+        self._answers, self._restrictions, self._live = recording["answers"], restrictions, live
+        self._times: dict[Program, Iterator[float]] = {}
         self._clock = 0.0
 
+    def _answer(self, question: str, ask: Callable[[DeepBench], Any], default: Any = None, share: float = 1) -> Any:
+        if question not in self._answers and self._live:
+            started = self._live.elapsed()
+            self._answers[question] = [
+                json.loads(json.dumps(ask(self._live))),
+                round(self._live.elapsed() - started, 4),
+            ]
+        answer, seconds = self._answers.get(question, (default, 0.0))
+        self._clock += seconds * share
+        return answer
+
     def candidates(self) -> list[Program]:
-        return list(self._recorded)
+        steps = self._answer("listed", lambda live: [program.cudnn_step[:2] for program in live.candidates()])
+        return [Program.plain(self._graph, CudnnStep.of(engine, dict(knobs))) for engine, knobs in steps]
+
+    def listed(self, inner: Graph) -> list[CudnnStep]:
+        steps = self._answer(f"listed {inner}", lambda live: [step[:2] for step in live.listed(inner)], [])
+        return [CudnnStep.of(engine, dict(knobs)) for engine, knobs in steps]
+
+    def engines(self, inner: Graph | None) -> list[Engine]:
+        engines = self._answer(f"engines {inner}", lambda live: live.engines(inner), [])
+        return [Engine(number, tuple(Knob(*knob) for knob in knobs), compiled) for number, knobs, compiled in engines]
+
+    def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
+        if kernels:
+            self._answer("compile", lambda live: live.compile_ahead(kernels))
 
     def check(self, program: Program) -> Trial:
-        if program not in self._recorded:
-            return Trial(str(program), "build", "it is not in the recording")
-        self._clock += self._recorded[program]["seconds"]
-        trial = Trial(**self._recorded[program]["trial"])
+        fields = self._answer(
+            f"check {program}", lambda live: live.check(program)[1:5], ["build", "it is not recorded"]
+        )
+        trial = Trial(str(program), *fields)
         if reason := self._restrictions.workspace_fault(trial.workspace_bytes):
             return Trial(trial.candidate, "excluded", reason)
         return trial
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
-        times = [list(itertools.islice(self._times[program], rounds)) for program in programs]
-        self._clock += sum(map(sum, times)) / 1e6
-        return times
+        return [self._time_one(program, rounds) for program in programs]
+
+    def _time_one(self, program: Program, rounds: int) -> list[float]:
+        def ask(live: DeepBench) -> list[float]:
+            return [round(time, 2) for time in live.time([program], _RECORDED_ROUNDS)[0]]
+
+        times = self._answer(f"time {program}", ask, share=rounds / _RECORDED_ROUNDS)
+        return list(itertools.islice(self._times.setdefault(program, itertools.cycle(times)), rounds))
 
     def stress(self, program: Program) -> Trial | None:
-        stressed = self._recorded[program].get("stress")
-        return Trial(**stressed) if stressed else None
+        if not self._graph.has_hard_inputs:
+            return None
+        fields = self._answer(f"stress {program}", lambda live: (live.stress(program) or ())[1:5])
+        return Trial(str(program), *fields) if fields else None
 
     def finish(self, program: Program) -> Built:
-        workspace_bytes = self._recorded[program]["trial"]["workspace_bytes"]
-        return Built((b"",) * len(program.steps), Restrictions(workspace_bytes, forms=False), "reference")
+        needs = Restrictions(self.check(program).workspace_bytes, forms=bool(program.form))
+        return Built((b"",) * len(program.steps), needs, "reference")
 
     def elapsed(self) -> float:
         return self._clock
@@ -87,7 +110,7 @@ class Replay:
     """Stands where a GPU would. What it stores is of kind "replay", and can never be served."""
 
     def __init__(self, folder: Path = RECORDINGS) -> None:
-        recordings = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+        recordings = [json.loads(gzip.decompress(path.read_bytes())) for path in sorted(folder.glob("*.json.gz"))]
         self.recordings = {BUILDERS[recording["op"]](**recording["arguments"]): recording for recording in recordings}
 
     @functools.cached_property
@@ -95,7 +118,9 @@ class Replay:
         [(gpu, software)] = {(Gpu(**r["gpu"]), Software(**r["software"])) for r in self.recordings.values()}
         return Platform(gpu, software, "replay")
 
-    def open_bench(self, graph: Graph, options: Options) -> contextlib.AbstractContextManager[Bench]:
+    def open_bench(self, graph: Graph, options: Options) -> contextlib.AbstractContextManager[ReplayBench]:
         if graph not in self.recordings:
             raise NoPlanError(f"there is no recording of {graph!r}; give --replay no file to tune the recorded graphs")
+        if options.cold_l2:
+            raise NoPlanError("the recordings were timed with a warm L2 cache")
         return contextlib.nullcontext(ReplayBench(self.recordings[graph], options.restrictions))

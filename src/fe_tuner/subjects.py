@@ -17,8 +17,9 @@ from .gpu.executor import Executable
 from .gpu.planner import Failure, GraphPlanner, Planner, UserPlanner, load_entry
 from .ops import Computation, Graph, describe
 from .plan import GraphPlan, Plan, PygraphPlan, Source
+from .search.bench import Bench
 from .search.options import Options
-from .tuning import searched, stored_or_searched
+from .tuning import open_gpu_bench, searched, stored_or_searched
 
 log = logging.getLogger("fe_tuner")
 
@@ -40,6 +41,9 @@ class Subject(ABC):
 
     @abstractmethod
     def _given(self, inputs: Any) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    def _open_bench(self, given: Mapping[str, Any]) -> contextlib.AbstractContextManager[Bench]: ...
 
     @abstractmethod
     def _load(self, entry: Entry) -> Executable: ...
@@ -64,10 +68,8 @@ class Subject(ABC):
             return Miss(f"the stored plan, {entry.result.program}, cannot be built: {failure}")
 
     def tuned(self, inputs: Any = None, force: bool = False) -> Plan:
-        def bench() -> contextlib.AbstractContextManager[Any]:
-            from .gpu.bench import open_bench
-
-            return open_bench(self._planner(), self._given({} if inputs is None else inputs))
+        def bench() -> contextlib.AbstractContextManager[Bench]:
+            return self._open_bench(self._given({} if inputs is None else inputs))
 
         if inputs is not None:
             self._given(inputs)  # a mistake in them must not depend on the cache to be seen
@@ -115,6 +117,9 @@ class GraphSubject(Subject):
 
         return graph_inputs(self.graph, inputs, self.device)
 
+    def _open_bench(self, given: Mapping[str, Any]) -> contextlib.AbstractContextManager[Bench]:
+        return open_gpu_bench(self.device, self.graph, self.options, given)
+
     def _load(self, entry: Entry) -> Executable:
         return load_entry(self.graph, self.device, entry)
 
@@ -128,7 +133,7 @@ class GraphSubject(Subject):
                 found = there.stored()
             return there.handle(found) if isinstance(found, Miss) else found
 
-        executable.warm_up(self.graph)
+        executable.warm_up()
         return GraphPlan(self.graph, program, executable, source, entry, elsewhere)
 
 
@@ -149,6 +154,11 @@ class PygraphSubject(Subject):
         from .gpu.inputs import pygraph_tuning_inputs
 
         return pygraph_tuning_inputs(self._own.graph, inputs, self.device)
+
+    def _open_bench(self, given: Mapping[str, Any]) -> contextlib.AbstractContextManager[Bench]:
+        from .gpu.bench import open_bench
+
+        return open_bench(self._own, self.options, given)
 
     def _load(self, entry: Entry) -> Executable:
         return self._own.build(entry.result.program)

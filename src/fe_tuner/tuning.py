@@ -1,8 +1,9 @@
 """Graph, cache, search, cache: the path that the GPU and a replay share."""
 
+import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from .cache import Store
 from .cache.choose import covering
 from .cache.entry import Entry, Platform
 from .errors import CacheError
-from .ops import Computation, describe
+from .gpu.device import Device
+from .ops import Computation, Graph, describe
 from .search.bench import Bench
 from .search.options import Options
 from .search.search import search
@@ -57,11 +59,24 @@ def searched(
     name: str = "",
     earlier: Sequence[Entry] = (),
 ) -> Entry:
-    winners = [
-        entry.result.program
-        for entry in sorted(earlier, key=lambda entry: -entry.created)
-        if entry.platform._replace(software=platform.software) == platform
-    ]
+    same_gpu = [entry for entry in earlier if entry.platform._replace(software=platform.software) == platform]
+    winners = [entry.result.program for entry in sorted(same_gpu, key=lambda entry: -entry.created)]
+    trials = (trial for entry in earlier if entry.platform == platform for trial in entry.result.trials)
+    dangers = [trial for trial in trials if trial.dangerous]
     with open_bench() as bench:
-        result = search(bench, options, name or describe(graph.problem), winners)
+        result = search(bench, graph, options, name, winners, dangers)
     return Entry(name, graph.problem, platform, options.restrictions, result, time.time())
+
+
+def open_gpu_bench(
+    device: Device, graph: Graph, options: Options, given: Mapping[str, int] | None = None
+) -> AbstractContextManager[Bench]:
+    """An unlisted configuration may crash or hang its process, so a deep search runs in a worker."""
+    from .gpu import bench, inputs
+    from .workers.bench import open_worker_bench
+
+    if options.search != "deep":
+        return bench.open_graph_bench(device, graph, options, given)
+    copies = inputs.to_host(graph, given or {}, device)
+    opener = functools.partial(bench.open_bench_in_worker, device.ordinal, graph, options, copies)
+    return open_worker_bench(opener, place=device.ordinal, lock=device.tuning_lock)

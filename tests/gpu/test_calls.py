@@ -93,7 +93,7 @@ def test_a_dlpack_array_comes_back_in_its_own_library(tuned_cache):
 
 def test_what_would_be_misread_is_refused(plan, cupy):
     x, w = oracle.random_inputs(GRAPH)
-    plan(x, w)  # the refusals must hold after a call has been accepted
+    plan(x, w), plan(x, w)  # the refusals must hold after a call has been accepted
     shifted = torch.empty(w.numel() + 1, dtype=w.dtype, device="cuda")[1:].view(w.shape)
     for message, call in {
         "x has shape": lambda: plan(x[:1], w),
@@ -168,12 +168,13 @@ def test_eight_threads_on_their_own_streams(plan):
     assert reserved[1] <= reserved[0]
 
 
-def test_plans_hold_no_workspace(tuned_cache):
+def test_a_hundred_plans_share_one_workspace(plan, tuned_cache):
     inputs, out = oracle.random_inputs(GRAPH), oracle.empty(GRAPH.outputs[0])
     before = torch.cuda.memory_allocated()
     bound = [fe_tuner.load(GRAPH, cache=tuned_cache).bind(*inputs, out=out) for _ in range(100)]
     assert all(call() is out for call in bound)
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() - before <= 2 * plan.workspace_bytes
+    assert oracle.error_of(GRAPH, inputs, out) < 8
 
 
 def churn(allocate):

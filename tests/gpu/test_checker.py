@@ -27,20 +27,25 @@ ROW_BYTES = Y.strides[2] * 2
 def verify(graph, plant):
     """`plant` stands in for the plan's launch. It gets the real launch, the last output and the workspace."""
     device = open_device()
-    _, good = GraphPlanner(graph, device, Restrictions()).first_guess()
+    program, good = GraphPlanner(graph, device, Restrictions()).first_guess()
 
     def launch(addresses, workspace, stream):
         def overwrite(address, byte, count):
             loader.cupy().cuda.runtime.memsetAsync(address, byte, count, stream)
 
         plant(
-            lambda: good.run(addresses, workspace, stream), overwrite, addresses[-1], workspace + good.workspace_bytes
+            lambda: good.launches[0](addresses, workspace, stream),
+            overwrite,
+            addresses[-1],
+            workspace + good.workspace_bytes,
         )
 
     with workbench(device):
         memory = GpuMemory(graph.inputs + graph.outputs)
         graph.fill_inputs(memory)
-        return ReferenceChecker(graph, memory, True).verify(Executable(device, [launch], good.workspace_bytes))
+        return ReferenceChecker(graph, memory, True).verify(
+            Executable(device, graph, program, [launch, *good.launches[1:]], good.workspace_bytes)
+        )
 
 
 @contextlib.contextmanager

@@ -120,7 +120,7 @@ def test_a_workspace_that_does_not_fit_costs_one_candidate():
     graph = fe_tuner.conv((32, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="float32")
     with open_graph_bench(open_device(), graph, Options()) as bench, cupy.cuda.using_allocator(pool.malloc):
         pool.set_limit(size=40 * 2**20)
-        result = search(bench, Options(limit=0), "graph")
+        result = search(bench, graph, Options(limit=0))
     assert {"ok", "memory"} <= {trial.outcome for trial in result.trials}
 
 

@@ -31,11 +31,14 @@ _SAME_SPEED = 1.03
 def tune(
     files: Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Workload files.")] = None,
     limit: Annotated[int | None, typer.Option(help="How many working plans to time; 0 for all.")] = None,
-    search: Annotated[str | None, typer.Option(help="The kind of search: heuristic.")] = None,
+    search: Annotated[str | None, typer.Option(help="heuristic, or deep: knobs and equivalent forms too.")] = None,
     budget: Annotated[str | None, typer.Option(help="Time per graph, such as 30s.")] = None,
     max_workspace: MaxWorkspace = None,
     deterministic: Deterministic = None,
     tf32: Tf32 = None,
+    forms: Annotated[bool | None, typer.Option(help="Let a deep search try equivalent forms.")] = None,
+    constant_weights: Annotated[bool | None, typer.Option(help="Do not count what bind does once.")] = None,
+    cold_l2: Annotated[bool | None, typer.Option(help="Empty the L2 cache before each timed run.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Search again where a plan is stored.")] = False,
     replay: Annotated[bool, typer.Option("--replay", help="Play back recorded searches; needs no GPU.")] = False,
     device: DeviceNumber = None,
@@ -46,6 +49,7 @@ def tune(
     with reporting(as_json):
         overrides: dict[str, Any] = {"limit": limit, "search": search, "budget": budget, "max_workspace": max_workspace}
         overrides |= {"deterministic": deterministic, "tf32": tf32, "force": force or None}
+        overrides |= {"forms": forms, "constant_weights": constant_weights, "cold_l2": cold_l2}
         if not files and not replay:
             raise ArgumentError("give a workload file, such as configs/resnet50.yaml, or --replay")
         items = read_workloads(files or [], overrides)
@@ -101,7 +105,7 @@ def _figures(entry: Entry) -> dict[str, Any]:
         "workspace_bytes": result.built.needs.max_workspace,
         "check": result.built.check,
         "numerical_error": result.error,
-        "tried": len(result.trials),
+        "tried": result.effort.tried,
         "rejected": sum(trial.rejected for trial in result.trials),
         "caveats": result.caveats,
         "gpu": entry.platform.gpu.model,

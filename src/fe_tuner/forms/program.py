@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..ops.graph import Computation
+from ..ops import BUILDERS, Computation, Graph
 from ..ops.kernel import Kernel
 
 
@@ -12,6 +12,8 @@ class CudnnStep(NamedTuple):
 
     engine: int
     knobs: tuple[tuple[str, int], ...] = ()
+    graph: Graph | None = None  # what an equivalent form runs in place of the problem's own graph
+    operands: tuple[str, ...] = ()  # the buffer behind each of that graph's inputs and outputs
 
     @classmethod
     def of(cls, engine: int, knobs: Mapping[str, int]) -> "CudnnStep":
@@ -24,32 +26,53 @@ class CudnnStep(NamedTuple):
 
 class Program(NamedTuple):
     steps: tuple[CudnnStep | Kernel, ...]
+    temporaries: tuple[tuple[str, int], ...] = ()  # names and bytes; they count as workspace
+    form: str = ""  # in words
+    spreads_nonfinite: bool = False  # whether an Inf or NaN can reach outputs that do not depend on it
 
     @classmethod
     def plain(cls, graph: Computation, step: CudnnStep) -> "Program":
         return cls((step, *graph.final_kernels()))
 
+    @property
+    def cudnn_step(self) -> CudnnStep:
+        return next(step for step in self.steps if isinstance(step, CudnnStep))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    def with_plan(self, plan: CudnnStep) -> "Program":
+        """The same program on another engine or other knobs."""
+        old = self.cudnn_step
+        new = old._replace(engine=plan.engine, knobs=plan.knobs)
+        return self._replace(steps=tuple(new if step is old else step for step in self.steps))
+
     def __str__(self) -> str:
-        return ", then ".join(map(str, self.steps))
+        return f"{self.form}, {self.cudnn_step}" if self.form else ", then ".join(map(str, self.steps))
 
     def to_json(self) -> dict[str, Any]:
-        return {"steps": [_step_to_json(step) for step in self.steps]}
+        return self._asdict() | {"steps": [_step_to_json(step) for step in self.steps]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
-        return cls(tuple(_step_from_json(**step) for step in data["steps"]))
+        program = cls(**data)
+        steps = tuple(_step_from_json(**step) for step in data["steps"])
+        return program._replace(steps=steps, temporaries=tuple((name, size) for name, size in program.temporaries))
 
 
 def _step_to_json(step: CudnnStep | Kernel) -> dict[str, Any]:
-    if isinstance(step, CudnnStep):
-        return {"kind": "cudnn", "engine": step.engine, "knobs": dict(step.knobs)}
-    return {"kind": "kernel", **step._asdict()}
+    if isinstance(step, Kernel):
+        return {"kind": "kernel", **step._asdict()}
+    inner = {"op": step.graph.op, "arguments": step.graph.arguments, "operands": step.operands} if step.graph else {}
+    return {"kind": "cudnn", "engine": step.engine, "knobs": dict(step.knobs), **inner}
 
 
 def _step_from_json(kind: str, **fields: Any) -> CudnnStep | Kernel:
-    if kind == "cudnn":
-        return CudnnStep.of(**fields)
+    operands = tuple(fields.pop("operands", ()))
     if kind == "kernel":
-        kernel = Kernel(**fields)
-        return kernel._replace(operands=tuple(kernel.operands))
-    raise ValueError(f"unknown kind of step {kind!r}")
+        return Kernel(operands=operands, **fields)
+    if kind != "cudnn":
+        raise ValueError(f"unknown kind of step {kind!r}")
+    graph = BUILDERS[fields.pop("op")](**fields.pop("arguments")) if "op" in fields else None
+    return CudnnStep.of(**fields)._replace(graph=graph, operands=operands)

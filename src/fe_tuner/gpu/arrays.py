@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
@@ -22,13 +23,21 @@ class View(NamedTuple):
     needs_grad: bool = False
 
 
+# What `facts` and `address` raise for anything but the library's own arrays, or for one with no memory.
+NOT_AN_ARRAY = (AttributeError, TypeError, RuntimeError)
+
+
 class Library(ABC):
     name: str
     array_type: type
+    # Whether the allocator itself keeps what a captured CUDA graph uses from being handed out again.
+    follows_capture = False
 
-    @abstractmethod
-    def facts(self, array: Any) -> tuple[Hashable, int]:
-        """All that decides whether the array fits, as cheaply as can be, and its address."""
+    # These are the library's own functions where it has one, which spares a Python call.
+    facts: Callable[[Any], Hashable]  # all that decides whether an array fits
+    address: Callable[[Any], int]
+    scratch_address: Callable[[Any], int]
+    current_stream: Callable[[int], int]
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
@@ -37,21 +46,18 @@ class Library(ABC):
     def ordinal(self, array: Any) -> int: ...
 
     @abstractmethod
-    def empty(self, tensor: Tensor, ordinal: int) -> tuple[Any, int]:
-        """A new array and its address."""
+    def maker(self, tensor: Tensor) -> Callable[[], Any]:
+        """A function that allocates such a tensor, on the current device."""
 
     @abstractmethod
-    def scratch(self, nbytes: int, ordinal: int) -> tuple[Any, int]:
-        """Memory and its address. Once it is dropped, the allocator reuses it in stream order."""
+    def scratch(self, nbytes: int) -> Any:
+        """Memory that the allocator reuses, in stream order, once it is dropped."""
 
     @abstractmethod
-    def current_stream(self, ordinal: int) -> int: ...
+    def _stream_context(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]: ...
 
-    @abstractmethod
-    def using_stream(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]: ...
-
-    # Whether the allocator itself keeps what a captured CUDA graph uses from being handed out again.
-    follows_capture = False
+    def using_stream(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if stream is None else self._stream_context(stream, ordinal)
 
     def keep(self, array: Any) -> Any:
         """A reference that keeps the array's present memory alive."""
@@ -64,47 +70,34 @@ class _Torch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self.array_type = torch, torch.Tensor
-        self._grad_enabled, self._empty_strided = torch.is_grad_enabled, torch.empty_strided
-        self._dtype = functools.cache(lambda name: getattr(torch, name))
-        self._device = functools.cache(lambda ordinal: torch.device("cuda", ordinal))
-        # The raw call, which Triton and Inductor use too, spares making a Stream object.
-        self._stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+        self.address = self.scratch_address = torch.Tensor.data_ptr
+        grad_enabled = torch.is_grad_enabled
+        self.facts = lambda a: (a.shape, a.stride(), a.dtype, a.device, a.requires_grad and grad_enabled())
+        # Two private functions that the code from torch.compile calls too. Each saves over a microsecond.
+        self.current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
             lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
         )
-
-    def facts(self, array: Any) -> tuple[Hashable, int]:
-        needs_grad = array.requires_grad and self._grad_enabled()
-        return (
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.is_cuda,
-            array.get_device(),
-            needs_grad,
-        ), array.data_ptr()
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self._empty = getattr(guards, "_empty_strided_cuda", None) or (
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+        )
 
     def view(self, array: Any) -> View:
         dense = array.layout == self._torch.strided and not array.is_nested
         dtype = str(array.dtype).removeprefix("torch.") if dense else f"{array.dtype} in a sparse or nested tensor"
         shape, strides = (tuple(array.shape), array.stride()) if dense else ((), ())
-        return View(shape, strides, dtype, self.ordinal(array), array.requires_grad and self._grad_enabled())
+        return View(shape, strides, dtype, self.ordinal(array), array.requires_grad and self._torch.is_grad_enabled())
 
     def ordinal(self, array: Any) -> int:
         return array.get_device() if array.is_cuda else -1
 
-    def empty(self, tensor: Tensor, ordinal: int) -> tuple[Any, int]:
-        dtype, device = self._dtype(tensor.dtype), self._device(ordinal)
-        array = self._empty_strided(tensor.shape, tensor.strides, dtype=dtype, device=device)
-        return array, array.data_ptr()
+    def maker(self, tensor: Tensor) -> Callable[[], Any]:
+        return functools.partial(self._empty, tensor.shape, tensor.strides, getattr(self._torch, tensor.dtype))
 
-    def scratch(self, nbytes: int, ordinal: int) -> tuple[Any, int]:
-        array = self._empty_strided((nbytes,), (1,), dtype=self._torch.uint8, device=self._device(ordinal))
-        return array, array.data_ptr()
+    def scratch(self, nbytes: int) -> Any:
+        return self._empty((nbytes,), (1,), self._torch.uint8)
 
-    def current_stream(self, ordinal: int) -> int:
-        return self._stream(ordinal)
-
-    def using_stream(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]:
+    def _stream_context(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]:
         cuda = self._torch.cuda
         if not isinstance(stream, cuda.Stream):
             address = _stream_address(stream)
@@ -120,12 +113,11 @@ class _CuPy(Library):
     name = "a CuPy array"
 
     def __init__(self, cupy: Any) -> None:
-        self._cupy, self.array_type = cupy, cupy.ndarray
-        self._alloc, self._stream = cupy.cuda.alloc, cupy.cuda.get_current_stream
-
-    def facts(self, array: Any) -> tuple[Hashable, int]:
-        memory = array.data
-        return (array.shape, array.strides, array.dtype, memory.device_id), memory.ptr
+        self._cupy, self.array_type, self._alloc = cupy, cupy.ndarray, cupy.cuda.alloc
+        self.facts = operator.attrgetter("shape", "strides", "dtype", "data.device_id")
+        self.address, self.scratch_address = operator.attrgetter("data.ptr"), operator.attrgetter("ptr")
+        stream_of = cupy.cuda.get_current_stream
+        self.current_stream = lambda ordinal: stream_of(ordinal).ptr
 
     def view(self, array: Any) -> View:
         strides = tuple(s // array.itemsize if s % array.itemsize == 0 else s / array.itemsize for s in array.strides)
@@ -134,32 +126,22 @@ class _CuPy(Library):
     def ordinal(self, array: Any) -> int:
         return array.data.device_id
 
-    def empty(self, tensor: Tensor, ordinal: int) -> tuple[Any, int]:
-        nbytes, dtype, strides = _cupy_layout(tensor)
-        memory = self._alloc(nbytes)
-        return self.array_type(tensor.shape, dtype, memory, strides), memory.ptr
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  (there is one of these, for the life of the process)
+    def maker(self, tensor: Tensor) -> Callable[[], Any]:
+        if tensor.dtype == "bfloat16":
+            import ml_dtypes  # noqa: F401  (teaches NumPy the name; slow, so only when it is needed)
+        array, alloc, shape, nbytes = self.array_type, self._alloc, tensor.shape, tensor.nbytes
+        dtype, strides = self._cupy.dtype(tensor.dtype), tuple(stride * tensor.itemsize for stride in tensor.strides)
+        return lambda: array(shape, dtype, alloc(nbytes), strides)
 
-    def scratch(self, nbytes: int, ordinal: int) -> tuple[Any, int]:
-        memory = self._alloc(nbytes)
-        return memory, memory.ptr
+    def scratch(self, nbytes: int) -> Any:
+        return self._alloc(nbytes)
 
-    def current_stream(self, ordinal: int) -> int:
-        return self._stream(ordinal).ptr
-
-    def using_stream(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]:
+    def _stream_context(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]:
         if not isinstance(stream, self._cupy.cuda.Stream):
             return self._cupy.cuda.Stream.from_external(_ForeignStream(_stream_address(stream)))
         _require_stream_on(stream.device_id, ordinal)
         return stream
-
-
-@functools.lru_cache(maxsize=4096)
-def _cupy_layout(tensor: Tensor) -> tuple[int, Any, tuple[int, ...]]:
-    import numpy
-
-    if tensor.dtype == "bfloat16":
-        import ml_dtypes  # noqa: F401  (teaches NumPy the name; slow, so only when it is needed)
-    return tensor.nbytes, numpy.dtype(tensor.dtype), tuple(stride * tensor.itemsize for stride in tensor.strides)
 
 
 class _ForeignStream(NamedTuple):
@@ -242,7 +224,7 @@ def checked_address(library: Library, array: Any, tensor: Tensor, ordinal: int, 
         )
     if view.needs_grad:
         raise ArgumentError(f"{name} requires grad, and a plan records none: use torch.no_grad() or {name}.detach()")
-    address = library.facts(array)[1]
+    address = library.address(array)
     if address % ALIGNMENT or not address:
         raise ArgumentError(f"{name} starts at address {address:#x}, and must be aligned to {ALIGNMENT} bytes: copy it")
     return address

@@ -9,15 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import NoPlanError, SetupError
-from ..forms.program import Program
+from ..forms.program import CudnnStep, Program
 from ..ops import Graph, describe
-from ..search.bench import Built, Trial
-from ..search.options import Options
+from ..ops.kernel import Kernel
+from ..search.bench import Built, Engine, Trial
+from ..search.options import Options, Restrictions
+from .catalog import brief
 from .checker import AgreementChecker, Checker, ReferenceChecker
-from .device import Device
+from .compiler import compile_ahead
+from .device import Device, open_device
 from .executor import Executable
+from .inputs import to_device
 from .memory import GpuMemory
-from .planner import Failure, GraphPlanner, Planner, UserPlanner, brief, deserialize
+from .planner import Failure, GraphPlanner, Planner, UserPlanner, deserialize
 from .timer import burst_lengths, timer
 
 log = logging.getLogger("fe_tuner")
@@ -27,18 +31,17 @@ _KEPT_BYTES = 512 * 2**20
 
 
 class GpuBench(ABC):
-    def __init__(self, planner: Planner, given: Mapping[str, Any]) -> None:
-        self._started = time.perf_counter()
-        self._planner, self._device = planner, planner.device
+    def __init__(self, planner: Planner, options: Options, given: Mapping[str, Any]) -> None:
+        self._started, self._given = time.perf_counter(), given  # keeps the user's inputs alive
+        self._planner, self._device, self._cold = planner, planner.device, options.cold_l2
         self._listed = planner.listed()
         self._memory = GpuMemory(planner.graph.inputs + planner.graph.outputs, given)
         self._executables: dict[Program, Executable] = {}
-        self._bursts: dict[Program, int] = {}
-        self._checker = self._prepare()
+        self._single_us: dict[Program, float] = {}
+        self._checker = self._make_checker()
 
     @abstractmethod
-    def _prepare(self) -> Checker:
-        """Fill the inputs, and make their checker."""
+    def _make_checker(self) -> Checker: ...
 
     @abstractmethod
     def finish(self, program: Program) -> Built: ...
@@ -52,12 +55,18 @@ class GpuBench(ABC):
     def stress(self, program: Program) -> Trial | None:
         return None
 
+    def _executable(self, program: Program) -> Executable:
+        """A worker that replaces a crashed one is asked about programs that it has not built yet."""
+        if program not in self._executables:
+            self._executables[program] = self._planner.build(program)
+        return self._executables[program]
+
     def check(self, program: Program) -> Trial:
         try:
-            self._executables[program] = self._planner.build(program)
+            executable = self._executable(program)
         except Failure as failure:
             return failure.trial(program)
-        return self._verify(program, self._executables[program], self._checker)
+        return self._verify(program, executable, self._checker)
 
     def _verify(self, program: Program, executable: Executable, checker: Checker) -> Trial:
         try:
@@ -66,7 +75,7 @@ class GpuBench(ABC):
             trial = failure.trial(program)
         except MemoryError:
             trial = Trial(str(program), "memory", "the GPU has too little free memory for its workspace")
-        except (self._device.cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+        except self._device.faults as error:
             try:
                 self._device.stream.synchronize()
             except RuntimeError:
@@ -78,24 +87,43 @@ class GpuBench(ABC):
         return trial._replace(workspace_bytes=executable.workspace_bytes)
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
-        executables = [self._executables[program] for program in programs]
-        workspace = self._device.cupy.cuda.alloc(max(executable.workspace_bytes for executable in executables))
-        place = (self._memory.addresses, workspace.ptr, self._device.stream.ptr)
-        calls = [functools.partial(executable.run, *place) for executable in executables]
-        if not all(program in self._bursts for program in programs):
-            singles = timer(self._device).time(calls, [1] * len(calls), 1)
-            self._bursts.update(zip(programs, burst_lengths([time for [time] in singles])))
-            if rounds == 1 and all(self._bursts[program] == 1 for program in programs):
-                return singles
-        return timer(self._device).time(calls, [self._bursts[program] for program in programs], rounds)
+        executables = [self._executable(program) for program in programs]
+        alloc, addresses, stream = self._device.cupy.cuda.alloc, self._memory.addresses, self._device.stream.ptr
+        workspace = alloc(max(executable.workspace_bytes for executable in executables))
+        weights = [alloc(executable.weights_bytes) for executable in executables]
+        calls = []
+        for executable, prepared in zip(executables, weights):
+            if executable.weights_bytes:
+                executable.prepare_weights(addresses, prepared.ptr, stream)
+            calls.append(functools.partial(executable.run, addresses, workspace.ptr, stream, prepared.ptr))
+
+        measure = functools.partial(timer(self._device).time, calls, cold=self._cold)
+        singles = None
+        if not all(program in self._single_us for program in programs):
+            singles = measure([1] * len(calls), 1)
+            self._single_us.update((program, time) for program, [time] in zip(programs, singles))
+        bursts = burst_lengths([self._single_us[program] for program in programs])
+        return singles if singles and rounds == 1 and max(bursts) == 1 else measure(bursts, rounds)
 
 
 class GraphBench(GpuBench):
     _planner: GraphPlanner
 
-    def _prepare(self) -> Checker:
+    def _make_checker(self) -> Checker:
         self._planner.graph.fill_inputs(self._memory)
         return ReferenceChecker(self._planner.graph, self._memory, self._planner.restrictions.tf32)
+
+    def listed(self, inner: Graph) -> list[CudnnStep]:
+        try:
+            return self._planner.catalog(inner).listed()
+        except NoPlanError:
+            return []
+
+    def engines(self, inner: Graph | None) -> list[Engine]:
+        return self._planner.catalog(inner).engines()
+
+    def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
+        compile_ahead(kernels, self._device.platform.gpu.capability)
 
     @functools.cached_property
     def _hard_checker(self) -> Checker | None:
@@ -108,7 +136,7 @@ class GraphBench(GpuBench):
 
     def stress(self, program: Program) -> Trial | None:
         checker = self._hard_checker
-        return self._verify(program, self._executables[program], checker) if checker else None
+        return self._verify(program, self._executable(program), checker) if checker else None
 
     def finish(self, program: Program) -> Built:
         planner, graph = self._planner, self._planner.graph
@@ -118,9 +146,9 @@ class GraphBench(GpuBench):
         noted = not allowed.deterministic and graph.op != "sdpa_backward"
         deterministic = planner.lacks_note(program, "NONDETERMINISTIC") if noted else allowed.deterministic
         tf32 = graph.can_use_tf32 and allowed.tf32 and not planner.lacks_note(program, "TENSOR_CORE")
-        workspace_bytes = self._executables[program].workspace_bytes
-        needs = allowed._replace(
-            max_workspace=workspace_bytes, deterministic=deterministic, tf32=tf32, forms=False, constant_weights=False
+        executable = self._executable(program)
+        needs = Restrictions(
+            executable.workspace_bytes, deterministic, tf32, bool(program.form), bool(executable.weights_bytes)
         )
         return Built(blobs, needs, "reference")
 
@@ -130,7 +158,7 @@ class GraphBench(GpuBench):
             blobs = self._planner.serialize(program)
             loaded = deserialize(self._planner.graph, self._device, program, blobs)
             reason = self._verify(program, loaded, self._checker).reason
-        except (self._device.cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+        except self._device.faults as error:
             reason = brief(error)
         if not reason:
             return blobs
@@ -142,14 +170,14 @@ class UserBench(GpuBench):
     _planner: UserPlanner
     _checker: AgreementChecker
 
-    def _prepare(self) -> Checker:
+    def _make_checker(self) -> Checker:
         graph = self._planner.graph
         graph.fill_inputs(self._memory)
         return AgreementChecker(graph, self._memory, self._planner.restrictions.tf32, self._witnesses())
 
     def _witnesses(self) -> Iterator[Executable]:
         """Different engines come first, since two settings of one engine may share a fault."""
-        first_of_engine = {program.steps[0][0]: program for program in reversed(self._listed)}.values()
+        first_of_engine = {program.cudnn_step.engine: program for program in reversed(self._listed)}.values()
         for program in sorted(self._listed, key=lambda program: program not in first_of_engine):
             with contextlib.suppress(Failure):
                 yield self._planner.build(program)
@@ -186,11 +214,11 @@ def workbench(device: Device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_bench(planner: Planner, given: Mapping[str, Any]) -> Iterator[GpuBench]:
+def open_bench(planner: Planner, options: Options, given: Mapping[str, Any]) -> Iterator[GpuBench]:
     with workbench(planner.device):
         bench = None
         try:
-            bench = (UserBench if isinstance(planner, UserPlanner) else GraphBench)(planner, given)
+            bench = (UserBench if isinstance(planner, UserPlanner) else GraphBench)(planner, options, given)
             yield bench
         except MemoryError as error:
             raise NoPlanError(f"too little GPU memory to tune {describe(planner.graph.problem)}: {error}") from None
@@ -202,4 +230,11 @@ def open_bench(planner: Planner, given: Mapping[str, Any]) -> Iterator[GpuBench]
 def open_graph_bench(
     device: Device, graph: Graph, options: Options, given: Mapping[str, Any] | None = None
 ) -> contextlib.AbstractContextManager[GpuBench]:
-    return open_bench(GraphPlanner(graph, device, options.restrictions), given or {})
+    return open_bench(GraphPlanner(graph, device, options.restrictions), options, given or {})
+
+
+def open_bench_in_worker(
+    ordinal: int, graph: Graph, options: Options, inputs: Mapping[str, bytes]
+) -> contextlib.AbstractContextManager[GpuBench]:
+    device = open_device(ordinal)
+    return open_graph_bench(device, graph, options, to_device(inputs, device))

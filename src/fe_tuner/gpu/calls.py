@@ -8,11 +8,13 @@ from .. import arguments
 from ..errors import ArgumentError
 from ..ops import Graph
 from ..ops.tensor import Tensor
-from .arrays import ALIGNMENT, Library, checked_address, library_of
+from .arrays import ALIGNMENT, NOT_AN_ARRAY, Library, checked_address, library_of
 from .executor import Executable
 
 _HOST_TO_DEVICE = 1
 _MOST_REMEMBERED = 32
+
+Wanted = list[tuple[Tensor, set[Hashable]]]  # each tensor, and the kinds of array that were found to fit it
 
 
 class Runner:
@@ -26,18 +28,18 @@ class Runner:
         self._runtime = self.device.cupy.cuda.runtime
         self._captured: list[Any] = []
 
-    def _capturing(self, stream: int) -> bool:
+    def capturing(self, stream: int) -> bool:
         return bool(stream) and self._runtime.streamIsCapturing(stream)
 
-    def run(self, library: Library, addresses: list[Any]) -> None:
+    def run(self, library: Library, addresses: list[Any], weights: int = 0) -> None:
         executable, ordinal = self.executable, self.device.ordinal
         stream = library.current_stream(ordinal)
         if not executable.workspace_bytes:
-            return executable.run(addresses, 0, stream)
-        memory, workspace = library.scratch(executable.workspace_bytes, ordinal)
-        if not library.follows_capture and self._capturing(stream):
+            return executable.run(addresses, 0, stream, weights)
+        memory = library.scratch(executable.workspace_bytes)
+        if not library.follows_capture and self.capturing(stream):
             self._captured.append(memory)  # every replay will use it
-        return executable.run(addresses, workspace, stream)
+        return executable.run(addresses, library.scratch_address(memory), stream, weights)
 
 
 class Caller(Runner):
@@ -45,23 +47,62 @@ class Caller(Runner):
 
     def __init__(self, graph: Graph, executable: Executable) -> None:
         super().__init__(executable)
-        self._inputs: list[tuple[Tensor, set[Hashable]]] = [(tensor, set()) for tensor in graph.inputs]
-        self._outputs: list[tuple[Tensor, set[Hashable]]] = [(tensor, set()) for tensor in graph.outputs]
+        self._inputs: Wanted = [(tensor, set()) for tensor in graph.inputs]
+        self._outputs: Wanted = [(tensor, set()) for tensor in graph.outputs]
         self._nbytes = [tensor.nbytes for tensor in graph.inputs + graph.outputs]
         self._longest = graph.longest_lengths
         with self.device.current():
-            self._full_lengths = {
-                name: self._constant(graph.inputs[0].shape[0], n) for name, n in self._longest.items()
-            }
+            batch = graph.inputs[0].shape[0]
+            self._full_lengths = {name: self._constant(batch, value) for name, value in self._longest.items()}
 
     def _constant(self, count: int, value: int) -> Any:
-        memory = self.device.cupy.cuda.Memory(4 * count)
+        memory, stream = self.device.cupy.cuda.Memory(4 * count), self.device.stream
         values = (ctypes.c_int32 * count)(*[value] * count)
-        self._runtime.memcpyAsync(
-            memory.ptr, ctypes.addressof(values), 4 * count, _HOST_TO_DEVICE, self.device.stream.ptr
-        )
-        self.device.stream.synchronize()
+        self._runtime.memcpyAsync(memory.ptr, ctypes.addressof(values), 4 * count, _HOST_TO_DEVICE, stream.ptr)
+        stream.synchronize()
         return memory
+
+    def shortcut(self, library: Library) -> Callable[[Sequence[Any]], Any]:
+        """`call` for the usual case, flattened, since each Python call costs a tenth of PyTorch's whole one.
+
+        It returns None, and does nothing, unless the arrays are like some that `call` has accepted.
+        """
+        device, executable, facts, address_of = self.device, self.executable, library.facts, library.address
+        accepted, ordinal, context = [kinds for _, kinds in self._inputs], device.ordinal, device.context
+        makers = [library.maker(tensor) for tensor, _ in self._outputs]
+        count, single, run = len(accepted), len(makers) == 1, self.run
+        if executable.workspace_bytes and library.follows_capture:
+            scratch = library.maker(Tensor("workspace", (executable.workspace_bytes,), (1,), "uint8"))
+            queue, current_stream = executable.run, library.current_stream
+        else:
+            scratch = None
+
+        def call(arrays: Sequence[Any]) -> Any:
+            if len(arrays) != count or device.current_context() != context:
+                return None
+            addresses = []
+            try:
+                for array, kinds in zip(arrays, accepted):
+                    address = address_of(array)
+                    if address % ALIGNMENT or not address or facts(array) not in kinds:
+                        return None
+                    addresses.append(address)
+            except NOT_AN_ARRAY:
+                return None
+            if single:
+                result = makers[0]()
+                addresses.append(address_of(result))
+            else:
+                result = tuple(make() for make in makers)
+                addresses += map(address_of, result)
+            if scratch:
+                workspace = scratch()
+                queue(addresses, address_of(workspace), current_stream(ordinal))
+            else:
+                run(library, addresses)
+            return result
+
+        return call
 
     def call(self, library: Library, arrays: Sequence[Any], out: Any) -> Any:
         device = self.device
@@ -69,51 +110,25 @@ class Caller(Runner):
             with device.current():
                 return self.call(library, arrays, out)
         held: list[Any] = []
-        addresses, result = self._prepare(library, arrays, out, held)
+        addresses, result = self.prepare(library, arrays, out, held)
         self.run(library, addresses)
         return result
 
-    def bind(self, library: Library, arrays: Sequence[Any], out: Any) -> Callable[[], Any]:
-        device, run = self.device, self.run
-        held: list[Any] = []
-        with device.current():
-            addresses, result = self._prepare(library, arrays, out, held)
-            if held:  # lengths are on their way, and the calls may come on another stream
-                self._runtime.streamSynchronize(library.current_stream(device.ordinal))
-        results = result if isinstance(result, tuple) else (result,)
-        held += [library.keep(array) for array in (*arrays, *results) if isinstance(array, library.array_type)]
-
-        def bound() -> Any:
-            if device.current_context() == device.context:
-                run(library, addresses)
-            else:
-                with device.current():
-                    run(library, addresses)
-            return result
-
-        bound.buffers = held  # type: ignore[attr-defined]
-        return bound
-
-    def _prepare(self, library: Library, arrays: Sequence[Any], out: Any, held: list[Any]) -> tuple[list[int], Any]:
-        """The addresses of all inputs and outputs, and what the call returns."""
+    def prepare(self, library: Library, arrays: Sequence[Any], out: Any, held: list[Any]) -> tuple[list[int], Any]:
+        """The addresses of all inputs and outputs, and what the call returns. `held` gets what must stay alive."""
         addresses = self._addresses(library, arrays, self._inputs, held)
         if out is not None:
             return addresses, self._use_out(library, out, addresses, held)
-        results = []
-        for tensor, _ in self._outputs:
-            array, address = library.empty(tensor, self.device.ordinal)
-            results.append(array)
-            addresses.append(address)
+        results = [library.maker(tensor)() for tensor, _ in self._outputs]
+        addresses += map(library.address, results)
         return addresses, results[0] if len(results) == 1 else tuple(results)
 
-    def _addresses(
-        self, library: Library, arrays: Sequence[Any], wanted: list[tuple[Tensor, set[Hashable]]], held: list[Any]
-    ) -> list[int]:
+    def _addresses(self, library: Library, arrays: Sequence[Any], wanted: Wanted, held: list[Any]) -> list[int]:
         addresses = []
         for array, (tensor, accepted) in zip(arrays, wanted):
             try:
-                facts, address = library.facts(array)
-            except (AttributeError, TypeError, RuntimeError):  # not this library's array, or one with no memory
+                facts, address = library.facts(array), library.address(array)
+            except NOT_AN_ARRAY:
                 facts, address = None, 0
             if facts not in accepted or address % ALIGNMENT or not address:
                 if tensor.role == "lengths" and not library_of(array):
@@ -149,14 +164,14 @@ class Caller(Runner):
         values = list(value) if arguments.is_sequence(value) else [value] * batch
         if len(values) > batch:
             raise ArgumentError(f"{tensor.name} has {len(values)} lengths, and the plan's batch is {batch}")
-        if self._capturing(stream):
+        if self.capturing(stream):
             raise ArgumentError(f"{tensor.name} must be an int32 array on the GPU while a CUDA graph is captured")
         # Sequences left out are padding, and keep length 0.
         lengths = (ctypes.c_int32 * batch)(
             *(arguments.integer(tensor.name, length, 0, self._longest[tensor.name]) for length in values)
         )
-        memory, address = library.scratch(4 * batch, self.device.ordinal)
-        held.append(memory)
+        held.append(library.scratch(4 * batch))
+        address = library.scratch_address(held[-1])
         # From pageable memory, this returns once the driver has its own copy.
         self._runtime.memcpyAsync(address, ctypes.addressof(lengths), 4 * batch, _HOST_TO_DEVICE, stream)
         return address

@@ -20,6 +20,7 @@ class Device:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.cupy, self.cudnn = loader.cupy(), loader.frontend()
+        self.faults = (self.cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)  # what the frontend raises
         self.forked = False
         # cuDNN allows one thread at a time on a handle or a plan. Launches are short, and Python makes them one by one
         # anyway. One handle spares each new thread the stall of creating its own.

@@ -63,8 +63,9 @@ def _gpu() -> Iterator[Finding]:
 
     device, options = open_device(), Options(limit=1)
     yield Finding("GPU", True, f"{device.platform.gpu}, number {device.ordinal} of {count} visible")
-    with open_graph_bench(device, conv((1, 8, 8, 8), (8, 8, 3, 3), layout="nhwc"), options) as bench:
-        search(bench, options, "a small convolution")
+    graph = conv((1, 8, 8, 8), (8, 8, 3, 3), layout="nhwc")
+    with open_graph_bench(device, graph, options) as bench:
+        search(bench, graph, options)
     yield Finding("self-test", True, "a small convolution ran and matched the float64 reference")
 
 

@@ -2,58 +2,125 @@
 
 import contextlib
 import ctypes
-import functools
+import operator
 import os
 import re
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..forms.program import CudnnStep, Program
 from ..ops import Computation
 from ..ops.kernel import Kernel
-from . import loader
+from .compiler import kernel_function
 from .device import Device
 
-# Takes the address of each input and output, then the workspace's address and the stream.
-Launch = Callable[[list[Any], int, int], None]
+# Takes the addresses of a step's operands, then the workspace's address and the stream.
+Launch = Callable[[Any, int, int], None]
 
 _PRIVATE_PARAMETERS = ["user_ptrs_array", "n_user", "workspace", "handle", "plan_index"]
+_ALIGNMENT = 256
 
 
 class Executable:
-    """A Program that is ready to run on one device."""
+    """A Program that is ready to run on one device. Its temporaries lie in the workspace, after cuDNN's part.
 
-    def __init__(self, device: Device, launches: Sequence[Launch], workspace_bytes: int) -> None:
-        self.device = device
-        self.launches = tuple(launches)
-        self.workspace_bytes = workspace_bytes
+    All methods need the device's context to be current. `addresses` are those of the inputs, then the outputs.
+    """
 
-    def run(self, addresses: list[Any], workspace: int, stream: int) -> None:
-        """Queue the work. The device's context must be current."""
+    def __init__(
+        self, device: Device, graph: Computation, program: Program, launches: Sequence[Launch], cudnn_bytes: int
+    ) -> None:
+        self.device, self.launches = device, tuple(launches)
+        names = [tensor.name for tensor in graph.inputs + graph.outputs]
+        self._pretend = [(1 + position) << 42 for position in range(len(names) + 1)]
+        self.workspace_bytes, self._offsets = cudnn_bytes, []
+        for _, nbytes in program.temporaries:
+            self._offsets.append(-(-self.workspace_bytes // _ALIGNMENT) * _ALIGNMENT)
+            self.workspace_bytes = self._offsets[-1] + nbytes
+        buffers = names + [name for name, _ in program.temporaries]
+
+        self._steps = [
+            (launch, operator.itemgetter(*map(buffers.index, step.operands or names)))
+            for step, launch in zip(program.steps, launches, strict=True)
+        ]
+        self._only_launch = launches[0] if len(launches) == 1 and not program.form else None
+        first = program.steps[0]
+        self.weights_bytes = 0  # of the rebuilt filter, if it may be kept between calls
+        if isinstance(first, Kernel) and first.weights_only:
+            self.weights_bytes = dict(program.temporaries)[first.operands[-1]]
+            self._weights_position = buffers.index(first.operands[-1])
+
+    def run(self, addresses: list[Any], workspace: int, stream: int, weights: int = 0) -> None:
+        """Queue the work. `weights` is the address of what `prepare_weights` made, if it was called."""
         device = self.device
         with device.lock:
             if device.handle.stream != stream:
                 device.cudnn.set_stream(device.handle, stream)
-            for launch in self.launches:
-                launch(addresses, workspace, stream)
+            if self._only_launch:
+                return self._only_launch(addresses, workspace, stream)
+            buffers = self._buffers(addresses, workspace, weights)
+            for launch, pick in self._steps[1:] if weights else self._steps:
+                launch(pick(buffers), workspace, stream)
 
-    def warm_up(self, graph: Computation) -> None:
-        """Load the kernels now, so that the first call does not stall. They are captured and never run."""
+    def prepare_weights(self, addresses: list[Any], weights: int, stream: int) -> None:
+        launch, pick = self._steps[0]
+        with self.device.lock:
+            launch(pick(self._buffers(addresses, 0, weights)), 0, stream)
+
+    def _buffers(self, addresses: list[Any], workspace: int, weights: int) -> list[Any]:
+        buffers = addresses + [workspace + offset for offset in self._offsets]
+        if weights:
+            buffers[self._weights_position] = weights
+        return buffers
+
+    @contextlib.contextmanager
+    def captured(self, addresses: list[Any], workspace: int, weights: int = 0) -> Iterator[int]:
+        """The work as a CUDA graph. Raises RuntimeError if the plan cannot be captured."""
         runtime, stream = self.device.cupy.cuda.runtime, self.device.capture_stream.ptr
-        pretend = [(1 + position) << 42 for position in range(len(graph.inputs + graph.outputs) + 1)]
-        # A plan that cannot be captured just loads its kernels at its first call.
-        with self.device.planning(), contextlib.suppress(RuntimeError):
-            runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
-            try:
-                self.run(pretend[1:], pretend[0], stream)
-            finally:
-                runtime.graphDestroy(runtime.streamEndCapture(stream))
+        with contextlib.ExitStack() as stack:
+            with self.device.lock:
+                runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+                try:
+                    self.run(addresses, workspace, stream, weights)
+                finally:
+                    graph = runtime.streamEndCapture(stream)
+                    stack.callback(runtime.graphDestroy, graph)
+            yield graph
+
+    def warm_up(self) -> None:
+        """Load the kernels now, without running them, so that the first call does not stall."""
+        with (
+            self.device.current(),
+            contextlib.suppress(RuntimeError),
+            self.captured(self._pretend[1:], self._pretend[0]),
+        ):
+            pass
+
+
+def assemble(
+    device: Device,
+    graph: Computation,
+    program: Program,
+    blobs: Sequence[bytes],
+    cudnn_plan: Callable[[CudnnStep, bytes], tuple[Launch, int]],
+) -> Executable:
+    """`cudnn_plan` gives a step's launch and the workspace that it needs. A kernel with no blob is compiled."""
+    launches, cudnn_bytes = [], 0
+    for step, blob in zip(program.steps, blobs, strict=True):
+        launch, nbytes = (
+            cudnn_plan(step, blob) if isinstance(step, CudnnStep) else (kernel_launch(device, step, blob), 0)
+        )
+        launches.append(launch)
+        cudnn_bytes = max(cudnn_bytes, nbytes)
+    return Executable(device, graph, program, launches, cudnn_bytes)
 
 
 def cudnn_launch(device: Device, pygraph: Any, index: int | None, uids: Sequence[int]) -> Launch:
     """Through the frontend's public interface. `index` is None for a deserialized graph."""
     handle = device.handle
 
-    def launch(addresses: list[Any], workspace: int, stream: int) -> None:
+    def launch(addresses: Any, workspace: int, stream: int) -> None:
         if index is None:
             pygraph.execute(dict(zip(uids, addresses)), workspace, handle)
         else:
@@ -75,47 +142,28 @@ def fast_cudnn_launch(device: Device, pygraph: Any, index: int | None, uids: Seq
         known = False
     if not known or os.environ.get("FE_TUNER_PUBLIC_FRONTEND") == "1":
         return cudnn_launch(device, pygraph, index, uids)
-    array = (ctypes.c_uint64 * len(uids))()
+    array, fill = _address_array(len(uids))
     start, count, handle = ctypes.addressof(array), len(uids), device.handle.backend_handle
 
-    def private_launch(addresses: list[Any], workspace: int, stream: int) -> None:
-        array[:] = addresses
+    def private_launch(addresses: Any, workspace: int, stream: int) -> None:
+        fill(array, 0, *addresses)
         execute(start, count, workspace, handle, native_index)
 
     return private_launch
 
 
-@functools.lru_cache(maxsize=64)
-def compile_cubin(source: str, capability: str) -> bytes:
-    """Needs no GPU."""
-    nvrtc = loader.cupy().cuda.nvrtc
-    program = nvrtc.createProgram(source, "fe_tuner.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [f"-arch=sm_{capability.replace('.', '')}"])
-        return nvrtc.getCUBIN(program)
-    except nvrtc.NVRTCError as error:
-        raise RuntimeError(f"{error}: {nvrtc.getProgramLog(program)}") from None
-    finally:
-        nvrtc.destroyProgram(program)
+def kernel_launch(device: Device, kernel: Kernel, cubin: bytes) -> Launch:
+    function, count = kernel_function(device, kernel, cubin), len(kernel.operands)
+    array, fill = _address_array(count)
+    parameters = (ctypes.c_uint64 * count)(*(ctypes.addressof(array) + 8 * position for position in range(count)))
+    launch_kernel, blocks, threads = device.cupy.cuda.driver.launchKernel, kernel.blocks, kernel.threads
 
-
-@functools.cache  # never unloaded, since a captured CUDA graph may still use it
-def _function(device: Device, cubin: bytes, name: str) -> int:
-    driver = device.cupy.cuda.driver
-    return driver.moduleGetFunction(driver.moduleLoadData(cubin), name)
-
-
-def kernel_launch(device: Device, graph: Computation, kernel: Kernel, cubin: bytes = b"") -> Launch:
-    function = _function(device, cubin or compile_cubin(kernel.source, device.platform.gpu.capability), kernel.name)
-    names = [tensor.name for tensor in graph.inputs + graph.outputs]
-    array = (ctypes.c_uint64 * len(names))()
-    parameters = (ctypes.c_uint64 * len(kernel.operands))(
-        *(ctypes.addressof(array) + 8 * names.index(name) for name in kernel.operands)
-    )
-    launch_kernel = device.cupy.cuda.driver.launchKernel
-
-    def launch(addresses: list[Any], workspace: int, stream: int) -> None:
-        array[:] = addresses
-        launch_kernel(function, kernel.blocks, 1, 1, kernel.threads, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
+    def launch(addresses: Any, workspace: int, stream: int) -> None:
+        fill(array, 0, *addresses)
+        launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
 
     return launch
+
+
+def _address_array(count: int) -> tuple[Any, Callable[..., None]]:
+    return (ctypes.c_uint64 * count)(), struct.Struct(f"{count}Q").pack_into

@@ -1,8 +1,11 @@
 """Inputs to tune on, examples of inputs, and the dictionary that a user's own pygraph takes."""
 
+import ctypes
 import math
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from ..errors import ArgumentError
 from ..ops import Graph
@@ -12,6 +15,7 @@ from .arrays import Library, checked_address, cupy_library, native
 from .device import Device
 from .memory import GpuMemory
 
+_DEVICE_TO_HOST = 2
 RANDOM_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -108,9 +112,29 @@ def pygraph_tuning_inputs(graph: UserGraph, inputs: Mapping[Any, Any], device: D
 def example_arrays(graph: Graph | UserGraph, device: Device) -> list[Any]:
     """New CuPy arrays with the random data that a search uses."""
     with device.current():
-        arrays, addresses = zip(*(cupy_library().empty(tensor, device.ordinal) for tensor in graph.inputs))
-        memory = GpuMemory(graph.inputs, {tensor.name: address for tensor, address in zip(graph.inputs, addresses)})
+        arrays = [cupy_library().maker(tensor)() for tensor in graph.inputs]
+        memory = GpuMemory(graph.inputs, {tensor.name: array.data.ptr for tensor, array in zip(graph.inputs, arrays)})
         memory.given.clear()  # they are ours to write
         graph.fill_inputs(memory)
         device.cupy.cuda.get_current_stream().synchronize()
-    return list(arrays)
+    return arrays
+
+
+def to_host(graph: Graph, given: Mapping[str, int], device: Device) -> dict[str, bytes]:
+    """The user's inputs as bytes, for a worker process."""
+    copies = {
+        tensor.name: ctypes.create_string_buffer(tensor.nbytes) for tensor in graph.inputs if tensor.name in given
+    }
+    with device.current():
+        for name, copy in copies.items():
+            device.cupy.cuda.runtime.deviceSynchronize()
+            device.cupy.cuda.runtime.memcpy(ctypes.addressof(copy), given[name], len(copy), _DEVICE_TO_HOST)
+    return {name: copy.raw for name, copy in copies.items()}
+
+
+def to_device(copies: Mapping[str, bytes], device: Device) -> Given:
+    given = Given()
+    with device.current():
+        given.arrays = [device.cupy.asarray(np.frombuffer(data, dtype=np.uint8)) for data in copies.values()]
+    given.update({name: array.data.ptr for name, array in zip(copies, given.arrays)})
+    return given

@@ -55,6 +55,13 @@ extern "C" __global__ void scan(const unsigned char* data, i64 bytes, i64 dtype,
     if (bad) atomicAdd(counts + 1, bad);
 }
 
+// Reads a buffer that is larger than the L2 cache. Writing it would leave dirty lines for the next kernel to pay for.
+extern "C" __global__ void evict(uint4* data, i64 count) {
+    unsigned seen = 0;
+    EACH(i, count) seen |= data[i].x;
+    if (seen == 0x12345678) data[0].y = seen;  // keeps the reads from being optimized away
+}
+
 // Holds the stream until the host has queued what follows. The time limit frees a host that waits for the stream.
 extern "C" __global__ void gate(const volatile i64* released, i64 ticket) {
     u64 start, now;

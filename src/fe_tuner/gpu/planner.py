@@ -1,23 +1,23 @@
-"""Lists, builds, serializes and loads cuDNN's plans."""
+"""Turns Programs into Executables: by building them, or from what was stored."""
 
 import contextlib
 import logging
 import re
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from ..cache.entry import Entry
-from ..errors import ArgumentError, Error, NoPlanError
+from ..errors import ArgumentError, Error
 from ..forms.program import CudnnStep, Program
 from ..ops import Computation, Graph, describe
 from ..ops.pygraph import UserGraph
-from ..search.bench import Outcome, Trial
+from ..search.bench import Outcome, Trial, no_plan_error
 from ..search.options import Restrictions
-from ..search.search import no_plan_error
+from .catalog import Catalog, GraphCatalog, asking_cudnn, brief, forbidden_notes, step_of, uids_of
+from .compiler import compile_cubin
 from .device import Device
-from .executor import Executable, Launch, compile_cubin, cudnn_launch, fast_cudnn_launch, kernel_launch
+from .executor import Executable, Launch, assemble, cudnn_launch, fast_cudnn_launch
 
 log = logging.getLogger("fe_tuner")
 
@@ -33,60 +33,29 @@ class Failure(Error):
         return Trial(str(program), self.outcome, str(self), error=self.error)
 
 
-def brief(error: BaseException) -> str:
-    """The frontend's messages run to many lines of source code and paths."""
-    text = " ".join(str(error).split())
-    return text if len(text) <= 400 else f"{text[:150]} ... {text[-250:]}"
-
-
 class Planner(ABC):
-    """The plans of one pygraph."""
-
     graph: Computation
-    pygraph: Any
 
     def __init__(self, device: Device, restrictions: Restrictions) -> None:
         self.device, self.restrictions = device, restrictions
-        self._indices: dict[CudnnStep, int] = {}
 
     @abstractmethod
     def listed(self) -> list[Program]: ...
 
     @abstractmethod
-    def _launch(self, index: int) -> Launch: ...
-
-    def _forbidden_notes(self) -> list[Any]:
-        notes = self.device.cudnn.numerical_note
-        forbidden = [notes.NONDETERMINISTIC] * self.restrictions.deterministic
-        return forbidden + [notes.TENSOR_CORE] * (not self.restrictions.tf32)
+    def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]: ...
 
     def build(self, program: Program) -> Executable:
-        """Also makes the program's plan the pygraph's selected one."""
-        launches, workspace_bytes = [], 0
         with self.device.planning():
             try:
-                for step in program.steps:
-                    if isinstance(step, CudnnStep):
-                        index = self._build_step(step)
-                        workspace_bytes = max(workspace_bytes, self.pygraph.get_workspace_size_plan_at_index(index))
-                        launches.append(self._launch(index))
-                    else:
-                        launches.append(kernel_launch(self.device, self.graph, step))
+                executable = assemble(self.device, self.graph, program, [b""] * len(program.steps), self._cudnn_plan)
             except Exception as error:  # the frontend's engines raise many types, and one must not end the search
                 if re.search("deselect", str(error), re.IGNORECASE):
                     raise Failure("excluded", "its numerical notes or a filter rule it out") from error
                 raise Failure("build", brief(error)) from error
-        if reason := self.restrictions.workspace_fault(workspace_bytes):
+        if reason := self.restrictions.workspace_fault(executable.workspace_bytes):
             raise Failure("excluded", reason)
-        return Executable(self.device, launches, workspace_bytes)
-
-    def _build_step(self, step: CudnnStep) -> int:
-        if step not in self._indices:
-            knobs = {getattr(self.device.cudnn.knob_type, name): value for name, value in step.knobs}
-            self.pygraph.create_execution_plan(step.engine, knobs)
-            self._indices[step] = self.pygraph.get_execution_plan_count() - 1
-        self.pygraph.build_plan_at_index(self._indices[step])
-        return self._indices[step]
+        return executable
 
     def first_guess(self) -> tuple[Program, Executable]:
         """The first listed plan that builds. It is neither run nor checked."""
@@ -98,123 +67,93 @@ class Planner(ABC):
                 trials.append(failure.trial(program))
         raise no_plan_error(describe(self.graph.problem), trials)
 
-    @contextlib.contextmanager
-    def _asking_cudnn(self, label: str) -> Iterator[Any]:
-        with self.device.planning() as handle:
-            try:
-                yield handle
-            except (self.device.cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-                gpu, software, _ = self.device.platform
-                raise NoPlanError(f"cuDNN {software.cudnn} on {gpu.model} refuses {label}: {brief(error)}") from error
-
-
-def _step(engine: int, knobs: dict[Any, int] | None) -> CudnnStep:
-    return CudnnStep.of(int(engine), {knob.name: int(value) for knob, value in (knobs or {}).items()})
-
-
-def _uids(graph: Graph) -> range:
-    return range(1, len(graph.inputs + graph.outputs) + 1)
-
 
 class GraphPlanner(Planner):
-    """For a builder's graph. Only cuDNN's own engines count: those written in Python need PyTorch to load."""
-
     graph: Graph
 
     def __init__(self, graph: Graph, device: Device, restrictions: Restrictions) -> None:
         super().__init__(device, restrictions)
         self.graph = graph
-        with self._asking_cudnn(repr(graph)) as handle:
-            self.pygraph = graph.to_cudnn(handle, deterministic=restrictions.deterministic)
-            self.pygraph.validate()
-            self.pygraph.build_operation_graph()
-            # Rounding float32 inputs to float16 would pass the check, and overflow on large values.
-            down_converting = device.cudnn.numerical_note.DOWN_CONVERT_INPUTS
-            self.pygraph.deselect_numeric_notes([down_converting, *self._forbidden_notes()])
+        self._catalogs: dict[Graph, GraphCatalog] = {}
+
+    def catalog(self, inner: Graph | None) -> GraphCatalog:
+        """Of a form's inner graph, or of the graph itself."""
+        graph = inner or self.graph
+        if graph not in self._catalogs or self._catalogs[graph].full:
+            self._catalogs[graph] = GraphCatalog(self.device, graph, self.restrictions)
+        return self._catalogs[graph]
 
     def listed(self) -> list[Program]:
-        with self._asking_cudnn(repr(self.graph)):
-            entries = self.pygraph.backend_plan_entries()  # heuristic A, then the fallbacks
-            if not entries:
-                self.pygraph.create_execution_plans()  # raises with cuDNN's reason
-        # An entry with no position in cuDNN's list only delegates, and cannot be stored.
-        steps = [_step(entry.engine_id, entry.knobs) for entry in entries if entry.cpp_index is not None]
-        return [Program.plain(self.graph, step) for step in steps]
+        return [Program.plain(self.graph, step) for step in self.catalog(None).listed()]
 
-    def _launch(self, index: int) -> Launch:
-        return fast_cudnn_launch(self.device, self.pygraph, index, _uids(self.graph))
+    def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
+        return self.catalog(step.graph).plan(step)
 
     def serialize(self, program: Program) -> tuple[bytes, ...]:
-        blobs = []
         with self.device.planning():
-            for step in program.steps:
-                if isinstance(step, CudnnStep):
-                    self._build_step(step)
-                    blobs.append(self.pygraph.serialize(as_bytes=True))
-                else:
-                    blobs.append(compile_cubin(step.source, self.device.platform.gpu.capability))
-        return tuple(blobs)
+            return tuple(
+                self.catalog(step.graph).serialize(step)
+                if isinstance(step, CudnnStep)
+                else compile_cubin(step.source, self.device.platform.gpu.capability)
+                for step in program.steps
+            )
 
     def lacks_note(self, program: Program, note: str) -> bool:
-        """Notes cannot be read, only filtered on, and the filter stays: ask this last."""
-        self.pygraph.deselect_numeric_notes([getattr(self.device.cudnn.numerical_note, note)])
-        try:
-            self.build(program)
-        except Failure:
-            return False
-        return True
+        return self.catalog(program.cudnn_step.graph).lacks_note(program.cudnn_step, note)
 
 
 class UserPlanner(Planner):
-    """For the user's own pygraph, which is planned in place and never deserialized into."""
+    """For the user's own pygraph, which is planned in place and never deserialized into.
+
+    Building a program also makes it the plan that the pygraph's own `execute` runs.
+    """
 
     graph: UserGraph
     _own_filters: ClassVar[weakref.WeakKeyDictionary[Any, frozenset[Any]]] = weakref.WeakKeyDictionary()
 
     def __init__(self, pygraph: Any, device: Device, restrictions: Restrictions) -> None:
         super().__init__(device, restrictions)
-        self.pygraph = pygraph
         if not pygraph.nodes:
             raise ArgumentError("the pygraph has no operations; one that was deserialized cannot be tuned")
-        with self._asking_cudnn("the pygraph"):
+        with asking_cudnn(device, "the pygraph"):
             if not pygraph.plans:
                 pygraph.build_operation_graph()
                 pygraph.create_execution_plans([device.cudnn.heur_mode.A, device.cudnn.heur_mode.FALLBACK])
         self.graph = UserGraph(pygraph, self._own_filters.get(pygraph, frozenset()))
+        self._catalog = Catalog(device, pygraph)
         for index in range(pygraph.get_execution_plan_count()):
             with contextlib.suppress(NotImplementedError):  # OPENSOURCE plans have no engine and knobs
-                self._indices.setdefault(_step(*pygraph.get_engine_and_knobs_at_index(index)), index)
-        self._listed = [Program((step,)) for step in self._indices]
+                self._catalog.indices.setdefault(step_of(*pygraph.get_engine_and_knobs_at_index(index)), index)
+        self._listed = [Program((step,)) for step in self._catalog.indices]
 
     def restrict(self, restrictions: Restrictions) -> None:
         """A filter cannot be taken off a pygraph, so one from an earlier request stays."""
-        self.restrictions = restrictions
-        notes = self._forbidden_notes()
-        self.pygraph.deselect_numeric_notes(notes)
-        earlier = self._own_filters.get(self.pygraph, frozenset())
-        self._own_filters[self.pygraph] = earlier | {("numerical", note, False) for note in notes}
+        self.restrictions, pygraph = restrictions, self.graph.pygraph
+        notes = forbidden_notes(self.device, restrictions)
+        pygraph.deselect_numeric_notes(notes)
+        earlier = self._own_filters.get(pygraph, frozenset())
+        self._own_filters[pygraph] = earlier | {("numerical", note, False) for note in notes}
 
     def listed(self) -> list[Program]:
         return self._listed
 
-    def _launch(self, index: int) -> Launch:
-        uids = [self.graph.uids[tensor.name] for tensor in self.graph.inputs + self.graph.outputs]
-        return cudnn_launch(self.device, self.pygraph, index, uids)
+    def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
+        graph, index = self.graph, self._catalog.select(step)
+        uids = [graph.uids[tensor.name] for tensor in graph.inputs + graph.outputs]
+        launch = cudnn_launch(self.device, graph.pygraph, index, uids)
+        return launch, graph.pygraph.get_workspace_size_plan_at_index(index)
 
 
 def deserialize(graph: Graph, device: Device, program: Program, blobs: tuple[bytes, ...]) -> Executable:
-    """No heuristics and no compilation. Raises RuntimeError or ValueError if a blob will not load."""
-    launches, workspace_bytes = [], 0
-    with device.planning() as handle:
-        for step, blob in zip(program.steps, blobs, strict=True):
-            if isinstance(step, CudnnStep):
-                pygraph = device.cudnn.pygraph(handle=handle)
-                pygraph.deserialize(handle, blob, run_warmup=False)
-                workspace_bytes = max(workspace_bytes, pygraph.get_workspace_size())
-                launches.append(fast_cudnn_launch(device, pygraph, None, _uids(graph)))
-            else:
-                launches.append(kernel_launch(device, graph, step, blob))
-    return Executable(device, launches, workspace_bytes)
+    """No heuristics and no compilation. Raises one of `Device.faults` if a blob will not load."""
+
+    def cudnn_plan(step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
+        pygraph = device.cudnn.pygraph(handle=device.handle)
+        pygraph.deserialize(device.handle, blob, run_warmup=False)
+        return fast_cudnn_launch(device, pygraph, None, uids_of(step.graph or graph)), pygraph.get_workspace_size()
+
+    with device.planning():
+        return assemble(device, graph, program, blobs, cudnn_plan)
 
 
 def load_entry(graph: Graph, device: Device, entry: Entry) -> Executable:
@@ -223,6 +162,6 @@ def load_entry(graph: Graph, device: Device, entry: Entry) -> Executable:
     if all(blobs):
         try:
             return deserialize(graph, device, program, blobs)
-        except (device.cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+        except device.faults as error:
             log.warning("the stored plan for %r does not load (%s); rebuilding %s", graph, brief(error), program)
     return GraphPlanner(graph, device, entry.restrictions).build(program)

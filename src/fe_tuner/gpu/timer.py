@@ -21,10 +21,18 @@ class Timer:
         self._cuda = device.cupy.cuda
         self._released = ctypes.c_int64.from_address(self._cuda.runtime.hostAlloc(8, _PORTABLE_AND_MAPPED))
         self._released.value = 0
+        self._filler_bytes = 3 * self._cuda.Device(device.ordinal).attributes["L2CacheSize"]
         self._events: list[tuple[Any, Any]] = []
 
-    def time(self, calls: Sequence[Callable[[], object]], bursts: Sequence[int], rounds: int) -> list[list[float]]:
-        """µs per call, `rounds` times each, in turns. The calls must queue their work on CuPy's current stream."""
+    def time(
+        self, calls: Sequence[Callable[[], object]], bursts: Sequence[int], rounds: int, cold: bool = False
+    ) -> list[list[float]]:
+        """µs per call, `rounds` times each, in turns. The calls must queue their work on CuPy's current stream.
+
+        With `cold`, each call is timed alone, after the L2 cache has been emptied.
+        """
+        bursts = [1] * len(calls) if cold else bursts
+        filler = self._cuda.alloc(self._filler_bytes * cold)
         # The order rotates, so that no call always follows the same one.
         order = [(turn + shift) % len(calls) for shift in range(rounds) for turn in range(len(calls))]
         while len(self._events) < len(order):
@@ -33,6 +41,8 @@ class Timer:
             ticket = self._released.value + 1
             kernels.launch("gate", 1, ctypes.addressof(self._released), ticket)
             try:
+                if cold:
+                    kernels.launch("evict", self._filler_bytes // 16, filler.ptr, self._filler_bytes // 16)
                 if bursts[which] > 1:
                     calls[which]()  # warms the caches after another call's turn
                 start.record()

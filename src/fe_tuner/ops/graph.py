@@ -61,6 +61,7 @@ class Graph(Computation):
 
     dtype: str
     layout: str
+    compiles_every_plan = False  # whether cuDNN has no precompiled engine for it
 
     @property
     @abstractmethod

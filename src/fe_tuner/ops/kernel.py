@@ -1,5 +1,6 @@
 """A small CUDA kernel of our own that runs as one step of a plan."""
 
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Kernel(NamedTuple):
     operands: tuple[str, ...]
     blocks: int
     threads: int
+    weights_only: bool = False  # with constant weights, it need only run once
 
     def __str__(self) -> str:
         return self.name.replace("_", " ")
@@ -23,7 +25,10 @@ def cuda_source(path: Path, **constants: object) -> str:
     """The file's text, after the constants and the element accessors that it may use."""
     codes = {name.upper(): code for code, name in enumerate(DTYPES)}
     defines = "".join(f"#define {name} {value}\n" for name, value in (codes | constants).items())
-    return defines + Path(__file__).with_name("elements.cuh").read_text() + path.read_text()
+    return defines + _text(Path(__file__).with_name("elements.cuh")) + _text(path)
+
+
+_text = functools.cache(Path.read_text)
 
 
 def dtype_code(dtype: str) -> int:

@@ -1,12 +1,16 @@
 """The seam between the search and the hardware. A Bench takes and returns plain data."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from ..forms.program import Program
+from ..errors import NoPlanError
+from ..forms.program import CudnnStep, Program
+from ..ops import Graph
+from ..ops.kernel import Kernel
 from .options import Restrictions
 
-Outcome = Literal["ok", "excluded", "build", "memory", "run", "overrun", "wrong"]
+Outcome = Literal["ok", "excluded", "build", "memory", "run", "overrun", "wrong", "crash", "hang"]
 
 
 class Trial(NamedTuple):
@@ -19,11 +23,38 @@ class Trial(NamedTuple):
     error: float | None = None  # relative to the check's scale
     time_us: float | None = None
     samples: int = 0
+    found_s: float = 0.0  # how far into the search it was tried
 
     @property
     def rejected(self) -> bool:
         """Whether it ran and the checker threw it out."""
         return self.outcome in ("wrong", "overrun")
+
+    @property
+    def dangerous(self) -> bool:
+        """Whether it must never be run again."""
+        return self.outcome in ("crash", "hang")
+
+
+def no_plan_error(label: str, trials: Iterable[Trial]) -> NoPlanError:
+    by_reason = defaultdict(list)
+    for trial in trials:
+        by_reason[f"{trial.outcome}: {trial.reason}"].append(trial.candidate)
+    lines = "".join(f"\n  {reason}\n    {'; '.join(candidates)}" for reason, candidates in by_reason.items())
+    return NoPlanError(f"no plan works for {label}. Tried:{lines}" if lines else f"cuDNN lists no plan for {label}")
+
+
+class Knob(NamedTuple):
+    name: str
+    least: int
+    most: int
+    step: int
+
+
+class Engine(NamedTuple):
+    number: int
+    knobs: tuple[Knob, ...]
+    compiled: bool  # at run time, which takes from 50 ms to many seconds for each plan
 
 
 class Built(NamedTuple):
@@ -53,3 +84,14 @@ class Bench(Protocol):
 
     def elapsed(self) -> float:
         """Seconds since the bench was opened."""
+
+
+class DeepBench(Bench, Protocol):
+    """`inner` is the graph that an equivalent form runs. None stands for the graph itself."""
+
+    def listed(self, inner: Graph) -> list[CudnnStep]: ...
+
+    def engines(self, inner: Graph | None) -> list[Engine]: ...
+
+    def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
+        """A hint that these will be needed."""

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import arguments
-from ..ops.graph import Computation
+from ..ops.graph import Computation, Graph
 
 log = logging.getLogger("fe_tuner")
+
+DEEP_BUDGET_S = 3.0
 
 
 class Restrictions(NamedTuple):
@@ -51,6 +53,7 @@ class Options(NamedTuple):
     tf32: bool = True
     forms: bool = True
     constant_weights: bool = False
+    cold_l2: bool = False
 
     @property
     def restrictions(self) -> Restrictions:
@@ -66,9 +69,11 @@ class Options(NamedTuple):
         if not self.tf32 and not graph.can_use_tf32:
             log.warning("tf32=False has no effect on %s: it applies to float32 arithmetic only", graph.op)
             options = options._replace(tf32=True)
-        if self.search == "deep":
-            log.warning("search='deep' is not available in this version; timing every listed plan within the budget")
-            options = options._replace(search="heuristic", limit=0, budget=self.budget or 3.0)
+        if self.search == "deep" and not isinstance(graph, Graph):
+            log.warning("search='deep' needs a worker process, which a pygraph cannot enter; timing every listed plan")
+            return options._replace(search="heuristic", limit=0)
+        if self.search == "deep" and self.budget is None:
+            return options._replace(budget=DEEP_BUDGET_S)
         return options
 
 
@@ -81,27 +86,34 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "search": lambda name, value: arguments.choice(name, value, {"heuristic": "heuristic", "deep": "deep"}),
     "budget": _optional(arguments.seconds),
     "max_workspace": _optional(arguments.byte_count),
-    **dict.fromkeys(("force", "deterministic", "tf32", "forms", "constant_weights"), arguments.flag),
+    **dict.fromkeys(("force", "deterministic", "tf32", "forms", "constant_weights", "cold_l2"), arguments.flag),
 }
 
 
 class Effort(NamedTuple):
     """How hard a search really looked."""
 
+    search: str
     limit: int
     budget: float | None
+    cold_l2: bool
     timed: int  # listed plans that worked and were timed
     exhausted: bool  # whether every listed plan was tried
+    settled: bool  # whether a deep search ran out of things to try, and not of time
+    tried: int
     seconds: float
-    search: str = "heuristic"
 
     def covers(self, options: Options) -> bool:
         """Whether a search with these options would look no further."""
-        if self.exhausted or 0 < options.limit <= self.timed:
-            return True
+        no_more_time = options.budget is not None and options.budget <= (self.budget or 0)
+        if options.cold_l2 != self.cold_l2:
+            return False
+        if options.search == "deep" and not (self.search == "deep" and (self.settled or no_more_time)):
+            return False
         cut_short = self.limit == 0 or self.timed < self.limit
-        return cut_short and options.budget is not None and options.budget <= (self.budget or 0)
+        return self.exhausted or 0 < options.limit <= self.timed or (cut_short and no_more_time)
 
     @property
-    def thoroughness(self) -> tuple[bool, int]:
-        return self.exhausted, 0 if self.exhausted else self.timed
+    def thoroughness(self) -> tuple[float, ...]:
+        depth = 0 if self.search != "deep" else math.inf if self.settled else self.budget or 0
+        return depth, math.inf if self.exhausted else self.timed

@@ -35,13 +35,13 @@ def race(bench: Bench, programs: Sequence[Program]) -> dict[Program, list[float]
 
 
 def ranking(times: Mapping[Program, float], workspace: Mapping[Program, int], first_guess: Program) -> list[Program]:
-    """Fastest first. Among those that tie for the lead: the first guess, then the smaller workspace."""
+    """Fastest first. Among those that tie for the lead: the first guess, no form, the smaller workspace."""
     tied = min(times.values()) * _TIE
 
     def order(program: Program) -> tuple[float, ...]:
         if times[program] > tied:
             return (1, times[program])
-        return (0, program != first_guess, workspace[program], times[program])
+        return (0, program != first_guess, bool(program.form), workspace[program], times[program])
 
     return sorted(times, key=order)
 

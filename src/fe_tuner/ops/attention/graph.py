@@ -33,6 +33,7 @@ class Attention(Graph):
     layout: str
 
     has_hard_inputs = True
+    compiles_every_plan = True
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -59,6 +60,15 @@ class Attention(Graph):
         return {"kv_len": self.k[2], "q_len": self.q[2]} if self.lengths else {}
 
     @property
+    def masks_by_position(self) -> bool:
+        """A single query at the bottom right needs no mask."""
+        return self.causal == "top_left" or (self.causal is not None and self.q[2] > 1)
+
+    @property
+    def sees_every_key(self) -> bool:
+        return not self.masks_by_position and not self.lengths
+
+    @property
     def score_scale(self) -> float:
         return 1 / math.sqrt(self.q[3]) if self.scale is None else self.scale
 
@@ -77,8 +87,7 @@ class Attention(Graph):
 
     def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
         settings: dict[str, Any] = {"attn_scale": self.score_scale}
-        # A single query at the bottom right sees every key, and needs no mask.
-        if self.causal == "top_left" or (self.causal and self.q[2] > 1):
+        if self.causal and self.masks_by_position:
             settings["diagonal_alignment"] = getattr(cudnn.diagonal_alignment, self.causal.upper())
             settings["diagonal_band_right_bound"] = 0
         if self.op == "sdpa_backward":
@@ -92,10 +101,6 @@ class Attention(Graph):
         if not self.lengths:
             return ()
         (batch, heads, queries, size), (_, kv_heads, keys, value_size) = self.q, self.v
-        row_offsets = {
-            f"{name.upper()}_ROW(b, h, s)": "((b) * {}LL + (h) * {}LL + (s) * {}LL)".format(*self.tensors[name].strides)
-            for name in "qkvo"
-        }
         source = cuda_source(
             Path(__file__).with_name("padding.cu"),
             DTYPE=dtype_code(self.dtype),
@@ -110,7 +115,7 @@ class Attention(Graph):
             TOP_LEFT=int(self.causal == "top_left"),
             BOTTOM_RIGHT=int(self.causal == "bottom_right"),
             STATS=int(self.stats),
-            **row_offsets,
+            **row_macros(self, "qkvo"),
         )
         operands = tuple(tensor.name for tensor in self.inputs + self.outputs)
         return (Kernel("settle_padding", source, operands, blocks=-(-batch * heads * queries // 8), threads=256),)
@@ -136,3 +141,11 @@ class Attention(Graph):
         from . import reference
 
         return reference.forward(self, memory) if self.op == "sdpa" else reference.backward(self, memory)
+
+
+def row_macros(graph: Attention, names: str) -> dict[str, str]:
+    """For a kernel: where a row of each named tensor starts."""
+    return {
+        f"{name.upper()}_ROW(b, h, s)": "((b) * {}LL + (h) * {}LL + (s) * {}LL)".format(*graph.tensors[name].strides)
+        for name in names
+    }

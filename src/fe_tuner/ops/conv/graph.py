@@ -44,6 +44,16 @@ class Convolution(Graph):
         return tuple(packed(name, shape, self.dtype, order) for name, shape in zip(_TENSORS[self.op][0], shapes))
 
     @property
+    def channels(self) -> int:
+        """Of the image, in one group."""
+        return self.filter_shape[1]
+
+    @property
+    def filters(self) -> int:
+        """In one group."""
+        return self.filter_shape[0] // self.groups
+
+    @property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(self.tensors[position] for position in _TENSORS[self.op][1][:2])
 

@@ -54,7 +54,7 @@ def sum_length(graph: Convolution) -> int:
     """How many products one output element adds up, at most."""
     if graph.op == "conv_wgrad":
         return graph.response_shape[0] * math.prod(graph.response_shape[2:])
-    channels = graph.filter_shape[1] if graph.op == "conv" else graph.filter_shape[0] // graph.groups
+    channels = graph.channels if graph.op == "conv" else graph.filters
     return channels * math.prod(graph.filter_shape[2:])
 
 
@@ -95,7 +95,7 @@ def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) 
 def _filter_gradient(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) -> tuple[tuple[Axis, ...], Any]:
     """Whole sums over the batch and the positions, for a sample of filters, channels and taps."""
     image, weights, response = graph.tensors
-    filters, channels = weights.shape[0] // graph.groups, weights.shape[1]
+    filters, channels = graph.filters, graph.channels
     most = SAMPLE_ELEMENTS // sum_length(graph)
     groups, *columns = sample([graph.groups, *weights.shape[1:]], most)
     rows = sample([filters], min(max(16, most // len(groups)), SAMPLE_ELEMENTS // (4 * count([groups, *columns]))))

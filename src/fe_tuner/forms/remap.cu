@@ -1,0 +1,42 @@
+// Fills a ROWS x COLUMNS target with M::value(source, row, column). M describes one remap.
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Vector {
+    T items[N];
+};
+
+template <typename M>
+__device__ inline void remap(const void* from, void* to, unsigned block) {
+    typedef typename M::T T;
+    typedef typename M::Unsigned U;
+    typedef Vector<T, M::VECTOR> V;
+    const T* __restrict__ source = (const T*)from;
+    const U VECTORS = M::COLUMNS / M::VECTOR;  // in a row
+    V vector;
+    if constexpr (M::TILE == 0) {
+        const U at = (U)block * THREADS + threadIdx.x;
+        if (at >= M::ROWS * VECTORS) return;
+#pragma unroll
+        for (int i = 0; i < M::VECTOR; i++) vector.items[i] = M::value(source, at / VECTORS, at % VECTORS * M::VECTOR + i);
+        ((V*)to)[at] = vector;
+    } else {
+        // The source is contiguous from row to row, so read down the tile and write across it.
+        const int TILE = M::TILE, ACROSS = TILE / M::VECTOR;
+        __shared__ T tile[TILE][TILE + (sizeof(T) < 4 ? 2 : 1)];
+        const U TILES = (M::COLUMNS + TILE - 1) / TILE, top = block / TILES * TILE, left = block % TILES * TILE;
+#pragma unroll
+        for (int turn = 0; turn < TILE * TILE / THREADS; turn++) {
+            const unsigned row = threadIdx.x % TILE, column = threadIdx.x / TILE + turn * (THREADS / TILE);
+            if (top + row < M::ROWS && left + column < M::COLUMNS)
+                tile[row][column] = M::value(source, top + row, left + column);
+        }
+        __syncthreads();
+#pragma unroll
+        for (int first = 0; first < TILE * ACROSS; first += THREADS) {
+            const unsigned row = (first + threadIdx.x) / ACROSS, column = threadIdx.x % ACROSS * M::VECTOR;
+            if (row >= TILE || top + row >= M::ROWS || left + column >= M::COLUMNS) continue;
+#pragma unroll
+            for (int i = 0; i < M::VECTOR; i++) vector.items[i] = tile[row][column + i];
+            ((V*)to)[(top + row) * VECTORS + (left + column) / M::VECTOR] = vector;
+        }
+    }
+}

@@ -1,0 +1,1 @@
+"""A Bench in another process, with a deadline on each call."""

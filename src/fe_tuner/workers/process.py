@@ -1,0 +1,77 @@
+"""One worker process, as its parent sees it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Pipe
+from typing import Any
+
+from ..errors import NoPlanError
+from ..search.bench import Outcome
+
+
+class Lost(Exception):
+    """The worker crashed or missed its deadline, and is gone."""
+
+    def __init__(self, outcome: Outcome, reason: str) -> None:
+        super().__init__(reason)
+        self.outcome = outcome
+
+
+class Worker:
+    """Started with subprocess: multiprocessing needs a guard in the user's script, and is barred in daemons."""
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        their_lifeline, self._lifeline = Pipe(duplex=False)
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115  (lives as long as the worker)
+        ends = [theirs.fileno(), their_lifeline.fileno()]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.serve", *map(str, ends)],
+            pass_fds=ends,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+        theirs.close()
+        their_lifeline.close()
+
+    @property
+    def alive(self) -> bool:
+        return not self._connection.closed and self._process.poll() is None
+
+    def call(self, deadline_s: float, method: str, *arguments: Any) -> Any:
+        try:
+            self._connection.send((method, arguments))
+            kind, value = self._connection.recv() if self._connection.poll(deadline_s) else ("late", "")
+        except (EOFError, OSError):
+            kind, value = "broken", self._last_words()
+        except BaseException:  # interrupted, so its answer would be taken for that of the next call
+            self.stop()
+            raise
+        if kind == "result":
+            return value
+        if kind == "error":
+            raise NoPlanError(value)
+        self.stop()
+        raise Lost("hang", f"it gave no answer in {deadline_s:g} s") if kind == "late" else Lost("crash", value)
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        status = self._process.returncode or 0
+        how = f"was killed by {signal.strsignal(-status)!r}" if status < 0 else f"ended with status {status}"
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 300))
+        return f"the worker {how}. {' '.join(self._output.read().decode(errors='replace').split())}".strip()
+
+    def stop(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+        for resource in (self._connection, self._lifeline, self._output):
+            resource.close()

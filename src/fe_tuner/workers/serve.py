@@ -1,0 +1,49 @@
+"""The worker process: it opens benches and calls their methods, until its parent goes."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ..errors import Error, SetupError
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """The system sends SIGIO when the parent's end closes. That ends even a worker that hangs in native code."""
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def serve(connection: Connection) -> None:
+    bench: Any = None
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                method, arguments = connection.recv()
+            except EOFError:
+                return
+            try:
+                if method in ("open", "close"):
+                    bench = result = None
+                    stack.close()
+                    if method == "open":
+                        bench = stack.enter_context(arguments[0]())
+                else:
+                    result = getattr(bench, method)(*arguments)
+            except (SetupError, RuntimeError, MemoryError) as error:  # the CUDA context may be beyond use
+                connection.send(("broken", str(error)))
+                return
+            except Error as error:
+                connection.send(("error", str(error)))
+            else:
+                connection.send(("result", result))
+
+
+if __name__ == "__main__":
+    _die_with_parent(int(sys.argv[2]))
+    serve(Connection(int(sys.argv[1])))
+    os._exit(0)  # CUDA's own clean-up is slow, and can hang after a fault

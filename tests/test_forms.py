@@ -1,0 +1,131 @@
+"""Every form equals its original. The index expressions that go into the CUDA kernels are evaluated in NumPy."""
+
+import importlib
+import json
+import math
+import pkgutil
+from random import Random
+
+import numpy as np
+import pytest
+from definitions import evaluate, solved
+from form_cases import CASES
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fe_tuner
+from fe_tuner.forms import rules
+from fe_tuner.forms.program import Program
+from fe_tuner.forms.rules import all_forms
+from fe_tuner.gpu.compiler import compile_cubin
+
+RULES = sorted(module.name for module in pkgutil.iter_modules(rules.__path__))
+
+
+def view(buffer, tensor):
+    assert len(buffer) == tensor.span
+    return np.lib.stride_tricks.as_strided(buffer, tensor.shape, [8 * stride for stride in tensor.strides])
+
+
+def run_remap(step, source):
+    source = source.reshape(step.source_elements, step.width)
+    grid = step.coordinates + step.sums
+    names = {"U": lambda value: value} | dict(zip(dict(grid), np.indices([size for _, size in grid], sparse=True)))
+    for name, expression in step.definitions:
+        names[name] = eval(expression.replace("/", "//"), names)
+    valid = np.ones([size for _, size in grid], dtype=bool)
+    for condition in step.conditions:
+        valid &= eval(condition, names)
+    offsets = np.where(valid, eval(step.offset, names), 0)
+    assert offsets.min() >= 0 and offsets.max() < len(source)
+    return np.where(valid[..., None], source[offsets], 0.0).reshape(step.elements, -1, step.width).sum(axis=1).ravel()
+
+
+def run_merge(merge, buffers):
+    o, stats = (view(buffers[f"{name}'"], merge.partial(name)) for name in ("o", "stats"))
+    total = np.logaddexp.reduce(stats, axis=2, keepdims=True)
+    for tensor, values in zip(merge.graph.outputs, ((o * np.exp(stats - total)).sum(axis=2), total)):
+        view(buffers[tensor.name], tensor)[...] = values.reshape(tensor.shape)
+
+
+def run_form(graph, form, arrays):
+    buffers = {tensor.name: np.full(tensor.span, np.nan) for tensor in graph.inputs + graph.outputs}
+    for tensor in graph.inputs:
+        view(buffers[tensor.name], tensor)[...] = arrays[tensor.name]
+    inner = form.inner.inputs + form.inner.outputs
+    buffers |= {name: np.full(t.span, np.nan) for name, t in zip(form.operands, inner) if name in form.temporaries}
+    views = {tensor.name: view(buffers[name], tensor) for name, tensor in zip(form.operands, inner)}
+    for step in form.before:
+        buffers[step.target][:] = run_remap(step, buffers[step.source])
+    for name, values in evaluate(form.inner, views).items():
+        views[name][...] = values
+    for step in form.after:
+        buffers[step.target][:] = run_remap(step, buffers[step.source])
+    if form.finish:
+        run_merge(form.finish, buffers)
+    return {tensor.name: view(buffers[tensor.name], tensor) for tensor in graph.outputs}
+
+
+def test_every_rule_has_cases():
+    assert sorted(CASES) == RULES
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("rule", RULES)
+def test_a_form_equals_its_original(rule):
+    proved = []
+
+    @settings(max_examples=40)
+    @given(st.integers(0, 2**32))
+    def prove(seed):
+        random = Random(seed)
+        graph = CASES[rule](random)
+        arrays = solved(graph).arrays
+        # A form that is not marked must keep a NaN to the outputs that depend on it.
+        spoilt = arrays | {graph.inputs[0].name: arrays[graph.inputs[0].name].copy()}
+        spoilt[graph.inputs[0].name].flat[random.randrange(math.prod(graph.inputs[0].shape))] = np.nan
+        for form in importlib.import_module(f"{rules.__name__}.{rule}").forms(graph):
+            assert form.inner.dtype == graph.dtype
+            for name, values in run_form(graph, form, arrays).items():
+                np.testing.assert_allclose(values, arrays[name], atol=1e-9, err_msg=f"{form.words}: {graph}")
+            if not form.spreads_nonfinite:
+                wanted = evaluate(graph, spoilt)
+                for name, values in run_form(graph, form, spoilt).items():
+                    assert not (np.isnan(values) & ~np.isnan(wanted[name])).any(), f"{form.words}: {graph}"
+            proved.append(form.words)
+
+    prove()
+    assert len(proved) >= 15
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_forms_program_compiles_and_survives_storage(rule):
+    seeded = Random(0)
+    graphs = [CASES[rule](seeded) for _ in range(20)]
+    forms = [form for graph in graphs for form in importlib.import_module(f"{rules.__name__}.{rule}").forms(graph)]
+    for form in forms:
+        program = form.program(constant_weights=True)
+        assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
+    kernels = [kernel for form in forms for kernel in form.program(constant_weights=False).kernels]
+    assert all(compile_cubin(kernel.source, "9.0") for kernel in kernels[:3]) and kernels
+    assert all(len({form.words for form in all_forms(graph)}) == len(all_forms(graph)) for graph in graphs)
+
+
+def by_words(graph):
+    return {form.words: form for form in all_forms(graph)}
+
+
+def test_a_patch_embedding_folds_with_no_copy():
+    form = by_words(fe_tuner.conv((8, 3, 64, 64), (96, 3, 16, 16), stride=16, layout="nhwc"))["width folded by 16"]
+    assert (form.operands, form.spreads_nonfinite) == (("x", "w", "y"), False)
+    assert form.inner.filter_shape == (96, 48, 16, 1)
+
+
+def test_only_the_filters_rebuild_is_marked_for_constant_weights():
+    form = by_words(fe_tuner.conv((8, 64, 14, 14), (64, 64, 3, 3), padding=1))["channels last"]
+    assert [(kernel.operands, kernel.weights_only) for kernel in form.program(True).kernels] == [
+        (("w", "w'"), True),
+        (("x", "x'"), False),
+        (("y'", "y"), False),
+    ]
+    assert [kernel.weights_only for kernel in form.program(False).kernels] == [False, False]
