@@ -12,31 +12,47 @@ T = TypeVar("T")
 
 LARGEST_SIZE = 2**31 - 1
 
-_BYTES = {"": 1, "b": 1} | {
+_BYTES = {"": 1, "b": 1, "bytes": 1} | {
     prefix + suffix: base ** (power + 1)
     for power, prefix in enumerate("kmgt")
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {
+    "ms": 0.001,
+    **dict.fromkeys(("", "s", "sec", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
 
 
 def integer(name: str, value: Any, least: int, most: int = LARGEST_SIZE) -> int:
-    if isinstance(value, bool) or not hasattr(type(value), "__index__") or is_sequence(value):
-        raise ArgumentError(f"{name} must be an integer, not {value!r}")
-    whole = operator.index(value)
-    if whole < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {whole}")
-    if whole > most:
-        raise ArgumentError(f"{name} must be at most {most}, not {whole}")
+    if type(value) is int and least <= value <= most:
+        return value
+    try:
+        if isinstance(value, bool) or is_sequence(value):
+            raise TypeError
+        whole = operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{name} must be an integer, not {value!r}") from None
+    if not least <= whole <= most:
+        rule = f"at least {least}" if whole < least else f"at most {most}"
+        raise ArgumentError(f"{name} must be {rule}, not {whole if abs(whole) < 10**30 else 'a number that long'}")
     return whole
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not hasattr(type(value), "__float__") or is_sequence(value):
-        raise ArgumentError(f"{name} must be a number, not {value!r}")
-    if not abs(value) < math.inf or abs(value) > 1e300:
-        raise ArgumentError(f"{name} must be finite, not {value!r}")
-    return float(value)
+    try:
+        if isinstance(value, bool | str | complex) or not hasattr(type(value), "__float__") or is_sequence(value):
+            raise TypeError
+        real = float(value)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{name} must be a number, not {value!r}") from None
+    except OverflowError:
+        real = math.inf
+    if not math.isfinite(real):
+        raise ArgumentError(f"{name} must be finite, not {real}")
+    return real
 
 
 def flag(name: str, value: Any) -> bool:
@@ -76,7 +92,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def byte_count(name: str, value: Any) -> int:
-    if isinstance(value, str):
+    if isinstance(value, str) and re.fullmatch(r"\d{1,30}", value):
+        value = int(value)  # a float would round the largest
+    elif isinstance(value, str):
         value = round(_quantity(name, value, _BYTES, "a size such as 512MiB or 2GB"))
     elif isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -92,7 +110,7 @@ def seconds(name: str, value: Any) -> float:
 
 
 def _quantity(name: str, text: str, units: Mapping[str, float], expected: str) -> float:
-    match = re.fullmatch(r"((?:\d{1,30}\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)", text.strip().lower())
+    match = re.fullmatch(r"((?:\d{1,30}(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)", text.strip().lower())
     if not match or match[2] not in units:
         raise ArgumentError(f"{name} must be {expected}, not {text!r}")
     return float(match[1]) * units[match[2]]

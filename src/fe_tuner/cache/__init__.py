@@ -16,7 +16,7 @@ def open_store(cache: CachePath) -> Store:
     if cache is None:
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         cache = os.environ.get("FE_TUNER_CACHE") or user_cache / "fe_tuner"
-    if not isinstance(cache, str | os.PathLike) or cache == "":
+    if not isinstance(cache, str | os.PathLike) or cache == "" or "\0" in str(cache):
         raise ArgumentError(f"cache must be the path of a folder or a bundle, not {cache!r}")
     location = Path(os.path.expanduser(cache)).absolute()
     if os.path.isfile(location):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import zipfile
 import zlib
 from collections import defaultdict
@@ -16,7 +17,7 @@ from .store import ENTRY_PATH, Store
 FORMAT = 1
 LARGEST_BUNDLE_BYTES = 4 * 2**30  # packed or unpacked
 _MANIFEST = "bundle.json"
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError, OSError)
 
 
 class Bundle(Store):
@@ -71,7 +72,8 @@ class Bundle(Store):
 def open_bundle(location: Path) -> Bundle:
     """The index is read once per version of the file, so that a lookup does not grow with the bundle."""
     status = location.stat()
-    return _open_version(location.absolute(), (status.st_ino, status.st_mtime_ns, status.st_size))
+    # Forked processes would share the open file's position, so each opens its own.
+    return _open_version(location.absolute(), (status.st_ino, status.st_ctime_ns, status.st_size, os.getpid()))
 
 
 @functools.lru_cache(maxsize=8)

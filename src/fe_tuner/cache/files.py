@@ -37,13 +37,20 @@ def locked(path: Path, patience_s: float) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(open(path, "ab"))  # NFS locks need a file that is open for writing
+            file = stack.enter_context(_open_lock(path))
             in_time = _wait_for(file, time.monotonic() + patience_s)
             if in_time:  # closing alone would leave it locked in a forked child
                 stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
         except OSError:
             in_time = True
         yield in_time
+
+
+def _open_lock(path: Path) -> BinaryIO:
+    try:
+        return open(path, "ab")  # NFS locks need a file that is open for writing
+    except PermissionError:
+        return open(path, "rb")  # another user made it; on a local disk, reading is enough
 
 
 def _wait_for(file: BinaryIO, deadline: float) -> bool:

@@ -1,7 +1,8 @@
 """Moving entries between stores, and choosing those to remove."""
 
+import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,21 +14,23 @@ from .store import File, Folder, Store, Unreadable, entry_path
 
 def export_bundle(store: Store, target: Path, gpus: Sequence[str] = (), keys: Collection[str] | None = None) -> int:
     """Write the real plans for these GPUs and problems, or for all. Returns how many."""
-    if target.exists():
+    if os.path.exists(target) and not (os.path.isfile(target) and os.path.getsize(target) == 0):  # as mktemp leaves it
         try:
             Bundle(target)
         except CacheError as error:
             raise ArgumentError(f"{target} exists, and only a bundle is replaced: {error}") from None
-    return write_bundle(
-        target,
-        (
-            (file.path, file.data)
-            for file, entry in store.sound_files()
-            if entry.platform.kind == "plan"
-            and (keys is None or entry.key in keys)
-            and (not gpus or any(map(entry.platform.gpu.is_called, gpus)))
-        ),
-    )
+    return write_bundle(target, _exported(store, gpus, keys))
+
+
+def _exported(store: Store, gpus: Sequence[str], keys: Collection[str] | None) -> Iterator[tuple[str, bytes]]:
+    unseen = set(gpus)
+    for file, entry in store.sound_files():
+        names = set(filter(entry.platform.gpu.is_called, gpus))
+        if entry.platform.kind == "plan" and (keys is None or entry.key in keys) and (names or not gpus):
+            unseen -= names
+            yield file.path, file.data
+    if unseen:  # a slip in one name must not ship a bundle without that GPU
+        raise CacheError(f"there is no plan to export for {' or '.join(sorted(unseen))}")
 
 
 def import_stores(sources: Sequence[Store], target: Folder) -> tuple[int, int]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import functools
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,7 +31,7 @@ def _installed_software() -> Software | None:
 
 def _existing(path: Path | None) -> Store:
     store = open_store(path)
-    if not store.location.exists():
+    if not os.path.exists(store.location):
         raise ArgumentError(f"there is no cache or bundle at {store.location}")
     return store
 
@@ -62,9 +64,9 @@ def list_entries(cache: Cache = None, as_json: AsJson = False) -> None:
     """List the stored plans."""
     with reporting(as_json):
         store = open_store(cache)
-        entries = store.entries()
-        installed = _installed_software() if entries else None
-        rows = sorted((_summary(entry, installed) for entry in entries), key=lambda row: (row["name"], row["created"]))
+        installed = functools.cache(_installed_software)  # slow, and an empty cache does without it
+        summaries = (_summary(entry, installed()) for _, entry in store.sound_files())  # one plan in memory at a time
+        rows = sorted(summaries, key=lambda row: (row["name"], row["created"]))
         if as_json:
             return emit(rows)
         if rows:
@@ -87,12 +89,12 @@ def show(
     """Show the searches stored for one graph, with every candidate."""
     with reporting(as_json):
         store = _existing(cache)
-        stored = store.entries()
-        keys = {entry.key for entry in stored if entry.name == graph}
-        keys = keys or {entry.key for entry in stored if len(graph) >= 4 and entry.key.startswith(graph.lower())}
-        entries = sorted((entry for entry in stored if entry.key in keys), key=lambda entry: entry.created)
+        stored = {(entry.name, entry.key) for _, entry in store.sound_files()}
+        keys = {key for name, key in stored if name == graph}
+        keys = keys or {key for _, key in stored if len(graph) >= 4 and key.startswith(graph.lower())}
+        entries = sorted((entry for key in keys for entry in store.entries(key)), key=lambda entry: entry.created)
         if not entries:
-            hint = arguments.suggestion(graph, {entry.name for entry in stored})
+            hint = arguments.suggestion(graph, {name for name, _ in stored})
             raise ArgumentError(f"no entry in {store.location} has the name or key {graph!r}{hint}")
         installed = _installed_software()
         if as_json:
@@ -173,7 +175,7 @@ def prune(
     gpu: Annotated[str | None, typer.Option(help="Entries for this GPU model.")] = None,
     replayed: Annotated[bool, typer.Option("--replayed", help="Entries that a replay made.")] = False,
     damaged: Annotated[bool, typer.Option("--damaged", help="Damaged files, beside what else is chosen.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Every entry.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every entry, damaged ones too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
     cache: Cache = None,
     as_json: AsJson = False,
@@ -191,7 +193,7 @@ def prune(
         store = _folder(_existing(cache))
         removed = []
         for file in store.files():
-            if selection.selects(file):
+            if selection.selects(file) or (everything and Selection(damaged=True).selects(file)):
                 name = file.entry.name or describe(file.entry.problem) if file.entry else "(damaged)"
                 removed.append({"name": name, "path": file.path})
                 if not dry_run:

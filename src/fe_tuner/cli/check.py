@@ -57,7 +57,7 @@ def _describe(item: Item) -> dict[str, Any]:
 
 def _missing(items: Sequence[Item], store: Store, model: str) -> list[str | None]:
     """For each item, why a service on that GPU would miss."""
-    stored = {entry.platform.gpu for entry in store.entries() if entry.platform.kind == "plan"}
+    stored = {entry.platform.gpu for _, entry in store.sound_files() if entry.platform.kind == "plan"}
     named = {gpu for gpu in stored if gpu.model.lower() == model.lower()} or {g for g in stored if g.is_called(model)}
     if len({gpu.model for gpu in named}) > 1:
         raise ArgumentError(

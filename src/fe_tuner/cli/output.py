@@ -27,6 +27,8 @@ DeviceNumber = Annotated[int | None, typer.Option("--device", help="The GPU's nu
 
 
 def printable(text: str, keep: str = "") -> str:
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 

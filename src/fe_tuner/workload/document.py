@@ -4,8 +4,10 @@ Every scalar stays text. YAML would read `1e-3` as a word and `no` as false, so 
 """
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ import yaml
 
 LARGEST_FILE_BYTES = 8 * 2**20
 DEEPEST_NESTING = 32
-MOST_VALUES = 5_000_000  # with every alias expanded
+MOST_ALIASED_VALUES = 1_000_000  # what all of a file's aliases stand for
+MOST_KEYS = 1_000  # in one mapping
+LONGEST_VALUE = 1_000  # characters; an alias or a sweep would multiply a long one
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -21,6 +25,13 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# How JSON writes a character past U+FFFF. It is the one part of JSON that YAML's parser refuses.
+_SURROGATES = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+# How a line starts, and what is then the likely cause of a syntax error.
+_SLIPS = {
+    r"\s*```": "has a Markdown fence; remove the lines of ```",
+    r"\s*/[/*]": "has a comment that starts with a slash; start it with # instead",
+}
 
 
 class Unreadable(Exception):
@@ -31,6 +42,14 @@ class Unreadable(Exception):
         self.line = line
 
 
+@dataclass
+class Anchor:
+    value: Any
+    size: int  # in values, with its own aliases expanded
+    height: int  # in levels of nesting, likewise
+    used: bool = False
+
+
 class Fields(dict[str, Any]):
     """A mapping with lower-case keys that knows where each key stands."""
 
@@ -38,7 +57,7 @@ class Fields(dict[str, Any]):
         super().__init__()
         self.line = line
         self.lines: dict[str, int] = {}
-        self.anchored: set[str] = set()  # keys whose values define anchors
+        self.anchors: dict[str, list[Anchor]] = {}  # those that each key's value defines
 
 
 class Items(list[Any]):
@@ -66,25 +85,35 @@ def read_text(path: Path) -> str:
 
 def parse(text: str, faults: list[tuple[int, str]]) -> list[Any]:
     """The file's documents. Repeated keys are added to `faults`."""
-    text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE) if "\t\n" in text or "\t \n" in text else text
+    lines = [line.rstrip(" \t") for line in text.split("\n")]  # YAML refuses a tab even on an empty line
+    text = _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), "\n".join(lines))
     try:
         return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), faults).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
-        if re.match(r"[ -]*\t", [*text.split("\n"), ""][line - 1]):
+        # Tabs may indent JSON, where the fault is then something else.
+        if 0 < line <= len(lines) and re.match(r"[ -]*\t", lines[line - 1]) and not re.match(r"\s*[\[{]", text):
             raise Unreadable(line, "is indented with a tab; YAML needs spaces") from None
+        for number in range(max(line - 1, 1), min(line, len(lines)) + 1):  # YAML may notice a line late
+            for start, message in _SLIPS.items():
+                if re.match(start, lines[number - 1]):
+                    raise Unreadable(number, message) from None
         opened = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         raise Unreadable(line, f"is not valid YAML: {error.problem}{opened}") from None
     except (yaml.YAMLError, UnicodeError) as error:
+        if control := re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f]", text):
+            line = text.count("\n", 0, control.start()) + 1
+            raise Unreadable(line, f"is not plain text: remove the control character {control[0]!r}") from None
         raise Unreadable(0, f"is not a text file of YAML: {' '.join(str(error).split())}") from None
 
 
 class _Builder:
     def __init__(self, events: Iterator[Any], faults: list[tuple[int, str]]) -> None:
         self._events, self._faults = events, faults
-        self._anchors: dict[str, tuple[Any, int]] = {}  # each value, and how many values it expands to
-        self._values = 0
-        self._anchors_defined = 0
+        self._anchors: dict[str, Anchor] = {}
+        self._defined: list[Anchor] = []
+        self._values = self._aliased_values = 0
+        self._deepest = 0  # the level that the current node reaches
         self._cut_scalar = False
 
     def documents(self) -> list[Any]:
@@ -92,18 +121,13 @@ class _Builder:
         return [self._node(next(self._events), 0) for _ in starts]
 
     def _node(self, event: Any, depth: int) -> Any:
-        line, before = event.start_mark.line + 1, self._values
-        if depth > DEEPEST_NESTING:
-            raise Unreadable(line, f"is nested over the limit of {DEEPEST_NESTING} levels")
+        line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise Unreadable(line, f"uses the alias *{event.anchor} before its anchor is complete")
-            value, size = self._anchors[event.anchor]
-            self._values += size
-            if self._values > MOST_VALUES:
-                raise Unreadable(line, f"has aliases that expand past the limit of {MOST_VALUES:,} values")
-            return value
+            return self._alias(str(event.anchor), line, depth)
+        before, deepest_before, self._deepest = self._values, self._deepest, 0
+        self._reach(depth, line)
         self._values += 1
+        value: Any
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event, line)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -114,18 +138,40 @@ class _Builder:
         else:
             value = self._mapping(line, depth)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._values - before)
-            self._anchors_defined += 1
+            self._anchors[event.anchor] = Anchor(value, self._values - before, self._deepest - depth)
+            self._defined.append(self._anchors[event.anchor])
+        self._reach(deepest_before, line)
         return value
+
+    def _reach(self, depth: int, line: int) -> None:
+        if depth > DEEPEST_NESTING:
+            raise Unreadable(line, f"is nested over the limit of {DEEPEST_NESTING} levels")
+        if depth > self._deepest:
+            self._deepest = depth
+
+    def _alias(self, name: str, line: int, depth: int) -> Any:
+        anchor = self._anchors.get(name)
+        if anchor is None:
+            raise Unreadable(line, f"uses the alias *{name[:200]} before its anchor is complete")
+        anchor.used = True
+        self._reach(depth + anchor.height, line)
+        self._values += anchor.size
+        self._aliased_values += anchor.size
+        if self._aliased_values > MOST_ALIASED_VALUES:
+            raise Unreadable(line, f"has aliases that expand past the limit of {MOST_ALIASED_VALUES:,} values")
+        return anchor.value
 
     def _scalar(self, event: Any, line: int) -> str | None:
         text = event.value
+        if len(text) > LONGEST_VALUE:
+            raise Unreadable(line, f"has a value over the limit of {LONGEST_VALUE:,} characters")
         if event.style:  # quoted
             return text
         # Inside braces or brackets, YAML cuts "(32, 3, 224, 224)" at its commas.
         opened = text.count("(") - text.count(")") if text.startswith("(") else 0
         while opened > 0:
-            if not isinstance(piece := next(self._events), yaml.ScalarEvent) or len(text) > 1000:
+            piece = next(self._events)
+            if not isinstance(piece, yaml.ScalarEvent) or len(text) + len(piece.value) > LONGEST_VALUE:
                 raise Unreadable(line, "has a '(' that is never closed")
             text += f",{piece.value}" if piece.value else ""
             opened += piece.value.count("(") - piece.value.count(")")
@@ -140,7 +186,7 @@ class _Builder:
                 self._cut_scalar = False
                 if isinstance(event, yaml.ScalarEvent) and not event.value:
                     continue
-            key_line, key, anchors = event.start_mark.line + 1, self._node(event, depth + 1), self._anchors_defined
+            key_line, key, defined = event.start_mark.line + 1, self._node(event, depth + 1), len(self._defined)
             if not isinstance(key, str):
                 raise Unreadable(key_line, "has a key that is not a word")
             key, value = key.strip().lower().replace("-", "_"), self._node(next(self._events), depth + 1)
@@ -152,11 +198,18 @@ class _Builder:
                     (key_line, f"{key!r} is given twice, first on line {fields.lines[key]}; remove one")
                 )
             fields[key], fields.lines[key] = value, key_line
-            if self._anchors_defined > anchors:
-                fields.anchored.add(key)
+            if len(self._defined) > defined:
+                fields.anchors[key] = self._defined[defined:]
+            _require_few_keys(fields)
         for source in merged:
             if not isinstance(source, Fields):
                 raise Unreadable(line, "merges something that is not a mapping with <<")
             for key in [key for key in source if key not in fields]:
                 fields[key], fields.lines[key] = source[key], source.lines[key]
+            _require_few_keys(fields)
         return fields
+
+
+def _require_few_keys(fields: Fields) -> None:
+    if len(fields) > MOST_KEYS:
+        raise Unreadable(fields.line, f"has a mapping over the limit of {MOST_KEYS:,} keys")

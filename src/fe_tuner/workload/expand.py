@@ -28,6 +28,7 @@ _PASS_NAMES = {name: name for name in ("forward", "dgrad", "wgrad", "backward")}
 _PASS_NAMES |= {"fwd": "forward", "fprop": "forward", "bwd": "backward"}
 _CONV_PASSES = {"forward": "conv", "dgrad": "conv_dgrad", "wgrad": "conv_wgrad"}
 _ATTENTION_PASSES = {"forward": "sdpa", "backward": "sdpa_backward"}
+WORDS = {"op": _OPS, "pass": _PASS_NAMES, "layout": CONV_LAYOUTS | ATTENTION_LAYOUTS}
 
 
 class Item(NamedTuple):
@@ -47,12 +48,8 @@ class Item(NamedTuple):
 
 def canonical(key: str, value: Any) -> Any:
     """Check what can be checked without the rest of the graph, and settle its spelling."""
-    if key == "op":
-        return arguments.choice(key, value, _OPS)
-    if key == "pass":
-        return arguments.choice(key, value, _PASS_NAMES)
-    if key == "layout":
-        return arguments.choice(key, value, CONV_LAYOUTS | ATTENTION_LAYOUTS)
+    if key in WORDS:
+        return arguments.choice(key, value, WORDS[key])
     if key == "dtype":
         return dtype_name(value)
     if key in BUCKET_AXES:
@@ -87,14 +84,16 @@ def takes(op: str, key: str, value: Any) -> bool:
 
 
 def labelled(name: str, point: Mapping[str, Any]) -> str:
-    def text(value: Any) -> str:
-        return "x".join(map(text, value)) if isinstance(value, list) else str(value).lower()
+    def text(value: Any, joint: str = "x") -> str:
+        """Padding of [[1, 2], 3] is 1+2x3, to tell it from [1, [2, 3]]."""
+        return joint.join(text(item, "+") for item in value) if isinstance(value, list) else str(value).lower()
 
     return f"{name}[{','.join(f'{axis}={text(point[axis])}' for axis in sorted(point))}]" if point else name
 
 
 def _points(axes: Axes) -> Iterator[dict[str, Any]]:
-    return (dict(zip(axes, values)) for values in itertools.product(*axes.values()))
+    names = sorted(axes)  # the order of a mapping's keys must mean nothing
+    return (dict(zip(names, values)) for values in itertools.product(*(axes[name] for name in names)))
 
 
 def expand(settings: Mapping[str, Any], defaults: Mapping[str, Any], sweep: Axes, buckets: Axes) -> Iterator[Item]:
@@ -108,7 +107,7 @@ def expand(settings: Mapping[str, Any], defaults: Mapping[str, Any], sweep: Axes
                     f"at {labelled('', point | bucket)}: {error}" if point or bucket else error
                 ) from None
             name = settings.get("name") or f"{graph.op}-{graph.key[:8]}"
-            if bucket and "name" not in settings:
+            if bucket and not settings.get("name"):
                 raise ArgumentError("a graph with buckets needs a name, by which to select them")
             family = labelled(name, point) if bucket else ""
             yield Item(labelled(name, point | bucket), graph, options, family, tuple(bucket.items()))
@@ -147,8 +146,9 @@ def _resize(given: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any
         raise ArgumentError("seq_len sets both q_len and kv_len, so it cannot be given with either")
     result = dict(given)
     if "q" in result:
-        result["k"] = result.get("k") or result["q"]
-        result["v"] = result.get("v") or result["k"]
+        for name, like in (("k", "q"), ("v", "k")):
+            if result.get(name) is None:
+                result[name] = result[like]
     for axis, names, dimension in (("batch", "xqkv", 0), ("seq_len", "qkv", 2), ("q_len", "q", 2), ("kv_len", "kv", 2)):
         for name in names:
             if axis in sizes and len(result.get(name, ())) > dimension:

@@ -23,8 +23,8 @@ def record_misses(path: Path, requests: Iterable[tuple[Graph, Options]]) -> None
     try:
         with locked(path.with_name(f".{path.name}.lock"), _PATIENCE_S) as in_time:
             fault = _append(path, lines) if in_time else "another process holds it"
-    except OSError as error:
-        fault = error.strerror
+    except (OSError, ValueError) as error:  # ValueError: a path that the system cannot express
+        fault = getattr(error, "strerror", None) or str(error)
     if fault:
         log.warning("a miss is not recorded in %s: %s", path, fault)
 

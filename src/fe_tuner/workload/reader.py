@@ -3,21 +3,25 @@
 import logging
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..arguments import suggestion
 from ..errors import ArgumentError
+from ..ops.graph import digest
 from .document import Fields, Unreadable, parse, read_text
-from .expand import BUCKET_AXES, Axes, Item, canonical, expand, takes
+from .expand import BUCKET_AXES, LENGTH_AXES, Axes, Item, canonical, expand, takes
 from .schema import AXES_ONLY, convert
 
 log = logging.getLogger("fe_tuner")
 
 FORMAT = "1"
 MOST_GRAPHS = 100_000  # in one file, after sweeps and buckets
+MOST_AXIS_VALUES = 10_000
 _MOST_FAULTS_SHOWN = 100
+_MOST_FAULTS_SOUGHT = 1_000
 _TOP_KEYS = ("graphs", "defaults", "format", "$schema")
 
 
@@ -29,7 +33,39 @@ class _Section(NamedTuple):
     buckets: Axes
 
 
-_NO_DEFAULTS = _Section({}, {}, {})
+class _Defaults:
+    """A document's defaults, with the part of their axes that each operation can take."""
+
+    def __init__(self, section: _Section) -> None:
+        self.settings, self._section = section.settings, section
+        self._taken: dict[tuple[str, ...], list[Axes]] = {}
+
+    def applied_to(self, section: _Section) -> _Section:
+        """A default axis applies as far as the graph can take it, and has not settled that key itself."""
+        ops = _ops(section) or _ops(self._section)
+        if ops not in self._taken:
+            self._taken[ops] = [
+                {axis: [v for v in values if all(takes(op, axis, v) for op in ops)] for axis, values in axes.items()}
+                for axes in (self._section.sweep, self._section.buckets)
+            ]
+        settled = {*section.settings, *section.sweep, *section.buckets}
+        if settled.intersection(LENGTH_AXES):  # seq_len stands for both of the others
+            settled.update(LENGTH_AXES if "seq_len" in settled else ["seq_len"])
+        sweep, buckets = (
+            {axis: values for axis, values in axes.items() if values and axis not in settled}
+            for axes in self._taken[ops]
+        )
+        return _Section(section.settings, {**sweep, **section.sweep}, {**buckets, **section.buckets})
+
+
+def _ops(section: _Section) -> tuple[str, ...]:
+    return tuple(section.sweep.get("op") or filter(None, [section.settings.get("op")]))
+
+
+class _Written(NamedTuple):
+    fields: Fields
+    section: _Section | None  # None if it has a fault
+    defaults: Mapping[str, Any]
 
 
 def read_workloads(paths: Iterable[str | os.PathLike[str]], overrides: Mapping[str, Any] | None = None) -> list[Item]:
@@ -63,81 +99,95 @@ def overridden(items: list[Item], overrides: Mapping[str, Any]) -> list[Item]:
 class _Reader:
     def __init__(self) -> None:
         self.faults: list[tuple[int, str]] = []
+        self._items: dict[str, Item] = {}
+        self._lines: dict[str, int] = {}  # where each name of an item or a family was given
+        self._total = 0
 
     def read(self, path: Path) -> list[Item]:
         try:
             documents = parse(read_text(path), self.faults)
-            graphs = [graph for document in documents for graph in self._document(document)]
-            self._require_few(graphs)
+            _require_few(documents)
+            for graph in [graph for document in documents for graph in self._document(document)]:
+                self._expand(*graph)
         except Unreadable as error:
             self.faults.append((error.line, f"the file {error}"))
-            return []
-        items: list[Item] = []
-        lines: dict[str, int] = {}
-        for fields, section, defaults in graphs:
-            try:
-                expanded = list(expand(section.settings, defaults, section.sweep, section.buckets))
-            except ArgumentError as error:
-                self._fault(fields, str(error).split(maxsplit=1)[0].split("[")[0], str(error))
-                continue
-            names = [*dict.fromkeys(item.family for item in expanded if item.family), *(item.name for item in expanded)]
-            if "name" in section.settings and (taken := next((name for name in names if name in lines), None)):
-                self._fault(fields, "name", f"the name {taken!r} is taken by the graph on line {lines[taken]}")
-            items += [item for item in expanded if item.name not in lines]
-            lines |= dict.fromkeys(names, fields.line)
-        if not items and not self.faults:
+        if not self._items and not self.faults:
             self.faults.append((0, "the file has no graphs; list them under 'graphs:'"))
-        return items
+        return list(self._items.values())
 
-    def _require_few(self, graphs: list[tuple[Fields, _Section, Any]]) -> None:
-        total = 0
-        for fields, section, _ in graphs:
-            total += math.prod(map(len, [*section.sweep.values(), *section.buckets.values()]))
-            if total > MOST_GRAPHS:
-                raise Unreadable(fields.line, f"expands past the limit of {MOST_GRAPHS:,} graphs")
+    def _expand(self, fields: Fields, section: _Section | None, defaults: Mapping[str, Any]) -> None:
+        items: list[Item] = []
+        try:
+            if section:
+                items = list(expand(section.settings, defaults, section.sweep, section.buckets))
+        except ArgumentError as error:
+            self._fault(fields, re.split(r"\W", str(error))[0], str(error))  # messages start with the argument
+        name = fields.get("name")
+        if not name or not isinstance(name, str):
+            for item in items:
+                self._add_unnamed(item, fields.line)
+            return
+        names = [*(item.family for item in items if item.family), *(item.name for item in items)] or [name]
+        if taken := next((name for name in names if name in self._lines), None):
+            self._fault(fields, "name", f"the name {taken!r} is taken by the graph on line {self._lines[taken]}")
+        self._lines |= dict.fromkeys(names, fields.line)
+        self._items |= {item.name: item for item in items}
 
-    def _fault(self, fields: Fields, key: str, message: str) -> None:
+    def _add_unnamed(self, item: Item, line: int) -> None:
+        """A made-up name may be taken: by an equal item, which is enough, or by one with other options."""
+        if self._items.get(item.name, item) != item:
+            item = item._replace(name=f"{item.name}-{digest([item.graph.key, item.options])[:12]}")
+        self._items[item.name] = item
+        self._lines.setdefault(item.name, line)
+
+    def _fault(self, fields: Fields, key: str, message: str, line: int = 0) -> None:
+        if len(self.faults) >= _MOST_FAULTS_SOUGHT:
+            raise Unreadable(0, f"has over {_MOST_FAULTS_SOUGHT:,} faults, and was not checked to its end")
         name = fields.get("name")
         owner = f"graph {name[:200]!r}: " if isinstance(name, str) else ""
-        self.faults.append((fields.lines.get(key, fields.line), owner + message))
+        self.faults.append((line or fields.lines.get(key, fields.line), owner + message))
 
-    def _document(self, document: Any) -> list[tuple[Fields, _Section, dict[str, Any]]]:
-        defaults, graphs = _NO_DEFAULTS, document
-        if isinstance(document, Fields):
-            if "op" in document and "graphs" not in document:
-                graphs = [document]
-            else:
-                defaults, graphs = self._header(document), document.get("graphs")
-        if graphs is not None and not isinstance(graphs, list):
-            raise Unreadable(getattr(document, "line", 1), "must hold a list of graphs, each after a '-'")
+    def _document(self, document: Any) -> list[_Written]:
+        has_header = isinstance(document, Fields) and not _is_graph(document)
+        defaults = _Defaults((self._header(document) if has_header else None) or _Section({}, {}, {}))
+        graphs = _graphs(document)
+        if not isinstance(graphs, list):
+            line = document.lines["graphs"] if has_header else 1
+            raise Unreadable(line, "must hold a list of graphs, each after a '-'")
         result = []
-        for fields in graphs or []:
+        for fields in graphs:
             if not isinstance(fields, Fields):
                 line = getattr(fields, "line", getattr(graphs, "line", 1))
-                self.faults.append((line, "each graph must be a mapping such as {name: stem, op: conv, ...}"))
-            elif section := self._section(fields):
-                result.append((fields, self._with_default_axes(section, defaults), defaults.settings))
+                self._fault(Fields(line), "", "each graph must be a mapping such as {name: stem, op: conv, ...}")
+                continue
+            if section := self._section(fields):
+                section = defaults.applied_to(section)
+                self._total += _count(section.sweep, section.buckets)
+                _require_room(self._total, fields)
+            result.append(_Written(fields, section, defaults.settings))
         return result
 
-    def _header(self, document: Fields) -> _Section:
+    def _header(self, document: Fields) -> _Section | None:
         if document.get("format", FORMAT) != FORMAT:
             raise Unreadable(
                 document.lines["format"], f"is not of format {FORMAT}, the newest that this fe_tuner reads"
             )
-        for key in document:
-            # Another key may only hold anchors. One that looks like a slip of ours is not let through.
-            hint = suggestion(key, _TOP_KEYS) if key not in _TOP_KEYS else ""
-            if key not in _TOP_KEYS and (key not in document.anchored or hint):
+        for key in [key for key in document if key not in _TOP_KEYS]:
+            # Another key may only hold anchors. One that looks like a slip of ours must also be in use.
+            anchors = document.anchors.get(key, [])
+            if "graphs" in document and any(anchor.used for anchor in anchors):
+                continue
+            if (hint := suggestion(key, _TOP_KEYS)) or not anchors:
                 self._fault(document, key, f"unknown key {key!r}{hint or '; a workload has defaults and graphs'}")
         defaults = document.get("defaults")
         if defaults is None:
-            return _NO_DEFAULTS
+            return None
         if "graphs" not in document and not self.faults:
             self._fault(document, "defaults", "this document has no graphs, and defaults do not pass a '---'")
         if not isinstance(defaults, Fields) or "name" in defaults:
             self._fault(document, "defaults", "defaults must be a mapping of a graph's keys, other than name")
-            return _NO_DEFAULTS
-        return self._section(defaults, whole=False) or _NO_DEFAULTS
+            return None
+        return self._section(defaults, whole=False)
 
     def _section(self, fields: Fields, whole: bool = True) -> _Section | None:
         before = len(self.faults)
@@ -153,7 +203,7 @@ class _Reader:
                 self._fault(fields, "buckets", f"buckets take {', '.join(BUCKET_AXES)} unless swept, and not {axis}")
         return _Section(settings, sweep, buckets) if len(self.faults) == before or not whole else None
 
-    def _values(self, fields: Fields, values: dict[str, Any], under: str = "") -> dict[str, Any]:
+    def _values(self, fields: Fields, values: dict[str, Any], under: str = "", line: int = 0) -> dict[str, Any]:
         converted, faults = convert(values)
         result = {}
         for key, value in converted.items():
@@ -162,34 +212,59 @@ class _Reader:
             except ArgumentError as error:
                 faults[key] = str(error)
         for key, message in faults.items():
-            self._fault(fields, under or key, f"in {under}, {message}" if under else message)
+            self._fault(fields, key, f"in {under}, {message}" if under else message, line)
         return result
 
     def _axes(self, fields: Fields, under: str) -> Axes:
-        axes = fields.get(under) or {}
-        if not isinstance(axes, dict) or "name" in axes:
+        axes = fields.get(under)
+        if not axes:
+            return {}
+        if not isinstance(axes, Fields) or "name" in axes:
             self._fault(fields, under, f"{under} must map axes to lists, such as {{batch: [1, 8]}}")
             return {}
-        if math.prod(len(values) for values in axes.values() if isinstance(values, list)) > MOST_GRAPHS:
-            raise Unreadable(fields.lines[under], f"expands past the limit of {MOST_GRAPHS:,} graphs")
+        _require_room(_count(axes), fields)
         result = {}
         for written, values in axes.items():
-            axis = "pass" if written == "passes" else written
-            if values == []:
-                self._fault(fields, under, f"in {under}, {axis} has no values")
-            read = [self._values(fields, {axis: v}, under) for v in (values if isinstance(values, list) else [values])]
+            axis, line = "pass" if written == "passes" else written, axes.lines[written]
+            values = values if isinstance(values, list) else [values]
+            if len(values) > MOST_AXIS_VALUES:
+                raise Unreadable(line, f"has an axis over the limit of {MOST_AXIS_VALUES:,} values")
+            if not values or axis in result:
+                self._fault(
+                    fields, under, f"in {under}, {axis} {'is given twice' if values else 'has no values'}", line
+                )
+            read = [self._values(fields, {axis: value}, under, line) for value in values]
             if distinct := {repr(value[axis]): value[axis] for value in read if value}:
                 result[axis] = list(distinct.values())
         return result
 
-    def _with_default_axes(self, section: _Section, defaults: _Section) -> _Section:
-        """A default axis applies as far as the graph can take it, and has not settled that key itself."""
-        op = section.settings.get("op") or defaults.settings.get("op") or next(iter(section.sweep.get("op", [])), None)
-        settled = {*section.settings, *section.sweep, *section.buckets}
 
-        def inherited(axes: Axes) -> dict[str, list[Any]]:
-            taken = {axis: [v for v in values if op and takes(op, axis, v)] for axis, values in axes.items()}
-            return {axis: values for axis, values in taken.items() if values and axis not in settled}
+def _is_graph(document: Fields) -> bool:
+    return "op" in document and "graphs" not in document
 
-        sweep, buckets = inherited(defaults.sweep), inherited(defaults.buckets)
-        return _Section(section.settings, {**sweep, **section.sweep}, {**buckets, **section.buckets})
+
+def _graphs(document: Any) -> Any:
+    if isinstance(document, Fields):
+        document = [document] if _is_graph(document) else document.get("graphs")
+    return [] if document is None else document
+
+
+def _count(*groups: Any) -> int:
+    """How many graphs a sweep and buckets stand for, whether they have been checked or not."""
+    axes = (values for group in groups if isinstance(group, Mapping) for values in group.values())
+    return math.prod(len(values) or 1 for values in axes if isinstance(values, list))
+
+
+def _require_few(documents: list[Any]) -> None:
+    """Counts the graphs as written, before the slow part. What default axes add is counted as they are read."""
+    total = 0
+    for graphs in map(_graphs, documents):
+        for fields in graphs if isinstance(graphs, list) else []:
+            if isinstance(fields, Fields):
+                total += _count(fields.get("sweep"), fields.get("buckets"))
+                _require_room(total, fields)
+
+
+def _require_room(total: int, fields: Fields) -> None:
+    if total > MOST_GRAPHS:
+        raise Unreadable(fields.line, f"expands past the limit of {MOST_GRAPHS:,} graphs")

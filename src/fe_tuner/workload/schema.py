@@ -9,14 +9,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ..arguments import suggestion
 
+_LONGEST_LIST = 16  # longer than any shape, and short enough to copy for each graph
+
 
 def _sizes(value: Any) -> Any:
     """Reads 32x3x224x224, (32, 3, 224, 224) and ((1, 2), 0) as lists."""
     if isinstance(value, list):
+        if len(value) > _LONGEST_LIST:
+            raise ValueError("too long")
         return [_sizes(item) for item in value]
     if not isinstance(value, str) or len(value) > 200 or not re.search(r"\d", value):
         return value
-    text = value.strip().removeprefix("torch.Size").replace("[", "(").replace("]", ")")
+    text = re.sub(r"^torch\.Size\((.*)\)$", r"\1", value.strip()).replace("[", "(").replace("]", ")")
     if not re.fullmatch(r"[\d\s,()xX*\u00d7]+", text) or text.isdigit():
         return value
     stack: list[list[Any]] = [[]]
@@ -27,16 +31,18 @@ def _sizes(value: Any) -> Any:
             stack[-2].append(stack.pop())
         else:
             stack[-1].append(token)
-    result = stack[0] if len(stack) == 1 else value
-    while len(result) == 1 and isinstance(result[0], list):
-        result = result[0]
-    return result
+    if len(stack) > 1:
+        return value
+    [items] = stack
+    # Only the outermost brackets are optional: ((1, 2),) is one pair, and not two numbers.
+    return items[0] if len(items) == 1 and isinstance(items[0], list) else items
 
 
 def _per_dimension(value: Any) -> Any:
     sizes = _sizes(value)
     # As in Python, "(2)" is the number 2.
-    return sizes[0] if isinstance(value, str) and isinstance(sizes, list) and len(sizes) == 1 else sizes
+    alone = isinstance(value, str) and isinstance(sizes, list) and len(sizes) == 1 and isinstance(sizes[0], str)
+    return sizes[0] if alone else sizes
 
 
 Shape = Annotated[list[int], BeforeValidator(_sizes), Field(description="a shape such as [32, 3, 224, 224]")]
@@ -53,6 +59,8 @@ Integer = Annotated[int, Field(description="an integer")]
 Number = Annotated[float, Field(description="a number")]
 Flag = Annotated[bool, Field(description="true or false")]
 Word = Annotated[str, Field(description="a single value")]
+Time = Annotated[str, Field(description="a time such as 30s")]
+Size = Annotated[str, Field(description="a size such as 2GiB")]
 
 
 class Settings(BaseModel):
@@ -80,9 +88,9 @@ class Settings(BaseModel):
     layout: Word = ""
     limit: Integer = 10
     search: Word = ""
-    budget: Word = ""
+    budget: Time = ""
     force: Flag = False
-    max_workspace: Word = ""
+    max_workspace: Size = ""
     deterministic: Flag = False
     tf32: Flag = True
     forms: Flag = True
@@ -98,12 +106,12 @@ class Settings(BaseModel):
 AXES_ONLY = ("batch", "seq_len", "q_len", "kv_len", "pass")
 _FIELDS = {field.alias or name: (name, field.description) for name, field in Settings.model_fields.items()}
 # A null is the same as the builder's or `tune`'s default.
-_NULLABLE = ("k", "v", "scale", "budget", "max_workspace")
+NULLABLE = ("k", "v", "scale", "budget", "max_workspace")
 
 
 def convert(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The values in their own types, and a message for each key that is wrong."""
-    nulls = {key: None for key in _NULLABLE if key in values and values[key] is None}
+    nulls = {key: None for key in NULLABLE if key in values and values[key] is None}
     try:
         settings = Settings.model_validate({key: value for key, value in values.items() if key not in nulls})
     except ValidationError as error:
@@ -125,4 +133,10 @@ def _message(key: str, value: Any) -> str:
 
 
 def _abridged(value: Any) -> str:
-    return reprlib.repr(list(value) if isinstance(value, list) else value)
+    def plain(value: Any, levels: int) -> Any:
+        """reprlib prints subclasses of list and dict in full."""
+        if isinstance(value, list):
+            return [plain(item, levels - 1) for item in value[:7]] if levels else [...]
+        return {...} if isinstance(value, dict) else value
+
+    return reprlib.repr(plain(value, 2)).replace("Ellipsis", "...")
