@@ -19,6 +19,7 @@ MOST_ALIASED_VALUES = 1_000_000  # what all of a file's aliases stand for
 MOST_KEYS = 1_000  # in one mapping
 LONGEST_VALUE = 1_000  # characters; an alias or a sweep would multiply a long one
 
+_TOO_DEEP = f"is nested over the limit of {DEEPEST_NESTING} levels"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -59,6 +60,12 @@ class Fields(dict[str, Any]):
         self.lines: dict[str, int] = {}
         self.anchors: dict[str, list[Anchor]] = {}  # those that each key's value defines
 
+    @property
+    def owner(self) -> str:
+        """The start of a message about these keys."""
+        name = self.get("name")
+        return f"graph {name[:200]!r}: " if isinstance(name, str) else ""
+
 
 class Items(list[Any]):
     line = 0
@@ -91,6 +98,8 @@ def parse(text: str, faults: list[tuple[int, str]]) -> list[Any]:
         return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), faults).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
+        if "maximum nesting depth" in str(error.problem):  # the parser looks ahead, and may meet its own limit first
+            raise Unreadable(line, _TOO_DEEP) from None
         # Tabs may indent JSON, where the fault is then something else.
         if 0 < line <= len(lines) and re.match(r"[ -]*\t", lines[line - 1]) and not re.match(r"\s*[\[{]", text):
             raise Unreadable(line, "is indented with a tab; YAML needs spaces") from None
@@ -145,7 +154,7 @@ class _Builder:
 
     def _reach(self, depth: int, line: int) -> None:
         if depth > DEEPEST_NESTING:
-            raise Unreadable(line, f"is nested over the limit of {DEEPEST_NESTING} levels")
+            raise Unreadable(line, _TOO_DEEP)
         if depth > self._deepest:
             self._deepest = depth
 
@@ -181,6 +190,7 @@ class _Builder:
     def _mapping(self, line: int, depth: int) -> Fields:
         fields = Fields(line)
         merged: list[Any] = []
+        repeats: list[tuple[int, str]] = []
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             if self._cut_scalar:  # the last piece was read as a key, and this is its empty value
                 self._cut_scalar = False
@@ -194,9 +204,7 @@ class _Builder:
                 merged += value if isinstance(value, list) else [value]
                 continue
             if key in fields:
-                self._faults.append(
-                    (key_line, f"{key!r} is given twice, first on line {fields.lines[key]}; remove one")
-                )
+                repeats.append((key_line, f"{key!r} is given twice, first on line {fields.lines[key]}; remove one"))
             fields[key], fields.lines[key] = value, key_line
             if len(self._defined) > defined:
                 fields.anchors[key] = self._defined[defined:]
@@ -207,6 +215,7 @@ class _Builder:
             for key in [key for key in source if key not in fields]:
                 fields[key], fields.lines[key] = source[key], source.lines[key]
             _require_few_keys(fields)
+        self._faults += [(line, fields.owner + message) for line, message in repeats]
         return fields
 
 

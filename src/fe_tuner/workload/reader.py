@@ -143,9 +143,7 @@ class _Reader:
     def _fault(self, fields: Fields, key: str, message: str, line: int = 0) -> None:
         if len(self.faults) >= _MOST_FAULTS_SOUGHT:
             raise Unreadable(0, f"has over {_MOST_FAULTS_SOUGHT:,} faults, and was not checked to its end")
-        name = fields.get("name")
-        owner = f"graph {name[:200]!r}: " if isinstance(name, str) else ""
-        self.faults.append((line or fields.lines.get(key, fields.line), owner + message))
+        self.faults.append((line or fields.lines.get(key, fields.line), fields.owner + message))
 
     def _document(self, document: Any) -> list[_Written]:
         has_header = isinstance(document, Fields) and not _is_graph(document)
