@@ -4,6 +4,7 @@ python benchmarks/scaling.py
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -95,4 +96,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    # An installed package has its bytecode compiled, so the timed processes get theirs too.
+    with tempfile.TemporaryDirectory() as bytecode:
+        os.environ.update(PYTHONPYCACHEPREFIX=bytecode, PYTHONDONTWRITEBYTECODE="")
+        main()

@@ -147,6 +147,7 @@ def test_one_pair_of_padding_is_not_two_dimensions(read, faults):
         ("format: 2\n" + CLEAN, "1: the file is not of format 1"),
         (f"```yaml\n{CLEAN}```", "1: the file has a Markdown fence"),
         ('{\n// why\n"graphs": []}', "2: the file has a comment that starts with a slash"),
+        ("// why\n" + json.dumps(DATA, indent=1), "1: the file has a comment that starts with a slash"),
         ('{\n\t"graphs": [}', "2: the file is not valid YAML"),
         (respelt("sdpa", "sd\x01pa"), "4: the file is not plain text"),
         (b"\n# caf\xe9\n", "2: the file is not valid utf-8 text; save it as UTF-8"),
@@ -332,6 +333,7 @@ EXCESSES = [
     (aliased(numbers(20_000), "{op: conv, x: *a}", 40), "x must be a shape"),
     (json.dumps({f"key{i}": 1 for i in range(100_000)}), "limit of 1,000 keys"),
     (aliased(json.dumps({f"key{i}": 1 for i in range(900)}), "*a", 500), "over 1,000 faults"),
+    ("a: 1\n" * 10**6, "limit of 1,000 keys"),
     ("#" + " " * 10**6 + "x\t\n", "has no graphs"),
 ]
 

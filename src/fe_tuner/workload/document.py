@@ -30,8 +30,8 @@ _MARKS = (
 _SURROGATES = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 # How a line starts, and what is then the likely cause of a syntax error.
 _SLIPS = {
-    r"\s*```": "has a Markdown fence; remove the lines of ```",
-    r"\s*/[/*]": "has a comment that starts with a slash; start it with # instead",
+    "```": "has a Markdown fence; remove the lines of ```",
+    "/[/*]": "has a comment that starts with a slash; start it with # instead",
 }
 
 
@@ -103,10 +103,10 @@ def parse(text: str, faults: list[tuple[int, str]]) -> list[Any]:
         # Tabs may indent JSON, where the fault is then something else.
         if 0 < line <= len(lines) and re.match(r"[ -]*\t", lines[line - 1]) and not re.match(r"\s*[\[{]", text):
             raise Unreadable(line, "is indented with a tab; YAML needs spaces") from None
-        for number in range(max(line - 1, 1), min(line, len(lines)) + 1):  # YAML may notice a line late
-            for start, message in _SLIPS.items():
-                if re.match(start, lines[number - 1]):
-                    raise Unreadable(number, message) from None
+        before = "\n".join(lines[:line])  # YAML may notice many lines late
+        for start, message in _SLIPS.items():
+            if slip := re.search(f"^[ \t]*{start}", before, re.MULTILINE):
+                raise Unreadable(before.count("\n", 0, slip.start()) + 1, message) from None
         opened = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         raise Unreadable(line, f"is not valid YAML: {error.problem}{opened}") from None
     except (yaml.YAMLError, UnicodeError) as error:
@@ -208,17 +208,17 @@ class _Builder:
             fields[key], fields.lines[key] = value, key_line
             if len(self._defined) > defined:
                 fields.anchors[key] = self._defined[defined:]
-            _require_few_keys(fields)
+            _require_few_keys(len(fields) + len(repeats), line)
         for source in merged:
             if not isinstance(source, Fields):
                 raise Unreadable(line, "merges something that is not a mapping with <<")
             for key in [key for key in source if key not in fields]:
                 fields[key], fields.lines[key] = source[key], source.lines[key]
-            _require_few_keys(fields)
+            _require_few_keys(len(fields), line)
         self._faults += [(line, fields.owner + message) for line, message in repeats]
         return fields
 
 
-def _require_few_keys(fields: Fields) -> None:
-    if len(fields) > MOST_KEYS:
-        raise Unreadable(fields.line, f"has a mapping over the limit of {MOST_KEYS:,} keys")
+def _require_few_keys(count: int, line: int) -> None:
+    if count > MOST_KEYS:
+        raise Unreadable(line, f"has a mapping over the limit of {MOST_KEYS:,} keys")
