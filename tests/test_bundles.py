@@ -170,11 +170,13 @@ def test_random_damage_never_gives_a_wrong_entry_or_a_traceback(bundle, tmp_path
     assert refusals > 10
 
 
-def test_forked_processes_read_one_bundle_at_once(bundle):
+def test_forked_processes_read_one_bundle_at_once(cache, tmp_path):
+    stored(cache, *(entry(numbered(number)) for number in range(50)))  # more than a file's buffer holds
+    cli("cache", "export", bundle := tmp_path / "plans.zip")
     code = """
         import os
         def read():
-            return all(len(open_store(sys.argv[1]).entries()) == 3 for _ in range(300))
+            return all(len(open_store(sys.argv[1]).entries()) == 50 for _ in range(20))
         open_store(sys.argv[1])
         for _ in range(4):
             if not os.fork():
