@@ -1,12 +1,12 @@
 """Says which libraries and GPU are in use, what is wrong, and how to mend it."""
 
-import importlib.metadata
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import Error
 from . import driver, loader
+
+_CUDNN_WHEELS, _CUPY_WHEELS = r"nvidia-cudnn-cu\d+", r"cupy(-cuda\d+x)?"
 
 
 class Finding(NamedTuple):
@@ -15,17 +15,16 @@ class Finding(NamedTuple):
     detail: str  # a fault ends with its remedy
 
 
-def _installed(pattern: str) -> dict[str, str]:
-    found = ((str(package.name).lower().replace("_", "-"), package) for package in importlib.metadata.distributions())
-    return {name: package.version for name, package in found if re.fullmatch(pattern, name)}
+def _replace(packages: Iterable[str], cuda: int) -> str:
+    return f"Run: pip uninstall -y {' '.join(packages)} && {loader.remedy(cuda)}"
 
 
 def _packages() -> Iterator[Finding]:
-    for topic, pattern in (("cuDNN wheel", r"nvidia-cudnn-cu\d+"), ("CuPy wheel", r"cupy(-cuda\d+x)?")):
-        packages = _installed(pattern)
-        listed = ", ".join(f"{name} {version}" for name, version in packages.items())
+    for topic, pattern in (("cuDNN wheel", _CUDNN_WHEELS), ("CuPy wheel", _CUPY_WHEELS)):
+        packages = dict(sorted(loader.installed(pattern).items()))
+        listed = " and ".join(f"{name} {package.version}" for name, package in packages.items())
         if len(packages) > 1:
-            remedy = f"Run: pip uninstall -y {' '.join(packages)}; then {loader.INSTALL}"
+            remedy = _replace(packages, loader.likely_cuda())
             yield Finding(topic, False, f"both {listed} are installed, and they write the same files. {remedy}")
         else:
             yield Finding(topic, True, listed or "none")
@@ -35,15 +34,16 @@ def _libraries() -> Iterator[Finding]:
     found = loader.libraries()
     yield Finding("cuDNN", True, f"{found.version} for CUDA {found.cuda}")
     for name, reason in found.missing.items():
-        yield Finding(name.upper(), False, f"{name.upper()} is missing: {reason}. Run: {loader.remedy(found.cuda)}")
-    for name in _installed(r"cupy-cuda\d+x"):
-        if name != f"cupy-cuda{found.cuda}x":
-            remedy = f"Run: pip uninstall -y {name}; then {loader.remedy(found.cuda)}"
-            yield Finding("CUDA major", False, f"{name} does not match cuDNN's CUDA {found.cuda}. {remedy}")
-    for version in _installed("torch").values():
-        if (match := re.search(r"\+cu(\d\d)", version)) and int(match[1]) != found.cuda:
-            detail = f"PyTorch {version} does not match cuDNN's CUDA {found.cuda}. Run: {loader.remedy(int(match[1]))}"
-            yield Finding("CUDA major", False, detail)
+        remedy = loader.remedy_for(found.cuda, name)
+        yield Finding(name.upper(), False, f"{name.upper()} is missing: {reason}. Run: {remedy}")
+    cupys, torch = loader.installed(r"cupy-cuda\d+x"), loader.torch_cuda()
+    if torch and torch != found.cuda:
+        wheels = sorted(loader.installed(f"{_CUDNN_WHEELS}|{_CUPY_WHEELS}"))
+        remedy = _replace(wheels, torch) if torch >= 12 else f"Install a PyTorch built for CUDA {found.cuda}"
+        yield Finding("CUDA major", False, f"PyTorch is for CUDA {torch}, and cuDNN for CUDA {found.cuda}. {remedy}")
+    elif cupys and f"cupy-cuda{found.cuda}x" not in cupys:
+        detail = f"{' and '.join(cupys)} does not match cuDNN's CUDA {found.cuda}. {_replace(cupys, found.cuda)}"
+        yield Finding("CUDA major", False, detail)
     yield Finding("frontend", True, f"{loader.frontend().__version__}")
     if not found.missing:
         yield Finding("CuPy", True, f"{loader.cupy().__version__}")
@@ -51,8 +51,8 @@ def _libraries() -> Iterator[Finding]:
 
 def _gpu() -> Iterator[Finding]:
     version = driver.driver_version()
-    yield Finding("driver", True, f"supports CUDA {version // 1000}.{version % 1000 // 10}")
     driver.require_driver_for(loader.libraries().cuda, version)
+    yield Finding("driver", True, f"supports CUDA {version // 1000}.{version % 1000 // 10}")
     count = driver.gpu_count()
 
     from ..ops.conv.builders import conv
@@ -77,12 +77,17 @@ def _files() -> Iterator[Finding]:
 
 def examine() -> list[Finding]:
     findings: list[Finding] = []
-    steps: dict[str, Callable[[], Iterator[Finding]]] = {"libraries": _libraries, "GPU": _gpu}
-    findings += _packages()
+    steps: dict[str, Callable[[], Iterator[Finding]]] = {
+        "packages": _packages,
+        "libraries": _libraries,
+        "GPU": _gpu,
+        "files": _files,
+    }
     for topic, step in steps.items():
         try:
             findings.extend(step())
-        except (Error, RuntimeError) as error:
-            if not any(finding.detail == str(error) for finding in findings):
-                findings.append(Finding(topic, False, str(error)))
-    return [*findings, *_files()]
+        except Exception as error:  # noqa: BLE001  (a broken install can raise anything, and the rest still helps)
+            detail = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            if not any(finding.detail == detail for finding in findings):
+                findings.append(Finding(topic, False, detail))
+    return findings

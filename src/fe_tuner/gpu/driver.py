@@ -4,24 +4,35 @@ import ctypes
 
 from ..errors import SetupError
 
-_NO_DEVICE, _NOT_INITIALIZED = 100, 3
+_NO_DEVICE, _NOT_INITIALIZED, _STUB = 100, 3, 34
 _OLDEST_DRIVER = {12: 525, 13: 580}
+_REPLAY = "To see fe_tuner work with no GPU, run: fe-tuner tune --replay"
 
 
 def _driver() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    except OSError as error:
         raise SetupError(
-            "no usable GPU: NVIDIA's driver (libcuda.so.1) is not installed. Install it, or start the container "
-            "with --gpus all. To see fe_tuner work with no GPU, run: fe-tuner tune --replay"
+            f"no usable GPU: NVIDIA's driver is not installed ({error}). Install it, or start the container "
+            f"with --gpus all. {_REPLAY}"
         ) from None
+
+
+def _failure(status: int) -> SetupError:
+    if status == _STUB:
+        return SetupError(
+            "no usable GPU: libcuda.so.1 is the CUDA toolkit's stub, not the driver. "
+            "Take the stubs folder off LD_LIBRARY_PATH"
+        )
+    return SetupError(f"no usable GPU: the driver failed to start (CUDA error {status}). Check nvidia-smi")
 
 
 def driver_version() -> int:
     """The newest CUDA that the driver supports, such as 12080 for 12.8."""
     version = ctypes.c_int()
-    _driver().cuDriverGetVersion(ctypes.byref(version))
+    if status := _driver().cuDriverGetVersion(ctypes.byref(version)):
+        raise _failure(status)
     return version.value
 
 
@@ -40,9 +51,9 @@ def gpu_count() -> int:
     if status == _NOT_INITIALIZED:
         raise fork_error()
     if status == _NO_DEVICE or (status == 0 and count.value == 0):
-        raise SetupError("no usable GPU: the driver sees none. Check CUDA_VISIBLE_DEVICES and nvidia-smi")
+        raise SetupError(f"no usable GPU: the driver sees none. Check CUDA_VISIBLE_DEVICES and nvidia-smi. {_REPLAY}")
     if status:
-        raise SetupError(f"no usable GPU: the driver failed to start (CUDA error {status}). Check nvidia-smi")
+        raise _failure(status)
     return count.value
 
 

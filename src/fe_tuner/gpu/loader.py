@@ -5,17 +5,20 @@ import functools
 import importlib
 import os
 import re
+import shlex
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..cache.entry import Software
 from ..errors import SetupError
 
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
 CUDNN = "libcudnn.so.9"
-INSTALL = "pip install 'fe-tuner[cu12]' (or [cu13] beside a CUDA 13 PyTorch), from fe_tuner's checkout or git URL"
 
 # cuDNN's parts find each other by name, so loading them all from one folder keeps versions from mixing.
 _FIRST_PARTS = ("libcudnn_graph.so.9", "libcudnn_ops.so.9")
@@ -36,6 +39,8 @@ class Libraries(NamedTuple):
 
 def mapped_files(pattern: str) -> list[Path]:
     """The shared libraries that this process has really loaded, whose names match."""
+    if sys.platform != "linux":
+        return []
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         paths = dict.fromkeys(line[line.index("/") :].rstrip("\n") for line in maps if "/lib" in line)
     return [Path(path) for path in paths if re.match(pattern, os.path.basename(path))]
@@ -68,19 +73,30 @@ def wheel_files(folder: str, pattern: str) -> Iterator[Path]:
 def libraries() -> Libraries:
     """Load everything once. A failure is not remembered, so a later call can succeed."""
     with _lock:
-        return _load_libraries()
+        found = _load_libraries()
+        if found.missing:
+            _load_libraries.cache_clear()
+        return found
 
 
 @functools.cache
 def _load_libraries() -> Libraries:
     main = _find_cudnn()
     parts = sorted(main.parent.glob("libcudnn_*.so.9"), key=lambda part: (part.name not in _FIRST_PARTS, part.name))
-    if failures := load_in_order([main, *parts]):
-        raise SetupError(
-            f"cuDNN in {main.parent} does not load: {'; '.join(failures.values())}. Reinstall it: {INSTALL}"
-        )
+    failures = load_in_order([main, *parts])
+    # Without this part, the first call into cuDNN would abort the process.
+    if not failures and not mapped_files(re.escape(_FIRST_PARTS[0])):
+        failures = load_in_order([_FIRST_PARTS[0]])
+    if failures:
+        reasons = "; ".join(dict.fromkeys(failures.values()))
+        raise SetupError(f"cuDNN in {main.parent} does not load: {reasons}. Run: {_cudnn_remedy()}")
     cudnn = _handles[str(main)]
     cuda = cudnn.cudnnGetCudartVersion() // 1000
+    if cuda < 12:
+        raise SetupError(
+            f"cuDNN in {main.parent} is for CUDA {cuda}, and fe_tuner needs CUDA 12 or later. "
+            f"In a new environment, run: {remedy(12)}"
+        )
     missing = {name: reason for name in _CUDA_LIBRARIES if (reason := _load_cuda_library(name, cuda))}
     # With two CUDA majors installed, the frontend would otherwise take the first runtime that it finds.
     os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{cuda}")
@@ -96,7 +112,7 @@ def mixed_versions() -> str | None:
         return None
     return (
         f"parts of more than one cuDNN are loaded ({', '.join(sorted(versions))}, from {' and '.join(folders)}). "
-        "Take other copies off LD_LIBRARY_PATH and LD_PRELOAD, and reinstall cuDNN with pip --force-reinstall"
+        f"Take other copies off LD_LIBRARY_PATH and LD_PRELOAD. If that is not enough, run: {_cudnn_remedy()}"
     )
 
 
@@ -111,14 +127,16 @@ def _find_cudnn() -> Path:
         raise SetupError(f"fe_tuner runs plans on Linux only, not on {sys.platform}")
     pattern = re.escape(CUDNN)
     found = mapped_files(pattern) or list(wheel_files("cudnn", CUDNN))
-    if not found and not load_in_order([CUDNN]):
-        found = mapped_files(pattern)
-    if found:
+    failures = {} if found else load_in_order([CUDNN])
+    if found := found or mapped_files(pattern):
         return found[0]
     old = mapped_files(r"libcudnn\.so\.8") or list(wheel_files("cudnn", "libcudnn.so.8"))
     if old or not load_in_order(["libcudnn.so.8"]):
-        raise SetupError(f"only cuDNN 8 is installed, and fe_tuner needs cuDNN 9. Run: {INSTALL}")
-    raise SetupError(f"cuDNN 9 is not installed: there is no wheel, and no {CUDNN} on the system. Run: {INSTALL}")
+        raise SetupError(f"only cuDNN 8 is installed, and fe_tuner needs cuDNN 9. Run: {remedy(likely_cuda())}")
+    raise SetupError(
+        f"cuDNN 9 is not installed: no wheel holds it, and the system's does not load ({failures.get(CUDNN)}). "
+        f"Run: {_cudnn_remedy()}"
+    )
 
 
 def _load_cuda_library(name: str, cuda: int) -> str | None:
@@ -164,22 +182,89 @@ def cupy() -> Any:
     if found.missing:
         # Without NVRTC, cuDNN only says that no plan supports the graph.
         reasons = "; ".join(f"{name.upper()}: {reason}" for name, reason in found.missing.items())
-        raise SetupError(f"CUDA {found.cuda} libraries are missing ({reasons}). Run: {remedy(found.cuda)}")
+        command = remedy_for(found.cuda, *found.missing)
+        raise SetupError(f"CUDA {found.cuda} libraries are missing ({reasons}). Run: {command}")
     return _import("cupy")
-
-
-def remedy(cuda: int) -> str:
-    return f"pip install 'fe-tuner[cu{cuda}]', from fe_tuner's checkout or git URL"
 
 
 def _import(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        raise SetupError(f"cannot import {module}: {str(error).strip()}. Run: {remedy(libraries().cuda)}") from error
+        command = remedy_for(libraries().cuda, module)
+        raise SetupError(f"cannot import {module}: {str(error).strip()}. Run: {command}") from error
 
 
 def software() -> Software:
     """The installed versions. Needs no GPU."""
     found = libraries()
     return Software(found.version, frontend().__version__, found.cuda)
+
+
+def installed(pattern: str) -> dict[str, "Distribution"]:
+    """The packages whose names match. Of one that is on sys.path twice, the copy that Python would import."""
+    from importlib.metadata import distributions  # slow to import, and only faults need it
+
+    found: dict[str, Distribution] = {}
+    for package in distributions():
+        # An interrupted install can leave metadata with no name.
+        name = package.name.lower().replace("_", "-") if "Name" in package.metadata else ""
+        if re.fullmatch(pattern, name):
+            found.setdefault(name, package)
+    return found
+
+
+def torch_cuda() -> int | None:
+    """The CUDA major of the installed PyTorch, which only some of its builds put in their version."""
+    for torch in installed("torch").values():
+        if match := re.search(r"(?:\+|nvidia-cudnn-)cu(\d\d)", " ".join([torch.version, *(torch.requires or ())])):
+            return int(match[1])
+    return None
+
+
+def likely_cuda() -> int:
+    """The CUDA major to advise when cuDNN cannot say: PyTorch's, else that of the only kind of wheel, else 12."""
+    wheels = {int(re.sub(r"\D", "", name)) for name in installed(r"nvidia-cudnn-cu\d+|cupy-cuda\d+x")}
+    return max(12, torch_cuda() or min(wheels, default=12))
+
+
+def _requirements(cuda: int) -> dict[str, str]:
+    """What provides each library and module. Remedies name these, because fe_tuner itself is not on PyPI."""
+    suffix = "-cu12" if cuda == 12 else f"=={cuda}.*"
+    return {
+        "libcudnn": f"nvidia-cudnn-cu{cuda}>=9",
+        "cupy": f"cupy-cuda{cuda}x>=14",
+        "cudart": f"nvidia-cuda-runtime{suffix}",
+        "nvrtc": f"nvidia-cuda-nvrtc{suffix}",
+        "cublas": f"nvidia-cublas{suffix}",
+        "cublasLt": f"nvidia-cublas{suffix}",
+        "cudnn": "nvidia-cudnn-frontend>=1.35.1",
+    }
+
+
+def _pip_install(cuda: int, requirements: Iterable[str]) -> str:
+    torch = ["torch"] if torch_cuda() == cuda else []  # naming it makes pip keep to the versions that it pins
+    return shlex.join(["pip", "install", *dict.fromkeys(requirements), *torch])
+
+
+def remedy(cuda: int) -> str:
+    """The command that installs cuDNN, CuPy and the libraries of one CUDA major."""
+    return _pip_install(cuda, (package for name, package in _requirements(cuda).items() if name != "cudnn"))
+
+
+def remedy_for(cuda: int, *names: str) -> str:
+    """The command that brings back some libraries or modules. A plain install would skip a damaged package."""
+    wanted = {re.split("[>=]", package)[0]: package for package in map(_requirements(cuda).__getitem__, names)}
+    damaged = installed("|".join(wanted))
+    commands = []
+    if damaged:
+        pins = (f"{name}=={package.version}" for name, package in damaged.items())
+        commands.append(f"pip install --force-reinstall --no-deps {' '.join(pins)}")
+    if absent := [package for name, package in wanted.items() if name not in damaged]:
+        commands.append(_pip_install(cuda, absent))
+    return " && ".join(commands)
+
+
+def _cudnn_remedy() -> str:
+    cuda = likely_cuda()
+    return remedy_for(cuda, "libcudnn") if installed(f"nvidia-cudnn-cu{cuda}") else remedy(cuda)
