@@ -279,6 +279,14 @@ def test_another_copy_on_ld_library_path_is_not_mixed_in(install, tmp_path):
     assert set(files) <= install.wheel_files()
 
 
+def test_a_system_copy_of_the_same_release_never_gets_in_silently(install, tmp_path):
+    """cuDNN itself opens this name before the wheel's, which the loader cannot prevent."""
+    other = old_cudnn(tmp_path / "other", [f"libcudnn_graph.so.{RELEASE}"])
+    done = install.python("-c", PRELUDE + "loader.libraries(); report(mapped())", LD_LIBRARY_PATH=other)
+    assert (str(other) in done.stdout) == ("more than one cuDNN" in done.stderr)
+    assert install.python("-c", PRELUDE + "loader.libraries()").stderr == ""
+
+
 def test_a_cudnn_that_is_already_loaded_wins_over_the_wheel(install, tmp_path):
     """This is what importing PyTorch first does."""
     other = old_cudnn(tmp_path / "other")

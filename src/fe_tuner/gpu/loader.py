@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import logging
 import os
 import re
 import shlex
@@ -100,6 +101,9 @@ def _load_libraries() -> Libraries:
     missing = {name: reason for name in _CUDA_LIBRARIES if (reason := _load_cuda_library(name, cuda))}
     # With two CUDA majors installed, the frontend would otherwise take the first runtime that it finds.
     os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{cuda}")
+    # cuDNN asks for its parts by their full version first, so a system copy of the same release can still get in.
+    if fault := mixed_versions():
+        logging.getLogger("fe_tuner").warning("%s", fault)
     return Libraries(main.parent, _version(cudnn), cuda, missing)
 
 
@@ -107,7 +111,8 @@ def mixed_versions() -> str | None:
     """What is wrong, if this process has parts of more than one cuDNN."""
     files = mapped_files(r"libcudnn.*\.so\.9")
     folders = sorted({str(file.parent) for file in files})
-    versions = {_version(ctypes.CDLL(str(file))) for file in files if re.match(r"libcudnn(_graph)?\.", file.name)}
+    versioned = (file for file in files if re.match(r"libcudnn(_graph)?\.", file.name))
+    versions = {_version(ctypes.CDLL(str(file))) for file in versioned if file.exists()}  # pip may have replaced one
     if len(folders) < 2 and len(versions) < 2:
         return None
     return (
