@@ -150,6 +150,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=1, help="independent searches, to see how steady the choice is")
     parser.add_argument("--json", type=Path, help="a file for every figure")
     settings = parser.parse_args()
+    os.environ["FE_TUNER_CUDA_GRAPHS"] = "0"  # PyTorch launches kernel by kernel, so we do too
     logging.getLogger("fe_tuner").setLevel(logging.ERROR)  # the first guess is a miss on purpose
     with tempfile.TemporaryDirectory() as folder:
         results = compare(settings, Path(folder))

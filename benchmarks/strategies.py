@@ -3,7 +3,8 @@
     python benchmarks/strategies.py FOLDER --record WORKLOAD    # on a GPU: runs every strategy, and records it
     python benchmarks/strategies.py FOLDER                      # anywhere: replays them
 
-Forms are left out, so that only the knobs count. All strategies start from the same listed plans.
+Forms and engines that compile are left out, so that only the knobs count.
+All strategies start from the same listed plans.
 """
 
 import argparse
@@ -55,10 +56,15 @@ STRATEGIES: dict[str, Moves] = {
 }
 
 
+class WithoutCompilers(ReplayBench):
+    def engines(self, inner: Graph | None) -> list[Engine]:
+        return [engine for engine in super().engines(inner) if not engine.compiled]
+
+
 def gains(graph: Graph, recording: dict[str, Any], moves: Moves, live: Any = None) -> list[float]:
     """Over the best of ten listed plans, after each of SECONDS."""
     options = Options(search="deep", budget=SECONDS[-1] / 0.9, forms=False)
-    bench = ReplayBench(recording, options.restrictions, live)
+    bench = WithoutCompilers(recording, options.restrictions, live)
     ledger = Ledger(bench, options, ())
     listed = list(itertools.islice(filter(ledger.works, bench.candidates()), options.limit))
     Explorer(ledger, graph, options, moves).explore(listed)

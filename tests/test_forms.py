@@ -37,6 +37,10 @@ def run_remap(step, source):
     for condition in step.conditions:
         valid &= eval(condition, names)
     offsets = np.where(valid, eval(step.offset, names), 0)
+    if step.run > 1:  # the kernel reads these with one aligned load
+        runs, inside = (np.moveaxis(a, step.source_fastest, -1).reshape(-1, step.run) for a in (offsets, valid))
+        assert (inside == inside[:, :1]).all() and not (runs[:, 0] % step.run).any()
+        assert (np.diff(runs[inside[:, 0]]) == 1).all()
     assert offsets.min() >= 0 and offsets.max() < len(source)
     return np.where(valid[..., None], source[offsets], 0.0).reshape(step.elements, -1, step.width).sum(axis=1).ravel()
 

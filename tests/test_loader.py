@@ -317,7 +317,7 @@ def test_a_frontend_imported_first_keeps_the_cudnn_that_it_chose(install, tmp_pa
 def test_nvrtc_compiles_our_kernels_with_the_wheels_libraries_alone(install):
     cubins, files = install.run("""
         from fe_tuner.gpu import kernels
-        from fe_tuner.gpu.executor import compile_cubin
+        from fe_tuner.gpu.compiler import compile_cubin
         sources = [("", kernels.source())]
         for dtype in ("float16", "bfloat16"):
             (kernel,) = fe_tuner.sdpa((2, 4, 16, 64), dtype=dtype, lengths=True).final_kernels()

@@ -117,6 +117,7 @@ def preload(
     }
     items = read_workloads([path], overrides)
     store, gpu = open_store(cache), open_device(device)
+    gpu.start_cublas()
     return Plans(
         str(path),
         items,

@@ -14,7 +14,7 @@ from .gpu.device import open_device
 from .ops import Graph, describe, rebuild
 from .search.bench import Bench
 from .search.options import Options
-from .tuning import Tuned, open_gpu_bench, stored_or_searched
+from .tuning import Tuned, stored_or_searched
 from .workload.expand import Item
 
 
@@ -26,6 +26,8 @@ class Machine(NamedTuple):
 
 
 def gpu_machine(device: Any) -> Machine:
+    from .benches import open_gpu_bench
+
     gpu = open_device(device)
     return Machine(gpu.platform, functools.partial(open_gpu_bench, gpu))
 
@@ -60,9 +62,11 @@ def stale_work(store: Store, platform: Platform) -> list[tuple[Entry, Item | Non
     A user's own pygraph has no item: only its owner can build it.
     """
     groups: dict[tuple[str, object], list[Entry]] = {}
-    for entry in store.entries():
+    for _, entry in store.sound_files():
         if entry.platform._replace(software=platform.software) == platform:
-            groups.setdefault((entry.key, entry.restrictions), []).append(entry)
+            groups.setdefault((entry.key, entry.restrictions), []).append(
+                entry._replace(result=entry.result._replace(trials=(), built=entry.result.built._replace(blobs=())))
+            )
     work = []
     for entries in groups.values():
         if old := best(entry for entry in entries if entry.platform != platform):

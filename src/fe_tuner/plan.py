@@ -97,7 +97,7 @@ class GraphPlan(Plan):
         super().__init__(graph, program, executable, source, entry)
         self.graph, self._elsewhere = graph, elsewhere
         self._names = [tensor.name for tensor in graph.inputs]
-        self._callers = {executable.device.ordinal: Caller(graph, executable)}
+        self._callers = {executable.device.ordinal: Caller(graph, executable, self.time_us)}
         self._shortcuts: dict[tuple[Library, Caller], Callable[[Sequence[Any]], Any]] = {}
         self._shortcut: Callable[[Sequence[Any]], Any] = lambda inputs: None  # for the last call's library and GPU
 
@@ -125,7 +125,7 @@ class GraphPlan(Plan):
             raise ArgumentError(f"bind takes CuPy arrays or PyTorch tensors, not {type(inputs[0]).__name__}")
         caller = self._caller_for(library, inputs[0])
         with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
-            return Binding(caller, library, inputs, out, stream, self.time_us).call
+            return Binding(caller, library, inputs, out, stream).call
 
     def example_inputs(self) -> Inputs:
         from .gpu.inputs import example_arrays

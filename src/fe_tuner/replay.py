@@ -44,6 +44,7 @@ class ReplayBench:
         self._graph = BUILDERS[recording["op"]](**recording["arguments"])
         self._answers, self._restrictions, self._live = recording["answers"], restrictions, live
         self._times: dict[Program, Iterator[float]] = {}
+        self._due: dict[Program, float] = {}  # when each program that is being compiled will be ready
         self._clock = 0.0
 
     def _answer(self, question: str, ask: Callable[[DeepBench], Any], default: Any = None, share: float = 1) -> Any:
@@ -71,7 +72,27 @@ class ReplayBench:
 
     def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
         if kernels:
-            self._answer("compile", lambda live: live.compile_ahead(kernels))
+            self._answer("kernels", lambda live: live.compile_ahead(kernels))
+
+    def compilers(self) -> int:
+        return self._answer("compilers", lambda live: live.compilers(), 1)
+
+    def start_compiling(self, programs: Sequence[Program]) -> None:
+        if self._live and (new := [program for program in programs if f"compile {program}" not in self._answers]):
+            started = self._live.elapsed()
+            self._live.start_compiling(new)
+            while not all(f"compile {program}" in self._answers for program in new):
+                for program in self._live.compiled(1.0):
+                    self._answers[f"compile {program}"] = [None, round(self._live.elapsed() - started, 4)]
+        self._due |= {
+            program: self._clock + self._answers.get(f"compile {program}", (None, 0))[1] for program in programs
+        }
+
+    def compiled(self, wait_s: float) -> list[Program]:
+        self._clock = max(self._clock, min([self._clock + wait_s, *self._due.values()]))
+        ready = [program for program, due in self._due.items() if due <= self._clock]
+        self._due = {program: due for program, due in self._due.items() if due > self._clock}
+        return ready
 
     def check(self, program: Program) -> Trial:
         fields = self._answer(

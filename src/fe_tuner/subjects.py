@@ -19,7 +19,7 @@ from .ops import Computation, Graph, describe
 from .plan import GraphPlan, Plan, PygraphPlan, Source
 from .search.bench import Bench
 from .search.options import Options
-from .tuning import open_gpu_bench, searched, stored_or_searched
+from .tuning import searched, stored_or_searched
 
 log = logging.getLogger("fe_tuner")
 
@@ -118,6 +118,8 @@ class GraphSubject(Subject):
         return graph_inputs(self.graph, inputs, self.device)
 
     def _open_bench(self, given: Mapping[str, Any]) -> contextlib.AbstractContextManager[Bench]:
+        from .benches import open_gpu_bench
+
         return open_gpu_bench(self.device, self.graph, self.options, given)
 
     def _load(self, entry: Entry) -> Executable:

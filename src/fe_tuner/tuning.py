@@ -1,9 +1,8 @@
 """Graph, cache, search, cache: the path that the GPU and a replay share."""
 
-import functools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -11,8 +10,7 @@ from .cache import Store
 from .cache.choose import covering
 from .cache.entry import Entry, Platform
 from .errors import CacheError
-from .gpu.device import Device
-from .ops import Computation, Graph, describe
+from .ops import Computation, describe
 from .search.bench import Bench
 from .search.options import Options
 from .search.search import search
@@ -66,17 +64,3 @@ def searched(
     with open_bench() as bench:
         result = search(bench, graph, options, name, winners, dangers)
     return Entry(name, graph.problem, platform, options.restrictions, result, time.time())
-
-
-def open_gpu_bench(
-    device: Device, graph: Graph, options: Options, given: Mapping[str, int] | None = None
-) -> AbstractContextManager[Bench]:
-    """An unlisted configuration may crash or hang its process, so a deep search runs in a worker."""
-    from .gpu import bench, inputs
-    from .workers.bench import open_worker_bench
-
-    if options.search != "deep":
-        return bench.open_graph_bench(device, graph, options, given)
-    copies = inputs.to_host(graph, given or {}, device)
-    opener = functools.partial(bench.open_bench_in_worker, device.ordinal, graph, options, copies)
-    return open_worker_bench(opener, place=device.ordinal, lock=device.tuning_lock)

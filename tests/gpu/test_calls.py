@@ -1,5 +1,6 @@
 """Calling a plan: array libraries, refusals, streams, threads, CUDA graphs and fork."""
 
+import contextlib
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,7 +50,7 @@ def test_both_frontend_entry_points(graph, public, monkeypatch):
     oracle.assert_right(fe_tuner.tune(graph, limit=1))
     planner = GraphPlanner(graph, open_device(), Restrictions())
     program, built = planner.first_guess()
-    for executable in (built, deserialize(graph, open_device(), program, planner.serialize(program))):
+    for executable in (built, deserialize(graph, open_device(), program, planner.export(program)[0])):
         assert ("private" in executable.launches[0].__name__) == (public == "0")
 
 
@@ -240,3 +241,39 @@ def test_use_after_fork_is_a_clear_error(tuned_cache):
         tuned_cache,
     )
     assert printed.count("forked") == 4
+
+
+def test_repeated_calls_stay_right_when_their_memory_is_given_back_and_taken_again():
+    """Repeated calls are replayed as CUDA graphs. Some of these plans have a memset in theirs."""
+    from fe_tuner.gpu.device import open_device
+    from fe_tuner.gpu.planner import Failure, GraphPlanner
+    from fe_tuner.plan import GraphPlan
+    from fe_tuner.search.options import Restrictions
+
+    graph = fe_tuner.conv_wgrad((2, 32, 14, 14), (32, 32, 3, 3), dtype="float32", layout="nhwc")
+    planner = GraphPlanner(graph, open_device(), Restrictions())
+    for program in planner.listed()[:3] + planner.listed()[-4:-1]:
+        with contextlib.suppress(Failure):
+            plan = GraphPlan(graph, program, planner.build(program), "heuristic", None, None)
+        for seed in range(3):
+            inputs = oracle.random_inputs(graph, seed)
+            assert oracle.error_of(graph, inputs, [plan(*inputs).clone() for _ in range(40)][-1]) < 8
+            del inputs
+            torch.cuda.empty_cache()
+
+
+def test_our_cuda_graphs_do_not_break_a_capture_under_way(plan):
+    x, w = oracle.random_inputs(GRAPH)
+    out, side, graph = oracle.empty(GRAPH.outputs[0]), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    bound = plan.bind(x, w)
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as other_thread, torch.cuda.stream(torch.cuda.Stream()):
+        other_thread.submit(plan, x, w, out=out, stream=side).result()  # so that its workspace is cached
+        graph.capture_begin()
+        y = plan(x, w)
+        del bound
+        other_thread.submit(lambda: [plan(x, w, out=out, stream=side) for _ in range(40)]).result()
+        graph.capture_end()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert torch.equal(y, out) and oracle.error_of(GRAPH, [x, w], y) < 8

@@ -80,7 +80,7 @@ def test_what_a_plan_is_said_to_need_matches_cudnns_filters():
     for note, restrictions in (("NONDETERMINISTIC", {"deterministic": True}), ("TENSOR_CORE", {"tf32": False})):
         free, strict = (GraphPlanner(WGRAD, open_device(), Restrictions(**given)) for given in ({}, restrictions))
         programs = [program for program in free.listed() if builds(free, program)]
-        verdicts = [free.lacks_note(program, note) for program in programs]
+        verdicts = [free.catalog(None).lacks_note(program.cudnn_step, note) for program in programs]
         assert verdicts == [builds(strict, program) for program in programs]
         assert set(verdicts) == {True, False}
 

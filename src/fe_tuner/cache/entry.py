@@ -14,6 +14,7 @@ from ..search.search import Result
 
 FORMAT = 1
 LARGEST_ENTRY_BYTES = 64 * 2**20
+_FAULTS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 class NewerFormat(CacheError):
@@ -103,9 +104,12 @@ def decode(data: bytes) -> Entry:
             raise NewerFormat(f"has format {header['format']}, and this fe_tuner reads format {FORMAT}; upgrade it")
         if header["format"] != FORMAT or header["sha256"] != hashlib.sha256(body).hexdigest():
             raise CacheError("is damaged: its checksum does not match")
-        return _from_json(json.loads(body))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except _FAULTS as error:
         raise CacheError(f"is damaged: {type(error).__name__}: {error}") from None
+    try:
+        return _from_json(json.loads(body))
+    except _FAULTS as error:  # it is as its writer left it, so the writer knew more
+        raise NewerFormat(f"holds something that this fe_tuner does not know ({error}); upgrade it") from None
 
 
 def _from_json(data: dict[str, Any]) -> Entry:

@@ -8,6 +8,7 @@ import typer
 
 from .. import __version__
 from . import cache, check, tune
+from .output import emit
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (tune.tune, check.check, check.doctor, tune.retune):
@@ -34,4 +35,10 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
-    app(prog_name="fe-tuner")
+    try:
+        app(prog_name="fe-tuner")
+    except SystemExit as leaving:
+        usage_error = getattr(leaving.__context__, "format_message", None)  # typer has shown it on standard error
+        if usage_error and "--json" in sys.argv:
+            emit({"error": usage_error()})
+        raise

@@ -60,7 +60,7 @@ def connect(words: str, inner: Graph, pairs: Sequence[tuple[Side, Side] | None],
             continue
         operands.append(f"{tensor.name}'")
         if pair:
-            outer, temporary = pair[0], pair[1]._replace(tensor=tensor._replace(name=operands[-1]))
+            outer, temporary = pair[0], pair[1]._replace(tensor=pair[1].tensor._replace(name=operands[-1]))
             if position < len(inner.inputs):
                 before.append(remap(outer, temporary, axes))
             else:

@@ -1,5 +1,6 @@
 """A Program is what the search compares, the cache stores and the executor runs."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -64,8 +65,15 @@ class Program(NamedTuple):
 def _step_to_json(step: CudnnStep | Kernel) -> dict[str, Any]:
     if isinstance(step, Kernel):
         return {"kind": "kernel", **step._asdict()}
-    inner = {"op": step.graph.op, "arguments": step.graph.arguments, "operands": step.operands} if step.graph else {}
-    return {"kind": "cudnn", "engine": step.engine, "knobs": dict(step.knobs), **inner}
+    data = {"kind": "cudnn", "engine": step.engine, "knobs": dict(step.knobs)}
+    if graph := step.graph:
+        data |= {
+            "op": graph.op,
+            "arguments": graph.arguments,
+            "settings": graph.form_settings,
+            "operands": step.operands,
+        }
+    return data
 
 
 def _step_from_json(kind: str, **fields: Any) -> CudnnStep | Kernel:
@@ -74,5 +82,7 @@ def _step_from_json(kind: str, **fields: Any) -> CudnnStep | Kernel:
         return Kernel(operands=operands, **fields)
     if kind != "cudnn":
         raise ValueError(f"unknown kind of step {kind!r}")
-    graph = BUILDERS[fields.pop("op")](**fields.pop("arguments")) if "op" in fields else None
+    graph: Any = None
+    if "op" in fields:
+        graph = dataclasses.replace(BUILDERS[fields.pop("op")](**fields.pop("arguments")), **fields.pop("settings"))  # type: ignore[type-var]
     return CudnnStep.of(**fields)._replace(graph=graph, operands=operands)

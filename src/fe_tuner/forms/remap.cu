@@ -9,25 +9,28 @@ __device__ inline void remap(const void* from, void* to, unsigned block) {
     typedef typename M::T T;
     typedef typename M::Unsigned U;
     typedef Vector<T, M::VECTOR> V;
-    const T* __restrict__ source = (const T*)from;
+    const T* source = (const T*)from;
     const U VECTORS = M::COLUMNS / M::VECTOR;  // in a row
     V vector;
     if constexpr (M::TILE == 0) {
         const U at = (U)block * THREADS + threadIdx.x;
         if (at >= M::ROWS * VECTORS) return;
 #pragma unroll
-        for (int i = 0; i < M::VECTOR; i++) vector.items[i] = M::value(source, at / VECTORS, at % VECTORS * M::VECTOR + i);
+        for (int i = 0; i < M::VECTOR; i++)
+            vector.items[i] = M::value(source, at / VECTORS, at % VECTORS * M::VECTOR + i).items[0];
         ((V*)to)[at] = vector;
     } else {
-        // The source is contiguous from row to row, so read down the tile and write across it.
-        const int TILE = M::TILE, ACROSS = TILE / M::VECTOR;
+        // The source is contiguous from row to row, so read down the tile, RUN rows at once, and write across it.
+        const int TILE = M::TILE, DOWN = TILE / M::RUN, ACROSS = TILE / M::VECTOR;
         __shared__ T tile[TILE][TILE + (sizeof(T) < 4 ? 2 : 1)];
         const U TILES = (M::COLUMNS + TILE - 1) / TILE, top = block / TILES * TILE, left = block % TILES * TILE;
 #pragma unroll
-        for (int turn = 0; turn < TILE * TILE / THREADS; turn++) {
-            const unsigned row = threadIdx.x % TILE, column = threadIdx.x / TILE + turn * (THREADS / TILE);
-            if (top + row < M::ROWS && left + column < M::COLUMNS)
-                tile[row][column] = M::value(source, top + row, left + column);
+        for (int first = 0; first < TILE * DOWN; first += THREADS) {
+            const unsigned row = threadIdx.x % DOWN * M::RUN, column = (first + threadIdx.x) / DOWN;
+            if (column >= TILE || top + row >= M::ROWS || left + column >= M::COLUMNS) continue;
+            const Vector<T, M::RUN> run = M::value(source, top + row, left + column);
+#pragma unroll
+            for (int i = 0; i < M::RUN; i++) tile[row + i][column] = run.items[i];
         }
         __syncthreads();
 #pragma unroll

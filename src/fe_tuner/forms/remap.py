@@ -83,6 +83,7 @@ class Remap(NamedTuple):
     offset: str
     source_elements: int
     source_fastest: int  # the position of the coordinate along which the source is contiguous
+    run: int  # how many neighbours along that coordinate can be read as one
 
     @property
     def elements(self) -> int:
@@ -98,7 +99,7 @@ def remap(source: Side, target: Side, axes: Axes) -> Remap:
     used = [name for item in source.indices + target.indices for name in (*item.digits, *dict(item.shifts))]
     solved = {digit for item in target.indices for digit in item.digits}
     sums = {name: axes[name] for name in used if name not in solved}
-    width = 1 if sums else _common_width(source, target, axes)
+    width = _common_run(source, target, target.order[-1], axes) if target.order and not sums else 1
     if width > 1:
         shared = target.indices[target.order[-1]].digits[-1]
         source, target = _widened(source, width), _widened(target, width)
@@ -119,6 +120,7 @@ def remap(source: Side, target: Side, axes: Axes) -> Remap:
     fastest = source.indices[source.order[-1]] if source.order else Index()
     names = {*fastest.digits[-1:], *dict(fastest.shifts)}
     positions = [position for position, d in enumerate(order) if names & set(target.indices[d].digits)]
+    position = max(positions, default=len(order) - 1)
     return Remap(
         source.tensor.name,
         target.tensor.name,
@@ -130,7 +132,8 @@ def remap(source: Side, target: Side, axes: Axes) -> Remap:
         tuple(conditions),
         " + ".join(terms),
         source.tensor.span,
-        max(positions, default=len(order) - 1),
+        position,
+        _common_run(source, target, order[position], axes) if order and width == 1 and not sums else 1,
     )
 
 
@@ -173,11 +176,11 @@ def _solve(
         definitions[digit] = f"U({rest}) / {weight}" + (f" % {axes[digit]}" if position else "")
 
 
-def _common_width(source: Side, target: Side, axes: Axes) -> int:
-    """How many neighbouring values can always move together."""
-    if not (source.order and target.order):
+def _common_run(source: Side, target: Side, dimension: int, axes: Axes) -> int:
+    """How many neighbours along a dimension of the target are always aligned neighbours in the source too."""
+    if not source.order:
         return 1
-    ends = [(side.indices[side.order[-1]], side.tensor.shape[side.order[-1]]) for side in (source, target)]
+    ends = [(side.indices[d], side.tensor.shape[d]) for side, d in ((source, source.order[-1]), (target, dimension))]
     shared = {item.digits[-1] if item.digits and item.step == 1 else None for item, _ in ends}
     shifting = {axis for item in source.indices + target.indices for axis, _ in item.shifts}
     if len(shared) > 1 or (axis := shared.pop()) is None or axis in shifting:

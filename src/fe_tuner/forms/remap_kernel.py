@@ -64,10 +64,10 @@ def _struct(name: str, step: Remap, layout: _Layout) -> str:
         ]
         dtype = dtype_code(step.dtype)
         term = f"if ({condition}) sum += (float)load(source, {dtype}, {step.offset});"
-        lines += ["float sum = 0;", *loops, "{", *definitions, term, "}", f"T result; store(&result, {dtype}, 0, sum);"]
-        lines.append("return result;")
+        result = f"Result result; store(&result, {dtype}, 0, sum); return result;"
+        lines += ["float sum = 0;", *loops, "{", *definitions, term, "}", result]
     else:
-        lines += [*definitions, f"return {condition} ? source[{step.offset}] : T{{}};"]
+        lines += [*definitions, f"return {condition} ? *(const Result*)(source + ({step.offset})) : Result{{}};"]
     large = max(step.elements, step.source_elements) >= 2**30
     body = "\n        ".join(lines)
     return f"""
@@ -76,8 +76,9 @@ struct {name} {{
     typedef {"i64" if large else "int"} I;
     typedef {"u64" if large else "unsigned"} Unsigned;
     static const Unsigned ROWS = {layout.rows}, COLUMNS = {layout.columns};
-    static const int VECTOR = {layout.vector}, TILE = {layout.tile};
-    static __device__ T value(const T* __restrict__ source, Unsigned row, Unsigned column) {{
+    static const int VECTOR = {layout.vector}, TILE = {layout.tile}, RUN = {step.run if layout.tile else 1};
+    typedef Vector<T, RUN> Result;
+    static __device__ Result value(const T* source, Unsigned row, Unsigned column) {{
         typedef Unsigned U;
         {body}
     }}
@@ -88,7 +89,8 @@ struct {name} {{
 def remap_kernel(steps: Sequence[Remap], weights_only: bool = False) -> Kernel:
     """The remaps must not depend on each other."""
     operands = tuple(dict.fromkeys(name for step in steps for name in (step.source, step.target)))
-    source, branches, blocks = cuda_source(Path(__file__).with_name("remap.cu"), THREADS=_THREADS), [], 0
+    source, blocks = cuda_source(Path(__file__).with_name("remap.cu"), THREADS=_THREADS), 0
+    branches = ["    await_previous_kernel();\n"]
     for number, step in enumerate(steps):
         layout = _layout(step)
         source += _struct(f"Remap{number}", step, layout)
@@ -96,7 +98,7 @@ def remap_kernel(steps: Sequence[Remap], weights_only: bool = False) -> Kernel:
         call = f"remap<Remap{number}>({buffers}, blockIdx.x - {blocks})"
         blocks += layout.blocks
         branches.append(f"    if (blockIdx.x < {blocks}) return {call};\n")
-    parameters = ", ".join(f"void* __restrict__ buffer{position}" for position in range(len(operands)))
+    parameters = ", ".join(f"void* buffer{position}" for position in range(len(operands)))
     source += (
         f'extern "C" __global__ void __launch_bounds__(THREADS) rearrange({parameters}) {{\n{"".join(branches)}}}\n'
     )

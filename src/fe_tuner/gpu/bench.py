@@ -14,7 +14,7 @@ from ..ops import Graph, describe
 from ..ops.kernel import Kernel
 from ..search.bench import Built, Engine, Trial
 from ..search.options import Options, Restrictions
-from .catalog import brief
+from .catalog import Exported, brief
 from .checker import AgreementChecker, Checker, ReferenceChecker
 from .compiler import compile_ahead
 from .device import Device, open_device
@@ -122,6 +122,9 @@ class GraphBench(GpuBench):
     def engines(self, inner: Graph | None) -> list[Engine]:
         return self._planner.catalog(inner).engines()
 
+    def adopt(self, step: CudnnStep, precompiled: Exported | str) -> None:
+        self._planner.precompiled[step] = precompiled
+
     def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
         compile_ahead(kernels, self._device.platform.gpu.capability)
 
@@ -139,31 +142,18 @@ class GraphBench(GpuBench):
         return self._verify(program, self._executable(program), checker) if checker else None
 
     def finish(self, program: Program) -> Built:
-        planner, graph = self._planner, self._planner.graph
-        blobs = self._checked_blobs(program)
-        allowed = planner.restrictions
-        # Attention's backward pass has no note that tells; only the request makes it deterministic.
-        noted = not allowed.deterministic and graph.op != "sdpa_backward"
-        deterministic = planner.lacks_note(program, "NONDETERMINISTIC") if noted else allowed.deterministic
-        tf32 = graph.can_use_tf32 and allowed.tf32 and not planner.lacks_note(program, "TENSOR_CORE")
         executable = self._executable(program)
-        needs = Restrictions(
-            executable.workspace_bytes, deterministic, tf32, bool(program.form), bool(executable.weights_bytes)
-        )
-        return Built(blobs, needs, "reference")
-
-    def _checked_blobs(self, program: Program) -> tuple[bytes, ...]:
-        """What is served is the serialized plan, so that is checked too."""
-        try:
-            blobs = self._planner.serialize(program)
+        blobs, (_, deterministic, tf32) = self._planner.export(program)
+        try:  # what is served is the serialized plan, so that is checked too
             loaded = deserialize(self._planner.graph, self._device, program, blobs)
             reason = self._verify(program, loaded, self._checker).reason
         except self._device.faults as error:
             reason = brief(error)
-        if not reason:
-            return blobs
-        log.info("%s does not survive serialization (%s), so every load will rebuild it", program, reason)
-        return (b"",) * len(program.steps)
+        if reason:
+            log.info("%s does not survive serialization (%s), so every load will rebuild it", program, reason)
+            blobs = (b"",) * len(blobs)
+        uses = (deterministic, tf32, bool(program.form), bool(executable.weights_bytes))
+        return Built(blobs, Restrictions(executable.workspace_bytes, *uses), "reference")
 
 
 class UserBench(GpuBench):

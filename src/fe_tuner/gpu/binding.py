@@ -1,16 +1,14 @@
 """A call on fixed buffers, which are checked once."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from .arrays import Library
 from .calls import Caller
+from .cuda_graphs import CudaGraph
 
-# A plan this short costs the host more than the GPU, and a CUDA graph costs the host a third of what cuDNN does.
-_HOST_BOUND_US = 50.0
 _PER_THREAD_STREAM = 2  # one address for many streams
 
 
@@ -29,16 +27,15 @@ _arenas: weakref.WeakValueDictionary[tuple[Library, int, int], _Arena] = weakref
 class Binding:
     """Make it with the device and the wanted stream current. `stream` is None to follow the caller's."""
 
-    def __init__(
-        self, caller: Caller, library: Library, arrays: Sequence[Any], out: Any, stream: Any, time_us: float | None
-    ) -> None:
+    def __init__(self, caller: Caller, library: Library, arrays: Sequence[Any], out: Any, stream: Any) -> None:
         self._caller, self._library, self._stream = caller, library, stream
         self._device, executable = caller.device, caller.executable
         runtime, ordinal = self._device.cupy.cuda.runtime, self._device.ordinal
         self._home = library.current_stream(ordinal)
         self._held: list[Any] = []
         self._addresses, self._result = caller.prepare(library, arrays, out, self._held)
-        self._weights, self._launch_graph = 0, None
+        self._weights = 0
+        self._graph: CudaGraph | None = None
         if not caller.capturing(self._home):
             if executable.weights_bytes:
                 self._held.append(library.scratch(executable.weights_bytes))
@@ -46,43 +43,34 @@ class Binding:
                 executable.prepare_weights(self._addresses, self._weights, self._home)
             if self._held:  # they are still being written, and the calls may come on another stream
                 runtime.streamSynchronize(self._home)
-            if (time_us or 0) < _HOST_BOUND_US and self._home != _PER_THREAD_STREAM:
+            if caller.replays and self._home != _PER_THREAD_STREAM:
                 with contextlib.suppress(RuntimeError):  # a plan that cannot be captured is launched directly
-                    self._launch_graph = self._instantiate()
+                    self._graph = self._instantiate()
         results = self._result if isinstance(self._result, tuple) else (self._result,)
         self._held += [library.keep(array) for array in (*arrays, *results) if isinstance(array, library.array_type)]
 
-    def _instantiate(self) -> Any:
-        runtime, executable = self._device.cupy.cuda.runtime, self._caller.executable
+    def _instantiate(self) -> CudaGraph:
+        executable = self._caller.executable
         place = (self._library, self._device.ordinal, self._home)
         arena = _arenas.get(place)
         if arena is None or arena.nbytes < executable.workspace_bytes:
             arena = _arenas[place] = _Arena(self._library, executable.workspace_bytes)
-        with executable.captured(self._addresses, arena.address, self._weights) as graph:
-            instance = runtime.graphInstantiate(graph)
         self._held.append(arena)
-        weakref.finalize(self, _destroy, self._device, instance).atexit = False
-        runtime.graphUpload(instance, self._home)
-        return functools.partial(runtime.graphLaunch, instance, self._home)
+        return CudaGraph(executable, self._addresses, arena.address, self._weights)
 
     def call(self) -> Any:
         device, home = self._device, self._home
         if (
-            self._launch_graph
+            self._graph
             and device.current_context() == device.context
             and (self._stream is not None or self._library.current_stream(device.ordinal) == home)
             and not (home and self._caller.capturing(home))
         ):
             with device.lock:
-                self._launch_graph()
+                self._graph.launch(home)
         elif self._stream is None and device.current_context() == device.context:
             self._caller.run(self._library, self._addresses, self._weights)
         else:
             with device.current(), self._library.using_stream(self._stream, device.ordinal):
                 self._caller.run(self._library, self._addresses, self._weights)
         return self._result
-
-
-def _destroy(device: Any, instance: int) -> None:
-    if not device.forked:
-        device.cupy.cuda.runtime.graphExecDestroy(instance)

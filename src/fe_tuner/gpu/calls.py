@@ -9,6 +9,7 @@ from ..errors import ArgumentError
 from ..ops import Graph
 from ..ops.tensor import Tensor
 from .arrays import ALIGNMENT, NOT_AN_ARRAY, Library, checked_address, library_of
+from .cuda_graphs import Replays, worth_replaying
 from .executor import Executable
 
 _HOST_TO_DEVICE = 1
@@ -23,8 +24,9 @@ class Runner:
     So all plans share their workspace memory, and two streams or threads never hold the same piece.
     """
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, replay: bool = False) -> None:
         self.executable, self.device = executable, executable.device
+        self.replays = Replays(executable) if replay else None
         self._runtime = self.device.cupy.cuda.runtime
         self._captured: list[Any] = []
 
@@ -32,21 +34,24 @@ class Runner:
         return bool(stream) and self._runtime.streamIsCapturing(stream)
 
     def run(self, library: Library, addresses: list[Any], weights: int = 0) -> None:
-        executable, ordinal = self.executable, self.device.ordinal
-        stream = library.current_stream(ordinal)
-        if not executable.workspace_bytes:
-            return executable.run(addresses, 0, stream, weights)
-        memory = library.scratch(executable.workspace_bytes)
-        if not library.follows_capture and self.capturing(stream):
-            self._captured.append(memory)  # every replay will use it
-        return executable.run(addresses, library.scratch_address(memory), stream, weights)
+        executable, stream, workspace = self.executable, library.current_stream(self.device.ordinal), 0
+        capturing = stream and self._runtime.streamIsCapturing(stream)
+        if executable.workspace_bytes:
+            memory = library.scratch(executable.workspace_bytes)
+            workspace = library.scratch_address(memory)
+            if capturing and not library.follows_capture:
+                self._captured.append(memory)  # every launch of the caller's graph will use it
+        if self.replays and not capturing and not weights:
+            self.replays.run(addresses, workspace, stream)
+        else:
+            executable.run(addresses, workspace, stream, weights)
 
 
 class Caller(Runner):
     """Checks a builder's arrays in full once per kind of array, and from then on by one look-up."""
 
-    def __init__(self, graph: Graph, executable: Executable) -> None:
-        super().__init__(executable)
+    def __init__(self, graph: Graph, executable: Executable, time_us: float | None) -> None:
+        super().__init__(executable, worth_replaying(time_us))
         self._inputs: Wanted = [(tensor, set()) for tensor in graph.inputs]
         self._outputs: Wanted = [(tensor, set()) for tensor in graph.outputs]
         self._nbytes = [tensor.nbytes for tensor in graph.inputs + graph.outputs]
@@ -67,15 +72,9 @@ class Caller(Runner):
 
         It returns None, and does nothing, unless the arrays are like some that `call` has accepted.
         """
-        device, executable, facts, address_of = self.device, self.executable, library.facts, library.address
-        accepted, ordinal, context = [kinds for _, kinds in self._inputs], device.ordinal, device.context
-        makers = [library.maker(tensor) for tensor, _ in self._outputs]
+        device, context, facts, address_of = self.device, self.device.context, library.facts, library.address
+        accepted, makers = [kinds for _, kinds in self._inputs], [library.maker(tensor) for tensor, _ in self._outputs]
         count, single, run = len(accepted), len(makers) == 1, self.run
-        if executable.workspace_bytes and library.follows_capture:
-            scratch = library.maker(Tensor("workspace", (executable.workspace_bytes,), (1,), "uint8"))
-            queue, current_stream = executable.run, library.current_stream
-        else:
-            scratch = None
 
         def call(arrays: Sequence[Any]) -> Any:
             if len(arrays) != count or device.current_context() != context:
@@ -95,11 +94,7 @@ class Caller(Runner):
             else:
                 result = tuple(make() for make in makers)
                 addresses += map(address_of, result)
-            if scratch:
-                workspace = scratch()
-                queue(addresses, address_of(workspace), current_stream(ordinal))
-            else:
-                run(library, addresses)
+            run(library, addresses)
             return result
 
         return call

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import NoPlanError
 from ..forms.program import CudnnStep
@@ -10,7 +10,8 @@ from ..ops import Graph
 from ..search.bench import Engine, Knob
 from ..search.options import Restrictions
 from .device import Device
-from .executor import Launch, fast_cudnn_launch
+from .executor import fast_cudnn_launch
+from .step_kernels import Launch
 
 # The frontend walks its whole list for each plan that is added, so a long search starts new pygraphs.
 _MOST_PLANS = 200
@@ -43,6 +44,14 @@ def step_of(engine: int, knobs: dict[Any, int] | None) -> CudnnStep:
 
 def uids_of(graph: Graph) -> range:
     return range(1, len(graph.inputs + graph.outputs) + 1)
+
+
+class Exported(NamedTuple):
+    """A built plan, as data."""
+
+    blob: bytes  # empty if cuDNN cannot serialize it
+    deterministic: bool
+    tf32: bool
 
 
 class Catalog:
@@ -98,9 +107,11 @@ class GraphCatalog(Catalog):
             for number in range(self.pygraph.get_engine_count()):
                 with contextlib.suppress(*self.device.faults):  # most engines do not apply
                     knobs = self.pygraph.get_knobs_for_engine(number)
-                    notes = self.pygraph.get_behavior_notes_for_plan_at_index(self._index(CudnnStep(number)))
+                    compiled = self._graph.compiles_every_plan or compiling in (
+                        self.pygraph.get_behavior_notes_for_plan_at_index(self._index(CudnnStep(number)))
+                    )
                     ranges = (Knob(knob.type.name, knob.min_value, knob.max_value, knob.stride) for knob in knobs)
-                    engines.append(Engine(number, tuple(ranges), compiling in notes))
+                    engines.append(Engine(number, tuple(ranges), compiled))
         return engines
 
     def plan(self, step: CudnnStep) -> tuple[Launch, int]:
@@ -108,16 +119,24 @@ class GraphCatalog(Catalog):
         launch = fast_cudnn_launch(self.device, self.pygraph, index, uids_of(self._graph))
         return launch, self.pygraph.get_workspace_size_plan_at_index(index)
 
-    def serialize(self, step: CudnnStep) -> bytes:
-        self.select(step)
-        return self.pygraph.serialize(as_bytes=True)
+    def export(self, step: CudnnStep) -> Exported:
+        """Notes cannot be read, only filtered on, and a filter stays: ask this last."""
+        with self.device.planning():
+            self.select(step)
+            try:
+                blob = self.pygraph.serialize(as_bytes=True)
+            except self.device.faults:
+                blob = b""
+            # Attention's backward pass has no note that tells; only the request makes it deterministic.
+            noted = self._graph.op != "sdpa_backward"
+            deterministic = self._restrictions.deterministic or (noted and self.lacks_note(step, "NONDETERMINISTIC"))
+            may_use_tf32 = self._graph.can_use_tf32 and self._restrictions.tf32
+            return Exported(blob, deterministic, may_use_tf32 and not self.lacks_note(step, "TENSOR_CORE"))
 
     def lacks_note(self, step: CudnnStep, note: str) -> bool:
-        """Notes cannot be read, only filtered on, and the filter stays: ask this last."""
-        with self.device.planning():
-            self.pygraph.deselect_numeric_notes([getattr(self.device.cudnn.numerical_note, note)])
-            try:
-                self.select(step)
-            except self.device.faults:
-                return False
+        self.pygraph.deselect_numeric_notes([getattr(self.device.cudnn.numerical_note, note)])
+        try:
+            self.select(step)
+        except self.device.faults:
+            return False
         return True

@@ -1,6 +1,7 @@
 """One GPU: its identity, its CUDA context, and the cuDNN handle that all plans on it share."""
 
 import contextlib
+import ctypes
 import os
 import re
 import threading
@@ -12,6 +13,8 @@ from ..cache.entry import Gpu, Platform
 from ..errors import ArgumentError
 from . import driver, loader
 
+_HALF_PRODUCT = (68, 0, 2, 2, 2, 2)  # cuBLAS's codes: sums and scales in float32, four float16 matrices
+
 _devices: dict[int, "Device"] = {}
 _opening = threading.Lock()
 
@@ -22,6 +25,7 @@ class Device:
         self.cupy, self.cudnn = loader.cupy(), loader.frontend()
         self.faults = (self.cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)  # what the frontend raises
         self.forked = False
+        self._cublas_handle: ctypes.c_void_p | None = None
         # cuDNN allows one thread at a time on a handle or a plan. Launches are short, and Python makes them one by one
         # anyway. One handle spares each new thread the stall of creating its own.
         self.lock = threading.RLock()
@@ -46,6 +50,21 @@ class Device:
     def _restore(self, context: int) -> None:
         if context:  # a thread that had none keeps ours
             self.cupy.cuda.driver.ctxSetCurrent(context)
+
+    def start_cublas(self) -> None:
+        """Many of cuDNN's plans run on cuBLASLt, whose first use takes 100 ms. This does it beside other loading."""
+
+        def first_use() -> None:
+            cublas = ctypes.CDLL(f"libcublasLt.so.{self.platform.software.cuda}")
+            handle, found, algorithms = ctypes.c_void_p(), ctypes.c_int(), (ctypes.c_int * 1)()
+            with self.current():
+                if not cublas.cublasLtCreate(ctypes.byref(handle)):
+                    cublas.cublasLtMatmulAlgoGetIds(handle, *_HALF_PRODUCT, 1, algorithms, ctypes.byref(found))
+                    self._cublas_handle = handle  # never destroyed, since that would wait for the GPU
+
+        if self._cublas_handle is None:
+            self._cublas_handle = ctypes.c_void_p()
+            threading.Thread(target=first_use, name="fe_tuner cuBLASLt").start()
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

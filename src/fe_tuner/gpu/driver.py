@@ -1,6 +1,7 @@
 """Asks NVIDIA's driver whether there is a GPU to use, without importing CuPy."""
 
 import ctypes
+import functools
 
 from ..errors import SetupError
 
@@ -9,7 +10,8 @@ _OLDEST_DRIVER = {12: 525, 13: 580}
 _REPLAY = "To see fe_tuner work with no GPU, run: fe-tuner tune --replay"
 
 
-def _driver() -> ctypes.CDLL:
+@functools.cache
+def library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -31,7 +33,7 @@ def _failure(status: int) -> SetupError:
 def driver_version() -> int:
     """The newest CUDA that the driver supports, such as 12080 for 12.8."""
     version = ctypes.c_int()
-    if status := _driver().cuDriverGetVersion(ctypes.byref(version)):
+    if status := library().cuDriverGetVersion(ctypes.byref(version)):
         raise _failure(status)
     return version.value
 
@@ -46,7 +48,7 @@ def require_driver_for(cuda: int, version: int) -> None:
 
 
 def gpu_count() -> int:
-    driver, count = _driver(), ctypes.c_int()
+    driver, count = library(), ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status == _NOT_INITIALIZED:
         raise fork_error()

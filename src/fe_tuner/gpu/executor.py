@@ -5,18 +5,14 @@ import ctypes
 import operator
 import os
 import re
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..forms.program import CudnnStep, Program
 from ..ops import Computation
 from ..ops.kernel import Kernel
-from .compiler import kernel_function
 from .device import Device
-
-# Takes the addresses of a step's operands, then the workspace's address and the stream.
-Launch = Callable[[Any, int, int], None]
+from .step_kernels import Launch, address_array, kernel_launch
 
 _PRIVATE_PARAMETERS = ["user_ptrs_array", "n_user", "workspace", "handle", "plan_index"]
 _ALIGNMENT = 256
@@ -142,7 +138,7 @@ def fast_cudnn_launch(device: Device, pygraph: Any, index: int | None, uids: Seq
         known = False
     if not known or os.environ.get("FE_TUNER_PUBLIC_FRONTEND") == "1":
         return cudnn_launch(device, pygraph, index, uids)
-    array, fill = _address_array(len(uids))
+    array, fill = address_array(len(uids))
     start, count, handle = ctypes.addressof(array), len(uids), device.handle.backend_handle
 
     def private_launch(addresses: Any, workspace: int, stream: int) -> None:
@@ -150,20 +146,3 @@ def fast_cudnn_launch(device: Device, pygraph: Any, index: int | None, uids: Seq
         execute(start, count, workspace, handle, native_index)
 
     return private_launch
-
-
-def kernel_launch(device: Device, kernel: Kernel, cubin: bytes) -> Launch:
-    function, count = kernel_function(device, kernel, cubin), len(kernel.operands)
-    array, fill = _address_array(count)
-    parameters = (ctypes.c_uint64 * count)(*(ctypes.addressof(array) + 8 * position for position in range(count)))
-    launch_kernel, blocks, threads = device.cupy.cuda.driver.launchKernel, kernel.blocks, kernel.threads
-
-    def launch(addresses: Any, workspace: int, stream: int) -> None:
-        fill(array, 0, *addresses)
-        launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
-
-    return launch
-
-
-def _address_array(count: int) -> tuple[Any, Callable[..., None]]:
-    return (ctypes.c_uint64 * count)(), struct.Struct(f"{count}Q").pack_into

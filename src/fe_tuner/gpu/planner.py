@@ -8,16 +8,17 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from ..cache.entry import Entry
-from ..errors import ArgumentError, Error
+from ..errors import ArgumentError, Error, NoPlanError
 from ..forms.program import CudnnStep, Program
 from ..ops import Computation, Graph, describe
 from ..ops.pygraph import UserGraph
 from ..search.bench import Outcome, Trial, no_plan_error
 from ..search.options import Restrictions
-from .catalog import Catalog, GraphCatalog, asking_cudnn, brief, forbidden_notes, step_of, uids_of
+from .catalog import Catalog, Exported, GraphCatalog, asking_cudnn, brief, forbidden_notes, step_of, uids_of
 from .compiler import compile_cubin
-from .device import Device
-from .executor import Executable, Launch, assemble, cudnn_launch, fast_cudnn_launch
+from .device import Device, open_device
+from .executor import Executable, assemble, cudnn_launch, fast_cudnn_launch
+from .step_kernels import Launch
 
 log = logging.getLogger("fe_tuner")
 
@@ -75,6 +76,7 @@ class GraphPlanner(Planner):
         super().__init__(device, restrictions)
         self.graph = graph
         self._catalogs: dict[Graph, GraphCatalog] = {}
+        self.precompiled: dict[CudnnStep, Exported | str] = {}  # what `precompile` gave
 
     def catalog(self, inner: Graph | None) -> GraphCatalog:
         """Of a form's inner graph, or of the graph itself."""
@@ -87,19 +89,32 @@ class GraphPlanner(Planner):
         return [Program.plain(self.graph, step) for step in self.catalog(None).listed()]
 
     def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
-        return self.catalog(step.graph).plan(step)
+        if step not in self.precompiled:
+            return self.catalog(step.graph).plan(step)
+        if isinstance(exported := self.precompiled[step], str):
+            raise ValueError(exported)
+        return _deserialize_step(self.device, step.graph or self.graph, exported.blob)
 
-    def serialize(self, program: Program) -> tuple[bytes, ...]:
-        with self.device.planning():
-            return tuple(
-                self.catalog(step.graph).serialize(step)
-                if isinstance(step, CudnnStep)
-                else compile_cubin(step.source, self.device.platform.gpu.capability)
-                for step in program.steps
-            )
+    def export(self, program: Program) -> tuple[tuple[bytes, ...], Exported]:
+        """A blob for each step, and what the cuDNN step is like."""
+        step, capability = program.cudnn_step, self.device.platform.gpu.capability
+        exported = self.precompiled.get(step)
+        if not isinstance(exported, Exported):
+            exported = self.catalog(step.graph).export(step)
+            del self._catalogs[step.graph or self.graph]  # it has more filters now
+        blobs = (
+            exported.blob if isinstance(s, CudnnStep) else compile_cubin(s.source, capability) for s in program.steps
+        )
+        return tuple(blobs), exported
 
-    def lacks_note(self, program: Program, note: str) -> bool:
-        return self.catalog(program.cudnn_step.graph).lacks_note(program.cudnn_step, note)
+
+def precompile(ordinal: int, graph: Graph, restrictions: Restrictions, step: CudnnStep) -> Exported | str:
+    """Run in another process. Returns the plan, or why it cannot be built."""
+    device = open_device(ordinal)
+    try:
+        return GraphCatalog(device, step.graph or graph, restrictions).export(step)
+    except (*device.faults, NoPlanError) as error:
+        return brief(error)
 
 
 class UserPlanner(Planner):
@@ -144,16 +159,18 @@ class UserPlanner(Planner):
         return launch, graph.pygraph.get_workspace_size_plan_at_index(index)
 
 
+def _deserialize_step(device: Device, graph: Graph, blob: bytes) -> tuple[Launch, int]:
+    pygraph = device.cudnn.pygraph(handle=device.handle)
+    pygraph.deserialize(device.handle, blob, run_warmup=False)
+    return fast_cudnn_launch(device, pygraph, None, uids_of(graph)), pygraph.get_workspace_size()
+
+
 def deserialize(graph: Graph, device: Device, program: Program, blobs: tuple[bytes, ...]) -> Executable:
     """No heuristics and no compilation. Raises one of `Device.faults` if a blob will not load."""
-
-    def cudnn_plan(step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
-        pygraph = device.cudnn.pygraph(handle=device.handle)
-        pygraph.deserialize(device.handle, blob, run_warmup=False)
-        return fast_cudnn_launch(device, pygraph, None, uids_of(step.graph or graph)), pygraph.get_workspace_size()
-
     with device.planning():
-        return assemble(device, graph, program, blobs, cudnn_plan)
+        return assemble(
+            device, graph, program, blobs, lambda step, blob: _deserialize_step(device, step.graph or graph, blob)
+        )
 
 
 def load_entry(graph: Graph, device: Device, entry: Entry) -> Executable:

@@ -44,3 +44,11 @@ __device__ inline void store(void* data, int dtype, i64 at, float value) {
         case FLOAT64: ((double*)data)[at] = value; break;
     }
 }
+
+// A step of a plan may be launched before the previous kernel has ended, which hides about a microsecond. It must
+// call this before it touches memory, and have no __restrict__ pointers, whose loads the compiler may move above it.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

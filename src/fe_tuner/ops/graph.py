@@ -73,6 +73,16 @@ class Graph(Computation):
         """Add the operation to a pygraph, and return its output tensors."""
 
     @property
+    @abstractmethod
+    def product_sizes(self) -> tuple[int, int, int]:
+        """The output's rows and columns, and the length of each sum, seen as a matrix product."""
+
+    @property
+    def form_settings(self) -> dict[str, Any]:
+        """Fields that only an equivalent form sets, and no builder takes."""
+        return {}
+
+    @property
     def longest_lengths(self) -> dict[str, int]:
         """The largest value that each input of sequence lengths may hold."""
         return {}
@@ -116,7 +126,7 @@ class Graph(Computation):
         return pygraph
 
     def __repr__(self) -> str:
-        return call_text(self.op, self.arguments)
+        return call_text(self.op, self.arguments | self.form_settings)
 
 
 def call_text(op: str, arguments: dict[str, Any]) -> str:

@@ -95,3 +95,11 @@ class DeepBench(Bench, Protocol):
 
     def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
         """A hint that these will be needed."""
+
+    def compilers(self) -> int:
+        """How many plans can be compiled at once, while other candidates are checked and timed."""
+
+    def start_compiling(self, programs: Sequence[Program]) -> None: ...
+
+    def compiled(self, wait_s: float) -> list[Program]:
+        """Those that have become ready to check since the last call. Waits for one for so long at most."""

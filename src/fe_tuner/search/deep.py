@@ -14,6 +14,7 @@ from . import knobs
 from .bench import DeepBench, Engine
 from .ledger import Ledger
 from .options import Options
+from .waves import waves
 
 Moves = Callable[[Engine, CudnnStep], list[list[CudnnStep]]]
 
@@ -39,6 +40,7 @@ class Explorer:
         self._best_us = math.inf
         self._leaders: dict[tuple[str, int], Program] = {}  # the fastest of each form on each engine
         self._crashes: list[int] = []
+        self._wait_s, self._all_compiled = 0.0, False
 
     def fastest(self, count: int) -> list[Program]:
         timed = (program for program in self._ledger.trials if self._ledger.time_us(program) < math.inf)
@@ -46,21 +48,59 @@ class Explorer:
 
     def explore(self, starts: Sequence[Program]) -> bool:
         """Returns whether nothing was left to try when it stopped."""
-        plain_us = self._time(starts)
-        self._push(plain_us, self._widen(Program.plain(self._graph, CudnnStep(0))))
-        forms = all_forms(self._graph) if self._options.forms and not self._ledger.out_of_time() else []
+        ledger, plain = self._ledger, Program.plain(self._graph, CudnnStep(0))
+        self._push(self._time(starts), self._widen(plain))
+        forms = all_forms(self._graph) if self._options.forms and not ledger.out_of_time() else []
         programs = [form.program(self._options.constant_weights) for form in forms]
         self._bench.compile_ahead([kernel for program in programs for kernel in program.kernels])
-        for program in programs:
-            self._push(0.0, self._first_look(program))
+        if not self._graph.compiles_every_plan:
+            for form in programs:
+                if not ledger.out_of_time():
+                    self._push(self._try(map(form.with_plan, self._listed(form)[:_FIRST_LOOK])), self._widen(form))
 
-        while self._queue and not self._ledger.out_of_time():
-            time_us, _, work = heapq.heappop(self._queue)
-            if time_us > _HOPELESS * self._best_us:
-                return True
-            if (reached := next(work, None)) is not None:
-                self._push(reached, work)
-        return not self._ledger.out_of_time()
+        compiling = self._compile(plain, programs)
+        while not ledger.out_of_time():
+            busy = bool(self._queue) and self._queue[0][0] <= _HOPELESS * self._best_us
+            self._wait_s = 0.0 if busy else ledger.seconds_left()
+            if not next(compiling, False) and not busy:
+                return self._all_compiled
+            if busy:
+                _, _, work = heapq.heappop(self._queue)
+                if (reached := next(work, None)) is not None:
+                    self._push(reached, work)
+        return False
+
+    def _compile(self, plain: Program, forms: list[Program]) -> Iterator[bool]:
+        """Keeps the compiling processes fed, and tries what they deliver. Yields between pieces of work."""
+        wave_s = 0.0
+        for wave in self._waves(plain, forms):
+            if self._ledger.seconds_left() < wave_s:  # it would only slow the next search down
+                return
+            started, awaited = self._bench.elapsed(), {p for p in wave if p not in self._ledger.trials}
+            self._bench.start_compiling([program for program in wave if program in awaited])
+            while awaited:
+                yield True
+                ready = self._bench.compiled(self._wait_s)
+                awaited.difference_update(ready)
+                self._try(ready)
+            wave_s = 0.7 * (self._bench.elapsed() - started)
+        self._all_compiled = True
+
+    def _waves(self, plain: Program, forms: list[Program]) -> Iterator[list[Program]]:
+        size = self._bench.compilers()
+        if self._graph.compiles_every_plan:
+            lists = [[form.with_plan(step) for step in self._listed(form)[:_FIRST_LOOK]] for form in forms]
+            yield [program for rank in itertools.zip_longest(*lists) for program in rank if program]
+            size *= 3  # most of attention's settings are refused at once
+        form = next(iter(self.fastest(1)), plain)
+        with_choice = [
+            engine
+            for engine in self._engines(form.cudnn_step.graph).values()
+            if engine.compiled and any(knob.most > knob.least and not knobs.is_count(knob) for knob in engine.knobs)
+        ]
+        # The leader's own engine, then the newest: cuDNN numbers engines as it adds them.
+        with_choice.sort(key=lambda engine: (engine.number != form.cudnn_step.engine, -engine.number))
+        yield from waves(self._ledger, self._graph, form, with_choice, size, lambda: self._best_us)
 
     def _push(self, time_us: float, work: Work) -> None:
         heapq.heappush(self._queue, (time_us, next(self._tickets), work))
@@ -69,17 +109,11 @@ class Explorer:
         inner = form.cudnn_step.graph
         return self._bench.listed(inner) if inner else [program.cudnn_step for program in self._bench.candidates()]
 
-    def _first_look(self, form: Program) -> Work:
-        if listed := self._listed(form):
-            count = 1 if self._graph.compiles_every_plan else _FIRST_LOOK
-            self._push(self._try(map(form.with_plan, listed[:count])), self._widen(form))
-        yield from ()
-
     def _widen(self, form: Program) -> Work:
-        """The rest of the form's list, then the engines that are not on it. Those that compile cost too much."""
+        """The rest of the form's list, then the engines that are not on it. Those that compile come in waves."""
         engines = self._engines(form.cudnn_step.graph)
         quick = {number for number, engine in engines.items() if engine.knobs and not engine.compiled}
-        listed = [step for step in self._listed(form) if step.engine in quick or self._graph.compiles_every_plan]
+        listed = [step for step in self._listed(form) if step.engine in quick]
         self._try(map(form.with_plan, listed))
         own = [program for (words, _), program in self._leaders.items() if words == form.form]
         if own:
@@ -92,7 +126,7 @@ class Explorer:
     def _descend(self, lane: tuple[str, int]) -> Work:
         """Go round the groups of moves from the lane's leader, until a whole round gains nothing."""
         engine = self._engines(self._leaders[lane].cudnn_step.graph).get(lane[1])
-        if engine is None or (engine.compiled and not self._graph.compiles_every_plan):
+        if engine is None or engine.compiled:
             return
         fruitless = 0
         for turn in itertools.count():

@@ -18,7 +18,10 @@ class Ledger:
         self._dangers = {trial.candidate: trial for trial in dangers}
 
     def out_of_time(self) -> bool:
-        return self._options.budget is not None and self.bench.elapsed() >= self._options.budget * _BUDGET_SHARE
+        return self.seconds_left() <= 0
+
+    def seconds_left(self) -> float:
+        return math.inf if self._options.budget is None else self._options.budget * _BUDGET_SHARE - self.bench.elapsed()
 
     def works(self, program: Program) -> bool:
         """Check a candidate, once. One that crashed or hung in an earlier search is not run again."""

@@ -80,17 +80,12 @@ def _is_allowed(program: Program, options: Options) -> bool:
 def _check_listed(ledger: Ledger, limit: int) -> tuple[list[Program], bool]:
     """Go through cuDNN's list until enough plans work. Returns them, and whether the list ran out."""
     working: list[Program] = []
-    for program in varied(ledger.bench.candidates()):
+    for program in dict.fromkeys(ledger.bench.candidates()):
         if working and (len(working) == limit or ledger.out_of_time()):
             return working, False
         if ledger.works(program):
             working.append(program)
     return working, True
-
-
-def varied(programs: Sequence[Program]) -> list[Program]:
-    """cuDNN's list without repeats, and with near twins moved back."""
-    return list(dict.fromkeys(programs))
 
 
 def _first_to_survive(ledger: Ledger, ranked: list[Program]) -> tuple[Program, tuple[str, ...]]:

@@ -2,8 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ..errors import NoPlanError
@@ -11,6 +14,7 @@ from ..forms.program import CudnnStep, Program
 from ..ops import Graph
 from ..ops.kernel import Kernel
 from ..search.bench import Built, Engine, Trial
+from .farm import Farm
 from .process import Lost, Worker
 
 Opener = Callable[[], contextlib.AbstractContextManager[Any]]  # must be picklable
@@ -21,31 +25,69 @@ class Deadlines(NamedTuple):
     candidate_s: float = 30.0  # to build and run one
 
 
+_SLOW_START_S = 0.5  # then the worker was new, and so are the compiling processes
 _idle: dict[Hashable, Worker] = {}  # kept for the next search, since a start takes seconds
 
 
+class Compilers(NamedTuple):
+    farm: Farm
+    precompile: Callable[[CudnnStep], Any]  # must be picklable; its result goes to the bench's `adopt`
+
+
 class WorkerBench:
-    def __init__(self, opener: Opener, worker: Worker | None, deadlines: Deadlines) -> None:
-        self._opener, self._deadlines = opener, deadlines
-        self.worker = worker
-        self._opened = False
+    def __init__(
+        self, opener: Opener, worker: Worker | None, deadlines: Deadlines, compilers: Compilers | None
+    ) -> None:
+        self._opener, self._deadlines, self._compilers = opener, deadlines, compilers
+        self.worker, self._opened = worker, False
         self._started = time.perf_counter()
+        self._compiling: dict[Future[Any], Program] = {}
 
     def _ready(self) -> Worker:
-        if self.worker is None or not self.worker.alive:
-            self.worker, self._opened = Worker(), False
-        if not self._opened:
+        while not (self.worker and self.worker.alive and self._opened):
+            reused = bool(self.worker and self.worker.alive)
+            self.worker = self.worker if self.worker and reused else Worker()
             try:
                 self.worker.call(self._deadlines.open_s, "open", self._opener)
             except Lost as lost:
-                raise NoPlanError(f"listing the plans and preparing their check failed: {lost}") from None
-            self._opened = True
+                if not reused:  # an idle worker may have been about to leave
+                    raise NoPlanError(f"listing the plans and preparing their check failed: {lost}") from None
+            else:
+                self._opened = True
         return self.worker
 
     def start(self) -> None:
-        """The budget pays for opening the bench, and not for starting a process."""
+        """The budget pays for opening the bench, and not for starting processes."""
+        waking = self._compilers.farm.wake() if self._compilers else []
         spent = self._ready().call(self._deadlines.open_s, "elapsed")
+        if self._started + spent < time.perf_counter() - _SLOW_START_S:
+            futures.wait(waking, self._deadlines.candidate_s)
         self._started = time.perf_counter() - spent
+
+    def stop_compiling(self) -> None:
+        for future in self._compiling:
+            future.cancel()
+
+    def compilers(self) -> int:
+        return self._compilers.farm.size if self._compilers else 1
+
+    def start_compiling(self, programs: Sequence[Program]) -> None:
+        for program in programs:
+            future: Future[Any] = Future()
+            if self._compilers:
+                future = self._compilers.farm.submit(functools.partial(self._compilers.precompile, program.cudnn_step))
+            else:
+                future.set_result(None)
+            self._compiling[future] = program
+
+    def compiled(self, wait_s: float) -> list[Program]:
+        done, _ = futures.wait(self._compiling, max(0.0, wait_s), futures.FIRST_COMPLETED)
+        programs = []
+        for future in [future for future in self._compiling if future in done]:
+            programs.append(self._compiling.pop(future))
+            if self._compilers:
+                self._ask(1, "adopt", programs[-1].cudnn_step, future.result() or "compiling it took its process down")
+        return programs
 
     def _trial(self, method: str, program: Program) -> Any:
         try:
@@ -102,14 +144,16 @@ def open_worker_bench(
     place: Hashable,
     lock: contextlib.AbstractContextManager[Any] | None = None,
     deadlines: Deadlines | None = None,
+    compilers: Compilers | None = None,
 ) -> Iterator[WorkerBench]:
     """Searches with the same `place`, such as a GPU's number, reuse one worker."""
     with lock or contextlib.nullcontext():
-        bench = WorkerBench(opener, _idle.pop(place, None), deadlines or Deadlines())
+        bench = WorkerBench(opener, _idle.pop(place, None), deadlines or Deadlines(), compilers)
         try:
             bench.start()
             yield bench
         finally:
+            bench.stop_compiling()
             with contextlib.suppress(Lost):
                 if bench.worker and bench.worker.alive:
                     bench.worker.call(Deadlines().candidate_s, "close")

@@ -10,6 +10,8 @@ from typing import Any
 
 from ..errors import Error, SetupError
 
+_IDLE_S = 20.0  # a CUDA context holds about 500 MB of GPU memory, which the user's own work may want
+
 
 def _die_with_parent(lifeline: int) -> None:
     """The system sends SIGIO when the parent's end closes. That ends even a worker that hangs in native code."""
@@ -22,6 +24,8 @@ def serve(connection: Connection) -> None:
     bench: Any = None
     with contextlib.ExitStack() as stack:
         while True:
+            if bench is None and not connection.poll(_IDLE_S):
+                return
             try:
                 method, arguments = connection.recv()
             except EOFError:
@@ -32,6 +36,8 @@ def serve(connection: Connection) -> None:
                     stack.close()
                     if method == "open":
                         bench = stack.enter_context(arguments[0]())
+                elif method == "run":
+                    result = arguments[0]()
                 else:
                     result = getattr(bench, method)(*arguments)
             except (SetupError, RuntimeError, MemoryError) as error:  # the CUDA context may be beyond use

@@ -90,6 +90,7 @@ class Settings(BaseModel):
     search: Word = ""
     budget: Time = ""
     force: Flag = False
+    cold_l2: Flag = False
     max_workspace: Size = ""
     deterministic: Flag = False
     tf32: Flag = True

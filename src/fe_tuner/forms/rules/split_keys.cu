@@ -1,10 +1,10 @@
 // Weighs each split's result by its share of the softmax's sum. One thread per output element.
-extern "C" __global__ void merge_splits(const void* __restrict__ partial_o, const float* __restrict__ partial_stats,
-                                        void* __restrict__ o
+extern "C" __global__ void merge_splits(const void* partial_o, const float* partial_stats, void* o
 #if STATS
                                         , float* stats
 #endif
 ) {
+    await_previous_kernel();
     const i64 at = blockIdx.x * (i64)blockDim.x + threadIdx.x, row = at / VALUE_SIZE;
     if (row >= (i64)BATCH * HEADS * QUERIES) return;
     const int d = at % VALUE_SIZE, s = row % QUERIES, h = row / QUERIES % HEADS, b = row / QUERIES / HEADS;

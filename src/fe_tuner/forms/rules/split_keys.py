@@ -3,6 +3,7 @@
 Query heads that share a KV head are folded into the queries on the way.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -65,26 +66,34 @@ def forms(graph: Graph) -> Iterator[Form]:
     possible = [n for n in range(2, min(128, keys // _FEWEST_KEYS) + 1) if keys % n == 0]
     if possible and tiles < max(_WANTED_TILES) // 2:
         for splits in dict.fromkeys(min(possible, key=lambda n: abs(n * tiles - wanted)) for wanted in _WANTED_TILES):
-            yield split(graph, splits)
+            yield _split(graph, splits, repeat_in_place=False)
+            if graph.layout == "bhsd" or batch == 1:
+                yield _split(graph, splits, repeat_in_place=True)
 
 
-def split(graph: Attention, splits: int) -> Form:
+def _split(graph: Attention, splits: int, repeat_in_place: bool) -> Form:
+    """Every split needs the queries. They are copied for each, or repeated by a stride of 0 where cuDNN can."""
     (batch, heads, queries, size), (_, kv_heads, keys, value_size) = graph.q, graph.v
     axes = {"b": batch, "h": kv_heads, "m": heads // kv_heads, "s": queries, "i": splits, "t": keys // splits}
     axes |= {"d": size, "e": value_size}
     # The splits become heads or sequences, whichever leaves K and V where they are.
-    front = (index("b"), index("h", "i")) if graph.layout == "bhsd" else (index("b", "i"), index("h"))
-    indices = {"q": (*front, index("m", "s"), index("d")), "k": (*front, index("t"), index("d"))}
-    indices["v"] = (*front, index("t"), index("e"))
+    along = 1 if graph.layout == "bhsd" else 0
+    front = (index("b", "h"), index("i")) if along else (index("b", "i"), index("h"))
+    indices = {
+        "q": (*front, index("m", "s"), index("d")),
+        "k": (*front, index("t"), index("d")),
+        "v": (*front, index("t"), index("e")),
+    }
     shapes = {name: [item.count(axes) for item in items] for name, items in indices.items()}
     inner = BUILDERS["sdpa"](**graph.arguments | shapes | {"causal": False, "stats": True})
-    middles = {
-        "q": (index("h", "m"), index("s")),
-        "k": (index("h"), index("i", "t")),
-        "v": (index("h"), index("i", "t")),
-    }
-    pairs = [
-        (Side(ours, (index("b"), *middles[ours.name], indices[ours.name][3])), Side(theirs, indices[ours.name]))
-        for ours, theirs in zip(graph.inputs, inner.inputs)
-    ]
-    return connect(f"keys split in {splits}", inner, [*pairs, None, None], axes)._replace(finish=Merge(graph, splits))
+    assert isinstance(inner, Attention)
+    sides = [Side(tensor, indices[tensor.name]) for tensor in inner.inputs]
+    if repeat_in_place:
+        inner = dataclasses.replace(inner, repeat_queries_along=along)
+        q, items = inner.inputs[0], indices["q"]
+        once = q._replace(shape=(*q.shape[:along], 1, *q.shape[along + 1 :]))
+        sides[0] = Side(once, (*items[:along], index(), *items[along + 1 :]))
+    outer = [(index("b"), index("h", "m"), index("s")), *[(index("b"), index("h"), index("i", "t"))] * 2]
+    pairs = [(Side(ours, (*front, side.indices[3])), side) for ours, front, side in zip(graph.inputs, outer, sides)]
+    words = f"keys split in {splits}" + ", queries copied" * (not repeat_in_place)
+    return connect(words, inner, [*pairs, None, None], axes)._replace(finish=Merge(graph, splits))

@@ -31,6 +31,7 @@ class Attention(Graph):
     lengths: bool
     dtype: str
     layout: str
+    repeat_queries_along: int | None = None  # for a form: a dimension of q whose stride is 0
 
     has_hard_inputs = True
     compiles_every_plan = True
@@ -43,6 +44,9 @@ class Attention(Graph):
         tensors = [packed(d + name, shape, self.dtype, order) for name, shape in shapes.items() for d in ("", "d")]
         tensors.append(packed("stats", (*self.q[:3], 1), "float32", role="statistics"))
         tensors += [packed(name, self.q[:1], "int32", role="lengths") for name in ("kv_len", "q_len")]
+        if (along := self.repeat_queries_along) is not None:
+            once = packed("q", (*self.q[:along], 1, *self.q[along + 1 :]), self.dtype, order)
+            tensors[0] = once._replace(shape=self.q, strides=(*once.strides[:along], 0, *once.strides[along + 1 :]))
         return {tensor.name: tensor for tensor in tensors}
 
     @property
@@ -56,8 +60,16 @@ class Attention(Graph):
         return tuple(self.tensors[name] for name in names)
 
     @property
+    def product_sizes(self) -> tuple[int, int, int]:
+        return math.prod(self.q[:3]), self.v[3], self.k[2]
+
+    @property
     def longest_lengths(self) -> dict[str, int]:
         return {"kv_len": self.k[2], "q_len": self.q[2]} if self.lengths else {}
+
+    @property
+    def form_settings(self) -> dict[str, Any]:
+        return {} if self.repeat_queries_along is None else {"repeat_queries_along": self.repeat_queries_along}
 
     @property
     def masks_by_position(self) -> bool:

@@ -14,6 +14,7 @@ extern "C" __global__ void settle_padding(const void* q, const void* k, const vo
                                           , float* stats
 #endif
 ) {
+    await_previous_kernel();
     const i64 row = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / 32;
     if (row >= (i64)BATCH * HEADS * QUERIES) return;
     const int lane = threadIdx.x % 32, s = row % QUERIES, h = row / QUERIES % HEADS, b = row / QUERIES / HEADS;

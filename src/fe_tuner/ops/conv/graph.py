@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,18 @@ class Convolution(Graph):
         return self.filter_shape[0] // self.groups
 
     @property
+    def product_sizes(self) -> tuple[int, int, int]:
+        taps, (first, second, *rest) = math.prod(self.filter_shape[2:]), self.outputs[0].shape
+        if self.op == "conv_wgrad":
+            return first, second * taps, math.prod(self.response_shape) // first
+        return first * math.prod(rest), second, taps * (self.channels if self.op == "conv" else self.filters)
+
+    @property
+    def sum_length(self) -> int:
+        """How many products one output element adds up, at most."""
+        return self.product_sizes[2]
+
+    @property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(self.tensors[position] for position in _TENSORS[self.op][1][:2])
 
@@ -100,10 +113,8 @@ class Convolution(Graph):
         return [pygraph.conv_dgrad(loss=first, filter=second, **geometry)]
 
     def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
-        from .reference import sum_length
-
         for tensor in self.inputs:  # sums of about 1 stay clear of float16's limits
-            memory.randomize(tensor, deviation=sum_length(self) ** -0.25)
+            memory.randomize(tensor, deviation=self.sum_length**-0.25)
 
     def reference(self, memory: Memory, tf32: bool) -> list[Expected]:
         from .reference import reference

@@ -1,6 +1,5 @@
 """Convolution passes in float64, each as one matrix product per group over a sample of its outputs."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,20 +49,12 @@ class _Dimension(NamedTuple):
         return [*dict(kinds).values(), *dict(reversed(kinds)).values()]
 
 
-def sum_length(graph: Convolution) -> int:
-    """How many products one output element adds up, at most."""
-    if graph.op == "conv_wgrad":
-        return graph.response_shape[0] * math.prod(graph.response_shape[2:])
-    channels = graph.channels if graph.op == "conv" else graph.filters
-    return channels * math.prod(graph.filter_shape[2:])
-
-
 def reference(graph: Convolution, memory: Memory, tf32: bool) -> Expected:
     sizes = (graph.image_shape[2:], graph.filter_shape[2:], graph.response_shape[2:])
     dimensions = [_Dimension(*fields) for fields in zip(*sizes, graph.stride, graph.padding, graph.dilation)]
     compute = _filter_gradient if graph.op == "conv_wgrad" else _filtered
     indices, (sums, squares) = compute(graph, memory, dimensions)
-    return expected_sums(graph.outputs[0], indices, sums, squares, tolerance(graph.dtype, sum_length(graph), tf32))
+    return expected_sums(graph.outputs[0], indices, sums, squares, tolerance(graph.dtype, graph.sum_length, tf32))
 
 
 def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) -> tuple[tuple[Axis, ...], Any]:
@@ -73,7 +64,7 @@ def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) 
     summed, produced = source.shape[1] // graph.groups, result.shape[1] // graph.groups
     groups, *places = sample(
         [graph.groups, result.shape[0], *result.shape[2:]],
-        SAMPLE_ELEMENTS // max(sum_length(graph), 4 * produced),
+        SAMPLE_ELEMENTS // max(graph.sum_length, 4 * produced),
         [[], [], *(dimension.borders(of_image=not forward) for dimension in dimensions)],
     )
     inner, columns = whole([summed, *weights.shape[2:]]), whole([produced])
@@ -96,7 +87,7 @@ def _filter_gradient(graph: Convolution, memory: Memory, dimensions: list[_Dimen
     """Whole sums over the batch and the positions, for a sample of filters, channels and taps."""
     image, weights, response = graph.tensors
     filters, channels = graph.filters, graph.channels
-    most = SAMPLE_ELEMENTS // sum_length(graph)
+    most = SAMPLE_ELEMENTS // graph.sum_length
     groups, *columns = sample([graph.groups, *weights.shape[1:]], most)
     rows = sample([filters], min(max(16, most // len(groups)), SAMPLE_ELEMENTS // (4 * count([groups, *columns]))))
     inner = whole([response.shape[0], *response.shape[2:]])
