@@ -24,6 +24,8 @@ import torch
 
 import fe_tuner
 from fe_tuner.cache import open_store
+from fe_tuner.cache.maintenance import import_stores
+from fe_tuner.cache.store import Folder
 from fe_tuner.cli.output import table
 from fe_tuner.workload.expand import Item
 from fe_tuner.workload.reader import read_workloads
@@ -148,12 +150,15 @@ def main() -> None:
     parser.add_argument("--search", choices=["heuristic", "deep"], help="deep also times the listed search's winner")
     parser.add_argument("--budget", help="our time per graph, such as 3s")
     parser.add_argument("--runs", type=int, default=1, help="independent searches, to see how steady the choice is")
+    parser.add_argument("--keep", type=Path, help="a cache folder to add our plans to, for `fe-tuner report`")
     parser.add_argument("--json", type=Path, help="a file for every figure")
     settings = parser.parse_args()
     os.environ["FE_TUNER_CUDA_GRAPHS"] = "0"  # PyTorch launches kernel by kernel, so we do too
     logging.getLogger("fe_tuner").setLevel(logging.ERROR)  # the first guess is a miss on purpose
     with tempfile.TemporaryDirectory() as folder:
         results = compare(settings, Path(folder))
+        if settings.keep:
+            import_stores([open_store(Path(folder, "run0"))], Folder(settings.keep))
     if settings.json:
         named = {Path(path).stem: rows for path, rows in results.items()}
         settings.json.write_text(json.dumps({"versions": peer.versions(), "workloads": named}))

@@ -5,23 +5,26 @@ python benchmarks/record.py benchmarks/recorded.yaml src/fe_tuner/recordings
 
 import argparse
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fe_tuner.batch import gpu_machine
+from fe_tuner.batch.machines import gpu_machine
 from fe_tuner.replay import ReplayBench, new_recording, write_recording
 from fe_tuner.search.options import Options
 from fe_tuner.search.search import search
 from fe_tuner.workload.expand import Item
 from fe_tuner.workload.reader import read_workloads
 
+first_gpu = functools.cache(gpu_machine)
+
 
 @contextlib.contextmanager
 def recording_of(item: Item, folder: Path) -> Iterator[tuple[dict[str, Any], Any]]:
     """A new recording, and the live bench from which a ReplayBench fills it."""
-    machine = gpu_machine(None)
+    machine = first_gpu()
     recording = new_recording(item.name, item.graph, machine.platform)
     with machine.open_bench(item.graph, Options(search="deep")) as live:
         yield recording, live

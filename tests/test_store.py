@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import fe_tuner
 from fe_tuner import tuning
-from fe_tuner.batch import stale_work
+from fe_tuner.batch.stale import stale_work
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss, look_up
 from fe_tuner.cache.entry import LARGEST_ENTRY_BYTES, decode

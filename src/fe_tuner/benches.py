@@ -1,42 +1,88 @@
-"""Where a builder's graph is timed: in this process, or for a deep search in workers."""
+"""Where a builder's graph is timed: in this process, or in workers."""
 
 import functools
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
-from .gpu import bench, inputs
+from .cache.entry import Platform
+from .gpu import driver
 from .gpu.device import Device, open_device
 from .gpu.planner import precompile
 from .ops import Graph
 from .search.bench import Bench
 from .search.options import Options
-from .workers.bench import Compilers, open_worker_bench
+from .workers.bench import Compilers, open_worker_bench, run_in_worker
 from .workers.farm import Farm
 
 # Each compiling process has a CUDA context. Together they may take an eighth of the GPU's free memory.
 _CONTEXT_BYTES, _MOST_COMPILERS = 600 * 2**20, 14
 
 
+class Facts(NamedTuple):
+    platform: Platform
+    free_bytes: int
+    other_processes: int
+
+
+class RemoteGpu:
+    """A GPU that this process uses through workers alone. `gpus_in_use` share the machine's cores."""
+
+    def __init__(self, number: int, gpus_in_use: int = 1) -> None:
+        self._number, self._gpus_in_use = number, gpus_in_use
+        self.facts: Facts = run_in_worker(functools.partial(_facts, number), place=number)
+
+    @functools.cached_property
+    def _farm(self) -> Farm:
+        cores = len(os.sched_getaffinity(0)) // self._gpus_in_use - 2
+        size = min(_MOST_COMPILERS, cores, self.facts.free_bytes // 8 // _CONTEXT_BYTES)
+        return Farm(max(1, size), functools.partial(_warm_up, self._number))
+
+    def open_bench(
+        self, graph: Graph, options: Options, inputs: Mapping[str, bytes] | None = None, lock: Any = None
+    ) -> AbstractContextManager[Bench]:
+        opener = functools.partial(_open_bench, self._number, graph, options, inputs or {})
+        compilers = None
+        if options.search == "deep":
+            compilers = Compilers(self._farm, functools.partial(precompile, self._number, graph, options.restrictions))
+        return open_worker_bench(opener, place=self._number, lock=lock, compilers=compilers)
+
+
+_remote_gpu = functools.cache(RemoteGpu)
+
+
 def open_gpu_bench(
-    device: Device, graph: Graph, options: Options, given: Mapping[str, int] | None = None
+    device: Device, graph: Graph, options: Options, given: Mapping[str, int]
 ) -> AbstractContextManager[Bench]:
     """An unlisted configuration may crash or hang its process, so a deep search never runs in the caller's."""
+    from .gpu import bench, inputs
+
     if options.search != "deep":
         return bench.open_graph_bench(device, graph, options, given)
-    copies = inputs.to_host(graph, given or {}, device)
-    opener = functools.partial(bench.open_bench_in_worker, device.ordinal, graph, options, copies)
-    compilers = Compilers(_farm(device), functools.partial(precompile, device.ordinal, graph, options.restrictions))
-    return open_worker_bench(opener, place=device.ordinal, lock=device.tuning_lock, compilers=compilers)
+    copies = inputs.to_host(graph, given, device)
+    return _remote_gpu(device.ordinal).open_bench(graph, options, copies, device.tuning_lock)
+
+
+# The rest runs in workers.
 
 
 @functools.cache
-def _farm(device: Device) -> Farm:
+def _facts(number: int) -> Facts:
+    others = driver.processes_on(number)  # before this one joins them
+    device = open_device(number)
     with device.current():
-        free_bytes, _ = device.cupy.cuda.runtime.memGetInfo()
-    size = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)) - 2, free_bytes // 8 // _CONTEXT_BYTES)
-    return Farm(max(1, size), functools.partial(_warm_up, device.ordinal))
+        return Facts(device.platform, device.cupy.cuda.runtime.memGetInfo()[0], others)
 
 
-def _warm_up(ordinal: int) -> None:
-    open_device(ordinal)
+def _open_bench(
+    number: int, graph: Graph, options: Options, copies: Mapping[str, bytes]
+) -> AbstractContextManager[Bench]:
+    from .gpu import bench, inputs
+
+    device = open_device(number)
+    return bench.open_graph_bench(device, graph, options, inputs.to_device(copies, device))
+
+
+def _warm_up(number: int) -> None:
+    open_device(number)

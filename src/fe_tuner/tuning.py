@@ -40,12 +40,15 @@ def stored_or_searched(
         entries = [file.entry for file in store.files(graph.key) if file.entry]  # with what others added meanwhile
         if not options.force and (entry := covering(entries, platform, options)):
             return Tuned(entry, fresh=False)
-        entry = searched(graph, options, platform, open_bench, name, entries)
-        try:
-            store.add(graph.key, entry.encode())
-        except CacheError as error:
-            log.warning("the plan for %s is not stored: %s", name or describe(graph.problem), error)
-            return Tuned(entry, fresh=True, stored=False)
+        return keep(store, searched(graph, options, platform, open_bench, name, entries))
+
+
+def keep(store: Store, entry: Entry) -> Tuned:
+    try:
+        store.add(entry.key, entry.encode())
+    except CacheError as error:
+        log.warning("the plan for %s is not stored: %s", entry.name or describe(entry.problem), error)
+        return Tuned(entry, fresh=True, stored=False)
     return Tuned(entry, fresh=True)
 
 

@@ -1,7 +1,6 @@
 """Equivalent forms and deep search on a real GPU."""
 
 import contextlib
-import functools
 import importlib
 from random import Random
 
@@ -15,9 +14,7 @@ from fe_tuner.forms.rules import all_forms
 from fe_tuner.gpu.bench import open_graph_bench
 from fe_tuner.gpu.device import open_device
 from fe_tuner.search.options import Options
-from fe_tuner.search.search import search
 from fe_tuner.tuning import stored_or_searched
-from fe_tuner.workers.bench import open_worker_bench
 
 from . import oracle
 from .oracle import torch
@@ -123,31 +120,3 @@ def test_a_cold_l2_is_recorded_and_is_another_search(cache):
     sources = [fe_tuner.tune(graph, limit=2, cold_l2=cold).source for cold in (False, True, True, False)]
     assert sources == ["tuned", "tuned", "cache", "cache"]
     assert sorted(entry.result.effort.cold_l2 for entry in open_store(cache).entries()) == [False, True]
-
-
-def faulty_bench(graph):
-    """Opened in the worker. The second candidate that it checks really goes wrong on the GPU."""
-    device = open_device()
-    kernel = device.cupy.RawKernel('extern "C" __global__ void fault(int* at) { *at = 1; }', "fault")
-
-    @contextlib.contextmanager
-    def opened():
-        with open_graph_bench(device, graph, Options()) as bench:
-            check = bench.check
-
-            def planted(program):
-                if program == bench.candidates()[1]:
-                    kernel((1,), (1,), (8,))
-                return check(program)
-
-            bench.check = planted
-            yield bench
-
-    return opened()
-
-
-def test_an_illegal_memory_access_costs_one_candidate():
-    with open_worker_bench(functools.partial(faulty_bench, PATCHES), place="faulty") as bench:
-        result = search(bench, PATCHES, Options(limit=12))
-    assert [trial.outcome for trial in result.trials if trial.dangerous] == ["crash"]
-    assert sum(trial.outcome == "ok" for trial in result.trials) > 3 and all(result.built.blobs)

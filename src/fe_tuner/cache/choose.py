@@ -27,6 +27,7 @@ def best(entries: Iterable[Entry]) -> Entry | None:
 def covering(entries: Iterable[Entry], platform: Platform, options: Options) -> Entry | None:
     """A search that makes a new one needless."""
     same = [entry for entry in entries if entry.platform == platform and entry.restrictions == options.restrictions]
+    same = [entry for entry in same if entry.result.effort.cold_l2 == options.cold_l2]
     return best(same) if any(entry.result.effort.covers(options) for entry in same) else None
 
 

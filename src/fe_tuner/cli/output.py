@@ -23,7 +23,6 @@ Cache = Annotated[
     Path | None,
     typer.Option(help="A cache folder or a bundle.", show_default="FE_TUNER_CACHE, else ~/.cache/fe_tuner"),
 ]
-DeviceNumber = Annotated[int | None, typer.Option("--device", help="The GPU's number.", show_default="0")]
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -17,9 +17,8 @@ from ..search.options import Options, Restrictions
 from .catalog import Exported, brief
 from .checker import AgreementChecker, Checker, ReferenceChecker
 from .compiler import compile_ahead
-from .device import Device, open_device
+from .device import Device
 from .executor import Executable
-from .inputs import to_device
 from .memory import GpuMemory
 from .planner import Failure, GraphPlanner, Planner, UserPlanner, deserialize
 from .timer import burst_lengths, timer
@@ -212,6 +211,9 @@ def open_bench(planner: Planner, options: Options, given: Mapping[str, Any]) -> 
             yield bench
         except MemoryError as error:
             raise NoPlanError(f"too little GPU memory to tune {describe(planner.graph.problem)}: {error}") from None
+        except RuntimeError as error:
+            label = describe(planner.graph.problem)
+            raise SetupError(f"the GPU failed while tuning {label}: {brief(error)}. Restart the process") from error
         finally:
             if bench:
                 vars(bench).clear()  # frees the buffers now, while the pool can still give them back
@@ -221,10 +223,3 @@ def open_graph_bench(
     device: Device, graph: Graph, options: Options, given: Mapping[str, Any] | None = None
 ) -> contextlib.AbstractContextManager[GpuBench]:
     return open_bench(GraphPlanner(graph, device, options.restrictions), options, given or {})
-
-
-def open_bench_in_worker(
-    ordinal: int, graph: Graph, options: Options, inputs: Mapping[str, bytes]
-) -> contextlib.AbstractContextManager[GpuBench]:
-    device = open_device(ordinal)
-    return open_graph_bench(device, graph, options, to_device(inputs, device))

@@ -47,6 +47,10 @@ class Computation(ABC):
     def can_use_tf32(self) -> bool:
         return any(tensor.dtype == "float32" and tensor.role == "data" for tensor in self.inputs)
 
+    @property
+    def has_weights(self) -> bool:
+        return False
+
     @abstractmethod
     def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
         """Write realistic random inputs or, if there are any, those on which some plans are known to fail."""

@@ -36,6 +36,14 @@ class Trial(NamedTuple):
         return self.outcome in ("crash", "hang")
 
 
+class Culprit(Exception):
+    """A program that had passed its check crashed or hung when it was timed."""
+
+    def __init__(self, program: Program, trial: Trial) -> None:
+        super().__init__(trial.reason)
+        self.program, self.trial = program, trial
+
+
 def no_plan_error(label: str, trials: Iterable[Trial]) -> NoPlanError:
     by_reason = defaultdict(list)
     for trial in trials:
@@ -75,7 +83,7 @@ class Bench(Protocol):
         """Build the program, run it once on its own, and check the result."""
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
-        """Run checked programs in turns. Returns `rounds` times in µs for each."""
+        """Run checked programs in turns. Returns `rounds` times in µs for each, or raises Culprit."""
 
     def stress(self, program: Program) -> Trial | None:
         """Check a program on the graph's hard inputs, if it has any. No timing may follow."""

@@ -11,14 +11,14 @@ from ..forms.program import CudnnStep, Program
 from ..forms.rules import all_forms
 from ..ops import Graph
 from . import knobs
-from .bench import DeepBench, Engine
+from .bench import Culprit, DeepBench, Engine
 from .ledger import Ledger
 from .options import Options
 from .waves import waves
 
 Moves = Callable[[Engine, CudnnStep], list[list[CudnnStep]]]
 
-_FIRST_LOOK = 3  # listed plans by which a form is first judged
+_TRYING_S = 0.25  # kept back for trying what was compiled first
 _HOPELESS = 3.0  # times the best so far; knobs have not been seen to make up more
 _GAIN = 0.99  # a smaller one is noise
 _BATCH = 12
@@ -40,25 +40,45 @@ class Explorer:
         self._best_us = math.inf
         self._leaders: dict[tuple[str, int], Program] = {}  # the fastest of each form on each engine
         self._crashes: list[int] = []
+        self._forms = [form.program(options.constant_weights) for form in (all_forms(graph) if options.forms else ())]
+        self._late: set[Program] = set()  # still being compiled when the search began
         self._wait_s, self._all_compiled = 0.0, False
 
     def fastest(self, count: int) -> list[Program]:
         timed = (program for program in self._ledger.trials if self._ledger.time_us(program) < math.inf)
         return heapq.nsmallest(count, timed, key=self._ledger.time_us)
 
+    def prepare(self) -> None:
+        """Where every plan must be compiled, compile those that the search will need first side by side."""
+        if self._graph.compiles_every_plan:
+            lists = [self._bench.candidates(), *map(self._first_look, self._forms)]
+            awaited = list(dict.fromkeys(p for rank in itertools.zip_longest(*lists) for p in rank if p))
+            self._bench.start_compiling(awaited)
+            self._compile_kernels()
+            self._late = set(awaited)
+            while self._late and (wait_s := self._ledger.seconds_left() - _TRYING_S) > 0:
+                self._late.difference_update(self._bench.compiled(wait_s))
+
+    def _compile_kernels(self) -> None:
+        if not self._ledger.out_of_time():
+            self._bench.compile_ahead([kernel for form in self._forms for kernel in form.kernels])
+
+    def _first_look(self, form: Program) -> list[Program]:
+        """The listed plans by which a form is first judged."""
+        count = 2 if self._graph.compiles_every_plan else 3
+        return [form.with_plan(step) for step in self._listed(form)[:count]]
+
     def explore(self, starts: Sequence[Program]) -> bool:
         """Returns whether nothing was left to try when it stopped."""
         ledger, plain = self._ledger, Program.plain(self._graph, CudnnStep(0))
         self._push(self._time(starts), self._widen(plain))
-        forms = all_forms(self._graph) if self._options.forms and not ledger.out_of_time() else []
-        programs = [form.program(self._options.constant_weights) for form in forms]
-        self._bench.compile_ahead([kernel for program in programs for kernel in program.kernels])
         if not self._graph.compiles_every_plan:
-            for form in programs:
-                if not ledger.out_of_time():
-                    self._push(self._try(map(form.with_plan, self._listed(form)[:_FIRST_LOOK])), self._widen(form))
+            self._compile_kernels()
+        for form in self._forms:
+            if not ledger.out_of_time():
+                self._push(self._try(p for p in self._first_look(form) if p not in self._late), self._widen(form))
 
-        compiling = self._compile(plain, programs)
+        compiling = self._compile(plain)
         while not ledger.out_of_time():
             busy = bool(self._queue) and self._queue[0][0] <= _HOPELESS * self._best_us
             self._wait_s = 0.0 if busy else ledger.seconds_left()
@@ -70,10 +90,10 @@ class Explorer:
                     self._push(reached, work)
         return False
 
-    def _compile(self, plain: Program, forms: list[Program]) -> Iterator[bool]:
+    def _compile(self, plain: Program) -> Iterator[bool]:
         """Keeps the compiling processes fed, and tries what they deliver. Yields between pieces of work."""
         wave_s = 0.0
-        for wave in self._waves(plain, forms):
+        for wave in self._waves(plain):
             if self._ledger.seconds_left() < wave_s:  # it would only slow the next search down
                 return
             started, awaited = self._bench.elapsed(), {p for p in wave if p not in self._ledger.trials}
@@ -86,11 +106,9 @@ class Explorer:
             wave_s = 0.7 * (self._bench.elapsed() - started)
         self._all_compiled = True
 
-    def _waves(self, plain: Program, forms: list[Program]) -> Iterator[list[Program]]:
+    def _waves(self, plain: Program) -> Iterator[list[Program]]:
         size = self._bench.compilers()
         if self._graph.compiles_every_plan:
-            lists = [[form.with_plan(step) for step in self._listed(form)[:_FIRST_LOOK]] for form in forms]
-            yield [program for rank in itertools.zip_longest(*lists) for program in rank if program]
             size *= 3  # most of attention's settings are refused at once
         form = next(iter(self.fastest(1)), plain)
         with_choice = [
@@ -157,7 +175,12 @@ class Explorer:
 
     def _time(self, programs: Sequence[Program]) -> float:
         ledger = self._ledger
-        for program, [time_us] in zip(programs, self._bench.time(programs, 1) if programs else ()):
+        try:
+            times = self._bench.time(programs, 1) if programs else []
+        except Culprit as culprit:
+            ledger.trials[culprit.program] = culprit.trial
+            return self._time([program for program in programs if program != culprit.program])
+        for program, [time_us] in zip(programs, times):
             ledger.note(program, time_us=time_us, samples=1)
             self._best_us = min(self._best_us, time_us)
         known = set(self._leaders)

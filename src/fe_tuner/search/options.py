@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .. import arguments
@@ -63,12 +63,23 @@ class Options(NamedTuple):
         """These options with others, which are checked, in their place."""
         return self._replace(**{name: _CHECKS[name](name, value) for name, value in values.items()})
 
+    def pointless_for(self, graph: Computation) -> dict[str, str]:
+        """The settings that cannot apply to this graph, and why."""
+        reasons = {}
+        if not self.tf32 and not graph.can_use_tf32:
+            reasons["tf32"] = "it applies to float32 arithmetic only"
+        if self.constant_weights and not graph.has_weights:
+            reasons["constant_weights"] = "it applies to a builder's graph that takes a filter"
+        return reasons
+
+    def without(self, names: Iterable[str]) -> "Options":
+        return self._replace(**{name: self._field_defaults[name] for name in names})
+
     def applied_to(self, graph: Computation) -> "Options":
         """Drop what cannot apply to this graph, with a warning, so that equal requests compare equal."""
-        options = self
-        if not self.tf32 and not graph.can_use_tf32:
-            log.warning("tf32=False has no effect on %s: it applies to float32 arithmetic only", graph.op)
-            options = options._replace(tf32=True)
+        for name, reason in self.pointless_for(graph).items():
+            log.warning("%s=%s has no effect on %s: %s", name, getattr(self, name), graph.op, reason)
+        options = self.without(self.pointless_for(graph))
         if self.search == "deep" and not isinstance(graph, Graph):
             log.warning("search='deep' needs a worker process, which a pygraph cannot enter; timing every listed plan")
             return options._replace(search="heuristic", limit=0)
@@ -106,8 +117,6 @@ class Effort(NamedTuple):
     def covers(self, options: Options) -> bool:
         """Whether a search with these options would look no further."""
         no_more_time = options.budget is not None and options.budget <= (self.budget or 0)
-        if options.cold_l2 != self.cold_l2:
-            return False
         if options.search == "deep" and not (self.search == "deep" and (self.settled or no_more_time)):
             return False
         cut_short = self.limit == 0 or self.timed < self.limit

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 from ..forms.program import Program
 from ..ops import Computation, Graph, describe
-from .bench import Bench, Built, Trial, no_plan_error
+from .bench import Bench, Built, Culprit, Trial, no_plan_error
 from .ledger import Ledger
 from .options import Effort, Options
 from .race import race, ranking, retime
@@ -38,28 +38,27 @@ def search(
 ) -> Result:
     """Find the fastest right plan. Earlier winners are tried first, on top of the limit."""
     label, ledger = name or describe(graph.problem), Ledger(bench, options, dangers)
-    earlier = [program for program in earlier_winners if _is_allowed(program, options) and ledger.works(program)]
-    listed, exhausted = _check_listed(ledger, options.limit)
-    runners, settled = list(dict.fromkeys(earlier + listed)), False
+    explorer = None
     if options.search == "deep":
         from .deep import Explorer
 
         explorer = Explorer(ledger, cast(Graph, graph), options)
+        explorer.prepare()
+    earlier = [program for program in earlier_winners if _is_allowed(program, options) and ledger.works(program)]
+    listed, exhausted = _check_listed(ledger, options.limit)
+    runners, settled = list(dict.fromkeys(earlier + listed)), False
+    if explorer:
         settled = explorer.explore(runners)
         runners = list(dict.fromkeys(runners + explorer.fastest(_FINALISTS)))
-    if not runners:
-        raise no_plan_error(label, ledger.kept_trials())
-    first_guess = (listed or runners)[0]
-
-    samples = race(bench, runners)
-    times = {program: median(values) for program, values in samples.items()}
-    for program in runners:
-        ledger.note(program, time_us=times[program], samples=len(samples[program]))
-    workspace = {program: ledger.trials[program].workspace_bytes for program in runners}
-    ranked = ranking(times, workspace, first_guess)
-    final = retime(bench, {program: times[program] for program in (ranked[0], first_guess)})
-    ranked = list(dict.fromkeys([ranking(final, workspace, first_guess)[0], *ranked]))
-    times |= final
+    while True:
+        if not (runners := [program for program in runners if ledger.works(program)]):
+            raise no_plan_error(label, ledger.kept_trials())
+        first_guess = next(filter(ledger.works, listed), runners[0])
+        try:
+            ranked, times = _rank(ledger, runners, first_guess)
+            break
+        except Culprit as culprit:
+            ledger.trials[culprit.program] = culprit.trial
 
     winner, caveats = _first_to_survive(ledger, ranked)
     for caveat in caveats:
@@ -69,6 +68,18 @@ def search(
     effort = Effort(*asked, len(listed), exhausted, settled, len(ledger.trials), bench.elapsed())
     error = ledger.trials[winner].error
     return Result(winner, built, times[winner], times[first_guess], error, ledger.kept_trials(), effort, caveats)
+
+
+def _rank(ledger: Ledger, runners: list[Program], first_guess: Program) -> tuple[list[Program], dict[Program, float]]:
+    """Best first, and their times. Those of the winner and of the first guess are fresh."""
+    samples = race(ledger.bench, runners)
+    times = {program: median(values) for program, values in samples.items()}
+    for program in runners:
+        ledger.note(program, time_us=times[program], samples=len(samples[program]))
+    workspace = {program: ledger.trials[program].workspace_bytes for program in runners}
+    ranked = ranking(times, workspace, first_guess)
+    final = retime(ledger.bench, {program: times[program] for program in (ranked[0], first_guess)})
+    return list(dict.fromkeys([ranking(final, workspace, first_guess)[0], *ranked])), times | final
 
 
 def _is_allowed(program: Program, options: Options) -> bool:

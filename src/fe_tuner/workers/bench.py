@@ -9,11 +9,11 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from ..errors import NoPlanError
+from ..errors import NoPlanError, SetupError
 from ..forms.program import CudnnStep, Program
 from ..ops import Graph
 from ..ops.kernel import Kernel
-from ..search.bench import Built, Engine, Trial
+from ..search.bench import Built, Culprit, Engine, Trial
 from .farm import Farm
 from .process import Lost, Worker
 
@@ -25,7 +25,6 @@ class Deadlines(NamedTuple):
     candidate_s: float = 30.0  # to build and run one
 
 
-_SLOW_START_S = 0.5  # then the worker was new, and so are the compiling processes
 _idle: dict[Hashable, Worker] = {}  # kept for the next search, since a start takes seconds
 
 
@@ -57,12 +56,11 @@ class WorkerBench:
         return self.worker
 
     def start(self) -> None:
-        """The budget pays for opening the bench, and not for starting processes."""
+        """The budget pays neither for starting processes nor for the reference, whose first use compiles kernels."""
         waking = self._compilers.farm.wake() if self._compilers else []
-        spent = self._ready().call(self._deadlines.open_s, "elapsed")
-        if self._started + spent < time.perf_counter() - _SLOW_START_S:
-            futures.wait(waking, self._deadlines.candidate_s)
-        self._started = time.perf_counter() - spent
+        self._ready()
+        futures.wait(waking, self._deadlines.candidate_s)
+        self._started = time.perf_counter()
 
     def stop_compiling(self) -> None:
         for future in self._compiling:
@@ -126,7 +124,15 @@ class WorkerBench:
         return self._trial("check", program)
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
-        return self._ask(len(programs) + rounds, "time", programs, rounds)
+        with contextlib.suppress(Lost):
+            return self._ready().call(self._deadlines.candidate_s * (1 + rounds // 4), "time", programs, rounds)
+        times = []
+        for program in programs:  # one by one, so that a second fault has one culprit
+            try:
+                times += self._ready().call(self._deadlines.candidate_s * (1 + rounds // 4), "time", [program], rounds)
+            except Lost as lost:
+                raise Culprit(program, Trial(str(program), lost.outcome, f"while it was timed, {lost}")) from None
+        return times
 
     def stress(self, program: Program) -> Trial | None:
         return self._trial("stress", program)
@@ -158,6 +164,18 @@ def open_worker_bench(
                 if bench.worker and bench.worker.alive:
                     bench.worker.call(Deadlines().candidate_s, "close")
                     _idle[place] = bench.worker
+
+
+def run_in_worker(job: Callable[[], Any], place: Hashable) -> Any:
+    """In the worker that searches at this place will use."""
+    worker = _idle.pop(place, None)
+    worker = worker if worker and worker.alive else Worker()
+    try:
+        return worker.call(Deadlines().open_s, "run", job)
+    except Lost as lost:
+        raise SetupError(str(lost)) from None
+    finally:
+        _idle[place] = worker
 
 
 @atexit.register

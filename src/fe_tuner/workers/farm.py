@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ..errors import NoPlanError
+from ..errors import Error
 from .process import Lost, Worker
 
 _DEADLINE_S = 60.0
@@ -18,12 +18,15 @@ class Farm:
     def __init__(self, size: int, warm_up: Callable[[], object]) -> None:
         self.size, self._warm_up = size, warm_up
         self._threads = ThreadPoolExecutor(size, "fe_tuner farm")
+        self._workers: set[Worker] = set()
         self._free: queue.SimpleQueue[Worker | None] = queue.SimpleQueue()
         for _ in range(size):
             self._free.put(None)
 
     def wake(self) -> list[Future[Any]]:
         """Start the processes that are not running. They end by themselves when they have been idle for a while."""
+        if len(self._workers) == self.size and all(worker.alive for worker in list(self._workers)):
+            return []
         return [self.submit(self._warm_up) for _ in range(self.size)]
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
@@ -33,8 +36,9 @@ class Farm:
         worker = self._free.get()
         try:
             if worker is None or not worker.alive:
-                worker = Worker()
-            with contextlib.suppress(Lost, NoPlanError):
+                self._workers.discard(worker)
+                self._workers.add(worker := Worker())
+            with contextlib.suppress(Lost, Error):
                 return worker.call(_DEADLINE_S, "run", job)
         finally:
             self._free.put(worker)

@@ -9,7 +9,6 @@ import tempfile
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from ..errors import NoPlanError
 from ..search.bench import Outcome
 
 
@@ -46,6 +45,7 @@ class Worker:
         return not self._connection.closed and self._process.poll() is None
 
     def call(self, deadline_s: float, method: str, *arguments: Any) -> Any:
+        value: Any
         try:
             self._connection.send((method, arguments))
             kind, value = self._connection.recv() if self._connection.poll(deadline_s) else ("late", "")
@@ -57,7 +57,7 @@ class Worker:
         if kind == "result":
             return value
         if kind == "error":
-            raise NoPlanError(value)
+            raise value
         self.stop()
         raise Lost("hang", f"it gave no answer in {deadline_s:g} s") if kind == "late" else Lost("crash", value)
 

@@ -8,7 +8,7 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ..errors import Error, SetupError
+from ..errors import ArgumentError, Error, NoPlanError
 
 _IDLE_S = 20.0  # a CUDA context holds about 500 MB of GPU memory, which the user's own work may want
 
@@ -40,11 +40,11 @@ def serve(connection: Connection) -> None:
                     result = arguments[0]()
                 else:
                     result = getattr(bench, method)(*arguments)
-            except (SetupError, RuntimeError, MemoryError) as error:  # the CUDA context may be beyond use
+            except (NoPlanError, ArgumentError) as error:
+                connection.send(("error", error))
+            except (Error, RuntimeError, MemoryError) as error:  # the CUDA context may be beyond use
                 connection.send(("broken", str(error)))
                 return
-            except Error as error:
-                connection.send(("error", str(error)))
             else:
                 connection.send(("result", result))
 

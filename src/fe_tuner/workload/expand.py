@@ -137,7 +137,7 @@ def _build(own: dict[str, Any], defaults: Mapping[str, Any], padded: bool) -> tu
         given["lengths"] = True
     graph = BUILDERS[op](**given)
     options = Options(**{key: value for key, value in values.items() if key in Options._fields})
-    return graph, options if graph.can_use_tf32 or "tf32" in own else options._replace(tf32=True)
+    return graph, options.without(options.pointless_for(graph).keys() - own.keys())  # a default that cannot apply
 
 
 def _resize(given: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:

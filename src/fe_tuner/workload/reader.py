@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..arguments import suggestion
 from ..errors import ArgumentError
 from ..ops.graph import digest
+from ..search.options import Options
 from .document import Fields, Unreadable, parse, read_text
 from .expand import BUCKET_AXES, LENGTH_AXES, Axes, Item, canonical, expand, takes
 from .schema import AXES_ONLY, convert
@@ -87,12 +88,14 @@ def read_workloads(paths: Iterable[str | os.PathLike[str]], overrides: Mapping[s
 
 def overridden(items: list[Item], overrides: Mapping[str, Any]) -> list[Item]:
     overrides = {name: value for name, value in overrides.items() if value is not None}
-    general = {name: value for name, value in overrides.items() if name != "tf32"}
-    if overrides.get("tf32") is False and items and not any(item.graph.can_use_tf32 for item in items):
-        log.warning("tf32=False has no effect: the workload has no float32 graph")
+    given = Options().updated(**overrides)
+    pointless = [given.pointless_for(item.graph) for item in items]
+    for name, reason in pointless[0].items() if items else ():
+        if all(name in names for names in pointless):
+            log.warning("%s=%s has no effect on this workload: %s", name, overrides[name], reason)
     return [
-        item._replace(options=item.options.updated(**(overrides if item.graph.can_use_tf32 else general)))
-        for item in items
+        item._replace(options=item.options._replace(**{n: getattr(given, n) for n in overrides if n not in names}))
+        for item, names in zip(items, pointless)
     ]
 
 

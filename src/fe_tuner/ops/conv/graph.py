@@ -45,6 +45,10 @@ class Convolution(Graph):
         return tuple(packed(name, shape, self.dtype, order) for name, shape in zip(_TENSORS[self.op][0], shapes))
 
     @property
+    def has_weights(self) -> bool:
+        return self.op != "conv_wgrad"
+
+    @property
     def channels(self) -> int:
         """Of the image, in one group."""
         return self.filter_shape[1]

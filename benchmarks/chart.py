@@ -1,0 +1,49 @@
+"""Draws the speed-up over PyTorch against the time that a deep search has had.
+
+    python benchmarks/compare.py WORKLOAD... --search deep --json deep.json
+    python benchmarks/chart.py docs/speedup.svg deep.json
+
+Each curve follows one search per graph: the best time that it had found by then, scaled so that its last value is
+the time that the benchmark measured for the winner. Needs matplotlib.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+
+def speedup(row: dict[str, Any], seconds: float) -> float:
+    found = [(trial["found_s"], trial["time_us"]) for trial in row["trials"] if trial["outcome"] == "ok"]
+    found = [(when, time) for when, time in found if time]
+    so_far = [time for when, time in found if when <= seconds]
+    if not so_far:
+        return row["pytorch_us"] / row["first_guess_us"]
+    scaled = min(so_far) * row["ours_us"][0] / min(time for _, time in found)
+    return row["pytorch_us"] / min(scaled, row["first_guess_us"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("picture", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
+    settings = parser.parse_args()
+    plt.rcParams |= {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
+    figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
+    times = [step / 50 for step in range(151)]
+    for results in (json.loads(path.read_text()) for path in settings.results):
+        for name, rows in results["workloads"].items():
+            curve = [geometric_mean(speedup(row, seconds) for row in rows) for seconds in times]
+            axes.plot(times, curve, label=f"{name.replace('_', ' ')} ({len(rows)} graphs): {curve[-1]:.2f}x")
+        axes.set_title(results["versions"], fontsize=9)
+    axes.axhline(1, color="gray", linewidth=0.8)
+    axes.set(xlabel="seconds of search per graph", ylabel="speed against PyTorch, geometric mean", xlim=(0, times[-1]))
+    axes.legend(frameon=False)
+    figure.savefig(settings.picture, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()

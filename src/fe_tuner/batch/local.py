@@ -1,0 +1,52 @@
+"""A batch on this machine's GPUs."""
+
+import contextlib
+import functools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+
+from ..cache import Store
+from ..errors import NoPlanError
+from ..tuning import Tuned, stored_or_searched
+from .machines import Machine
+from .work import Job, Row
+
+
+def tune_locally(jobs: Sequence[Job], machines: Sequence[Machine], store: Store) -> Generator[Row, None, None]:
+    """Every job once for each GPU model. GPUs of one model share its jobs, and each result is stored as it comes."""
+    waiting = {machine.platform: deque(jobs) for machine in machines}
+    finished: queue.SimpleQueue[list[Row] | BaseException] = queue.SimpleQueue()
+
+    def drive(machine: Machine) -> None:
+        while True:
+            try:
+                job = waiting[machine.platform].popleft()
+            except IndexError:
+                return
+            try:
+                finished.put(_tune(job, machine, store))
+            except BaseException as error:  # noqa: BLE001  (raised again in the caller's thread)
+                return finished.put(error)
+
+    with contextlib.ExitStack() as stack:
+        for pending in waiting.values():
+            stack.callback(pending.clear)
+        for machine in machines:
+            threading.Thread(target=drive, args=(machine,), daemon=True).start()  # Ctrl-C must not wait for a search
+        for _ in range(len(jobs) * len(waiting)):
+            if isinstance(rows := finished.get(), BaseException):
+                raise rows
+            yield from rows
+
+
+def _tune(job: Job, machine: Machine, store: Store) -> list[Row]:
+    started, bench = time.perf_counter(), functools.partial(machine.open_bench, job.graph, job.options)
+    outcome: Tuned | str
+    try:
+        outcome = stored_or_searched(job.graph, job.options, machine.platform, bench, store, job.name)
+    except NoPlanError as error:
+        outcome = str(error)
+    return job.rows(machine.platform, outcome, time.perf_counter() - started)

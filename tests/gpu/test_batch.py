@@ -1,0 +1,69 @@
+"""Batches on a real GPU."""
+
+import contextlib
+import functools
+
+import pytest
+from support import ROOT, command, command_json
+
+import fe_tuner
+from fe_tuner.batch.local import tune_locally
+from fe_tuner.batch.machines import Machine
+from fe_tuner.batch.work import jobs_for
+from fe_tuner.cache import open_store
+from fe_tuner.gpu import driver
+from fe_tuner.gpu.bench import open_graph_bench
+from fe_tuner.gpu.device import open_device
+from fe_tuner.search.options import Options
+from fe_tuner.workers.bench import Deadlines, open_worker_bench
+from fe_tuner.workload.expand import Item
+
+from . import oracle
+
+pytestmark = pytest.mark.gpu
+
+GRAPHS = [fe_tuner.conv((batch, 32, 14, 14), (32, 32, 3, 3), layout="nhwc") for batch in (1, 2, 3)]
+FAULTS = {
+    GRAPHS[0]: "*(int*)at = 1;",
+    GRAPHS[1]: "for (long long start = clock64(); clock64() - start < 60000000000LL;) {}",  # half a minute
+}
+
+
+@contextlib.contextmanager
+def faulty_bench(graph, options):
+    """Opened in the worker. The second listed plan really goes wrong on the GPU."""
+    device = open_device()
+    source = f'extern "C" __global__ void fault(long long at) {{ {FAULTS.get(graph, "")} }}'
+    with open_graph_bench(device, graph, options) as bench:
+        check = bench.check
+
+        def planted(program):
+            if program == bench.candidates()[1]:
+                device.cupy.RawKernel(source, "fault")((1,), (1,), (8,))
+            return check(program)
+
+        bench.check = planted
+        yield bench
+
+
+def test_an_illegal_access_and_a_hang_each_cost_one_candidate(cache):
+    def open_bench(graph, options):
+        return open_worker_bench(
+            functools.partial(faulty_bench, graph, options), "faulty", deadlines=Deadlines(300, 10)
+        )
+
+    items = [Item(str(number), graph, Options(limit=4)) for number, graph in enumerate(GRAPHS)]
+    rows = list(tune_locally(jobs_for(items), [Machine(open_device().platform, open_bench)], open_store(cache)))
+    outcomes = [[trial.outcome for trial in row.entry.result.trials] for row in rows]
+    assert outcomes == [["ok", "crash", "ok", "ok", "ok"], ["ok", "hang", "ok", "ok", "ok"], ["ok"] * 4]
+    for graph in GRAPHS:
+        oracle.assert_right(fe_tuner.load(graph, on_miss="error"))
+
+
+def test_devices_and_the_warning_about_a_busy_gpu():
+    open_device()  # this process is the other user
+    workload = ROOT / "examples" / "service.yaml"
+    assert "other process" in command("tune", workload, "--devices", "all", "--limit", 1).stderr
+    assert {row["source"] for row in command_json("tune", workload, "--limit", 1)} == {"cache"}
+    assert "are visible" in command("tune", workload, "--devices", driver.gpu_count(), status=2).stderr
+    assert "no usable GPU" in command("tune", workload, status=3, CUDA_VISIBLE_DEVICES="").stderr
