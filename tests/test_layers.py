@@ -9,7 +9,21 @@ from support import ROOT, run_python
 
 PACKAGE = ROOT / "src" / "fe_tuner"
 TOP = "the top-level modules"
-ORDER = ["errors", "arguments", "ops", "forms", "search", "cache", "workload", "gpu", "workers", TOP, "cli", "__main__"]
+ORDER = [
+    "errors",
+    "arguments",
+    "ops",
+    "forms",
+    "search",
+    "cache",
+    "workload",
+    "gpu",
+    "workers",
+    TOP,
+    "report",
+    "cli",
+    "__main__",
+]
 HEAVY = {"typer", "rich", "pydantic", "yaml", "numpy", "cupy", "cudnn", "torch"}
 
 

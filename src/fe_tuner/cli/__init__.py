@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import cache, check, tune
+from . import cache, check, report, tune
 from .output import emit
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (tune.tune, check.check, check.doctor, tune.retune):
+for command in (tune.tune, check.check, check.doctor, tune.retune, report.report):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 
