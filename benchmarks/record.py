@@ -43,7 +43,7 @@ def main() -> None:
                 search(ReplayBench(recording, options.restrictions, live), item.graph, options, item.name)
             bench = ReplayBench(recording, item.options.restrictions, live)
             for program in bench.candidates():  # any of them may win under other options
-                if bench.check(program).outcome == "ok":
+                if item.graph.has_hard_inputs and bench.check(program).outcome == "ok":
                     bench.stress(program)
         print(f"{item.name}: {len(recording['answers'])} answers")
 

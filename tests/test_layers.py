@@ -20,6 +20,7 @@ ORDER = [
     "gpu",
     "workers",
     TOP,
+    "batch",
     "report",
     "cli",
     "__main__",

@@ -76,20 +76,14 @@ def test_a_deep_search_shows_its_true_count_and_its_final_times(cache):
     assert marked(shown, "first_guess") == [(result.trials[0].candidate, row["default_time_us"])]
 
 
-@pytest.mark.parametrize(
-    ("trials", "default_time_us", "name"),
-    [
-        ([Trial("a", "build"), Trial("b", "ok", time_us=20.5), Trial("c", "ok", time_us=20.0)], 20.0, "b"),
-        ([Trial("earlier winner", "ok", time_us=12.0), Trial("b", "ok", time_us=20.5)], 20.0, "b"),
-        ([Trial("earlier winner", "ok", time_us=10.2)], 10.0, WINNER),
-        ([Trial("fast but wrong", "wrong", time_us=8.0)], 8.0, "fast but wrong"),
-        ([Trial("a", "ok", time_us=12.0)], 20.0, "not among the stored trials"),
-    ],
-)
-def test_the_first_guess_is_found_by_its_time(trials, default_time_us, name):
-    trials = (*trials, Trial(WINNER, "ok", time_us=10.1))
-    shown = details(changed(entry(), trials=trials, time_us=10.0, default_time_us=default_time_us))
-    assert marked(shown, "first_guess") == [(name, default_time_us)]
+def test_the_first_guess_is_marked_even_after_an_earlier_winner_of_its_speed():
+    trials = (
+        Trial("earlier", "ok", time_us=20.1),
+        Trial("guess", "ok", time_us=20.5),
+        Trial(WINNER, "ok", time_us=10.1),
+    )
+    shown = details(changed(entry(), trials=trials, time_us=10.0, default_time_us=20.0, first_guess="guess"))
+    assert marked(shown, "first_guess") == [("guess", 20.0)]
     assert marked(shown, "winner") == [(WINNER, 10.0)]
 
 
@@ -313,7 +307,7 @@ def test_two_platforms_are_compared(show):
 def test_odd_names_stay_text_in_the_page(show):
     def odd(number, name, **fields):
         trials = (Trial(name, "ok", time_us=2.0), Trial(name + "!", "run", name))
-        return changed(timed(number, name, 1.0, 2.0, **fields), trials=trials, caveats=(name,))
+        return changed(timed(number, name, 1.0, 2.0, **fields), trials=trials, caveats=(name,), first_guess=name)
 
     platforms = ({}, {"gpu": A100._replace(model=ODD_NAMES[1])})
     page = show(*(odd(number, name, **fields) for number, name in enumerate(ODD_NAMES) for fields in platforms))

@@ -139,7 +139,7 @@ def test_attentions_winner_must_survive_very_negative_scores(caplog):
     fastest = recorded.search().program
     recorded.fail(fastest, "wrong", "stress")
     result = recorded.search()
-    assert result.program != fastest and not result.caveats and not caplog.text
+    assert result.program != fastest and "1 faster plan" in result.caveats[0] and not caplog.text
     assert "very negative" in next(trial.reason for trial in result.trials if trial.candidate == str(fastest))
     for program in recorded.working:
         recorded.fail(program, "wrong", "stress")

@@ -1,14 +1,15 @@
 """Finds the fastest correct cuDNN plan for a convolution or attention once, and keeps it on disk."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import ArgumentError, CacheError, CacheMiss, Error, NoPlanError, SetupError
-from .ops.attention.builders import sdpa, sdpa_backward
-from .ops.conv.builders import conv, conv_dgrad, conv_transpose, conv_wgrad
-from .ops.graph import Graph
 
 if TYPE_CHECKING:
     from .api import load, preload, tune
+    from .ops.attention.builders import sdpa, sdpa_backward
+    from .ops.conv.builders import conv, conv_dgrad, conv_transpose, conv_wgrad
+    from .ops.graph import Graph
     from .plan import Plan
     from .serving import Plans
 
@@ -37,12 +38,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """What works with plans is imported on first use, to keep `import fe_tuner` quick."""
+    """The rest is imported on first use, to keep `import fe_tuner` quick."""
     if name not in __all__:
         raise AttributeError(f"module 'fe_tuner' has no attribute {name!r}")
-    from . import api
+    from .ops import BUILDERS, Graph
 
-    return globals().setdefault(name, getattr(api, name))
+    value = {**BUILDERS, "Graph": Graph}.get(name) or getattr(import_module(".api", __name__), name)
+    return globals().setdefault(name, value)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,9 @@
 """tune, load and preload."""
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -115,15 +118,28 @@ def preload(
         "forms": forms,
         "constant_weights": constant_weights,
     }
-    items = read_workloads([path], overrides)
-    store, gpu = open_store(cache), open_device(device)
-    gpu.start_cublas()
-    return Plans(
-        str(path),
-        items,
-        lambda item: GraphSubject(item.graph, item.options._replace(force=False), gpu, store, on_miss, item.name),
-        misses_file,
-    )
+    with contextlib.nullcontext() if on_miss == "tune" else _no_garbage_collection():
+        items = read_workloads([path], overrides)
+        store, gpu = open_store(cache), open_device(device)
+        gpu.start_cublas()
+        return Plans(
+            str(path),
+            items,
+            lambda item: GraphSubject(item.graph, item.options._replace(force=False), gpu, store, on_miss, item.name),
+            misses_file,
+        )
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Loading makes enough objects to set off a full collection, which takes 90 ms once PyTorch is imported."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _misses_file(path: CachePath) -> Path | None:

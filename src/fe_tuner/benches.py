@@ -1,13 +1,16 @@
 """Where a builder's graph is timed: in this process, or in workers."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from .cache.entry import Platform
-from .gpu import driver
+from .errors import SetupError
+from .gpu import driver, loader
 from .gpu.device import Device, open_device
 from .gpu.planner import precompile
 from .ops import Graph
@@ -69,7 +72,11 @@ def open_gpu_bench(
 
 @functools.cache
 def _facts(number: int) -> Facts:
-    others = driver.processes_on(number)  # before this one joins them
+    with ThreadPoolExecutor(1) as thread:  # the driver starts while the libraries load
+        counting = thread.submit(driver.processes_on, number)  # before this process joins them
+        with contextlib.suppress(SetupError):  # a missing GPU is the first thing to report
+            loader.frontend(), loader.cupy()
+        others = counting.result()
     device = open_device(number)
     with device.current():
         return Facts(device.platform, device.cupy.cuda.runtime.memGetInfo()[0], others)

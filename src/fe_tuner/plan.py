@@ -74,7 +74,7 @@ class Plan(ABC):
             lines.append(
                 f"  {result.time_us:.1f} us on {self._device.platform.gpu.model}, "
                 f"{result.default_time_us / result.time_us:.2f}x cuDNN's first guess; "
-                f"{result.effort.tried} tried, {sum(trial.rejected for trial in self.trials)} rejected"
+                f"{result.effort.tried} tried, {result.effort.rejected} rejected"
             )
             lines += [f"  caveat: {caveat}" for caveat in result.caveats]
         return "\n".join(

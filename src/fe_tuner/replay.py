@@ -114,8 +114,6 @@ class ReplayBench:
         return list(itertools.islice(self._times.setdefault(program, itertools.cycle(times)), rounds))
 
     def stress(self, program: Program) -> Trial | None:
-        if not self._graph.has_hard_inputs:
-            return None
         fields = self._answer(f"stress {program}", lambda live: (live.stress(program) or ())[1:5])
         return Trial(str(program), *fields) if fields else None
 

@@ -1,15 +1,15 @@
 """A batch on this machine's GPUs."""
 
 import contextlib
-import functools
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from ..cache import Store
 from ..errors import NoPlanError
+from ..search.bench import Bench
 from ..tuning import Tuned, stored_or_searched
 from .machines import Machine
 from .work import Job, Row
@@ -20,14 +20,14 @@ def tune_locally(jobs: Sequence[Job], machines: Sequence[Machine], store: Store)
     waiting = {machine.platform: deque(jobs) for machine in machines}
     finished: queue.SimpleQueue[list[Row] | BaseException] = queue.SimpleQueue()
 
-    def drive(machine: Machine) -> None:
+    def drive(machine: Machine, gpu_lock: threading.Lock) -> None:
         while True:
             try:
                 job = waiting[machine.platform].popleft()
             except IndexError:
                 return
             try:
-                finished.put(_tune(job, machine, store))
+                finished.put(_tune(job, machine, gpu_lock, store))
             except BaseException as error:  # noqa: BLE001  (raised again in the caller's thread)
                 return finished.put(error)
 
@@ -35,15 +35,26 @@ def tune_locally(jobs: Sequence[Job], machines: Sequence[Machine], store: Store)
         for pending in waiting.values():
             stack.callback(pending.clear)
         for machine in machines:
-            threading.Thread(target=drive, args=(machine,), daemon=True).start()  # Ctrl-C must not wait for a search
+            # Two threads take turns, so that the GPU goes on while a result is stored. Ctrl-C waits for neither.
+            for turns in [(machine, threading.Lock())] * 2:
+                threading.Thread(target=drive, args=turns, daemon=True).start()
         for _ in range(len(jobs) * len(waiting)):
             if isinstance(rows := finished.get(), BaseException):
                 raise rows
             yield from rows
 
 
-def _tune(job: Job, machine: Machine, store: Store) -> list[Row]:
-    started, bench = time.perf_counter(), functools.partial(machine.open_bench, job.graph, job.options)
+def _tune(job: Job, machine: Machine, gpu_lock: threading.Lock, store: Store) -> list[Row]:
+    started = time.perf_counter()
+
+    @contextlib.contextmanager
+    def bench() -> Iterator[Bench]:
+        nonlocal started
+        with gpu_lock:
+            started = time.perf_counter()  # waiting for the GPU is not this graph's time
+            with machine.open_bench(job.graph, job.options) as opened:
+                yield opened
+
     outcome: Tuned | str
     try:
         outcome = stored_or_searched(job.graph, job.options, machine.platform, bench, store, job.name)

@@ -67,7 +67,7 @@ def figures_of(entry: Entry) -> dict[str, Any]:
         "check": result.built.check,
         "numerical_error": result.error,
         "tried": result.effort.tried,
-        "rejected": sum(trial.rejected for trial in result.trials),
+        "rejected": result.effort.rejected,
         "caveats": result.caveats,
         "gpu": entry.platform.gpu.model,
     }

@@ -128,17 +128,14 @@ class GraphBench(GpuBench):
         compile_ahead(kernels, self._device.platform.gpu.capability)
 
     @functools.cached_property
-    def _hard_checker(self) -> Checker | None:
+    def _hard_checker(self) -> Checker:
         graph = self._planner.graph
-        if not graph.has_hard_inputs:
-            return None
         memory = GpuMemory(graph.inputs + graph.outputs)
         graph.fill_inputs(memory, hard=True)
         return ReferenceChecker(graph, memory, self._planner.restrictions.tf32)
 
     def stress(self, program: Program) -> Trial | None:
-        checker = self._hard_checker
-        return self._verify(program, self._executable(program), checker) if checker else None
+        return self._verify(program, self._executable(program), self._hard_checker)
 
     def finish(self, program: Program) -> Built:
         executable = self._executable(program)

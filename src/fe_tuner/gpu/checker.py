@@ -40,7 +40,7 @@ class Checker(Protocol):
 
 def _judge(name: str, error: float, allowed: float, against: str) -> float:
     if not error <= allowed:
-        reason = f"{name} differs from {against} by {error:.2g} of its scale, where rounding explains {allowed:.2g}"
+        reason = f"{name} differs from {against} by {error:.3g} of its scale, where rounding explains {allowed:.3g}"
         raise Failure("wrong", reason, error if math.isfinite(error) else None)
     return error
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import arguments
 from ..cache.entry import Gpu, Platform
-from ..errors import ArgumentError
+from ..errors import ArgumentError, SetupError
 from . import driver, loader
 
 _HALF_PRODUCT = (68, 0, 2, 2, 2, 2)  # cuBLAS's codes: sums and scales in float32, four float16 matrices
@@ -38,7 +38,7 @@ class Device:
         try:
             runtime.free(0)  # makes sure that the context exists
             self.context = self.current_context()
-            self.handle = self.cudnn.create_handle()
+            self.handle = self.cudnn.Handle(_create_handle(), ordinal, 0)
             self.stream = self.cupy.cuda.Stream(non_blocking=True)
             self.capture_stream = self.cupy.cuda.Stream(non_blocking=True)
             facts = runtime.getDeviceProperties(ordinal)
@@ -83,6 +83,14 @@ class Device:
         with self.current(), self.lock:
             self.cudnn.set_stream(self.handle, self.stream.ptr)
             yield self.handle
+
+
+def _create_handle() -> int:
+    """The frontend's own way imports CUDA's Python bindings, which takes longer than all the rest."""
+    handle = ctypes.c_void_p()
+    if status := ctypes.CDLL(loader.CUDNN).cudnnCreate(ctypes.byref(handle)):
+        raise SetupError(f"cuDNN failed to start on this GPU (status {status}). Run: fe-tuner doctor")
+    return handle.value or 0
 
 
 def open_device(device: Any = None) -> Device:

@@ -19,7 +19,6 @@ from ..search.search import Result
 
 # Measurements in a reason. Whole numbers are left alone, since they are mostly error codes and signals.
 _FIGURE = re.compile(r"\b\d+(?:\.\d+)?e[-+]\d+|\b\d+\.\d+|\b\d+(?= bytes)")
-_RETIMING_SPREAD = 0.1
 
 
 def collect(store: Store) -> dict[str, Any]:
@@ -73,7 +72,7 @@ def _row(entry: Entry) -> dict[str, Any]:
         "default_time_us": round(result.default_time_us, 3),
         "form": result.program.form,
         "tried": result.effort.tried,
-        "rejected": sum(trial.rejected for trial in result.trials),
+        "rejected": result.effort.rejected,
         "cold_l2": result.effort.cold_l2,
         "caveats": result.caveats,
         "details": _packed(details(entry)),
@@ -104,19 +103,10 @@ def details(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _first_guess(result: Result) -> Trial | None:
-    """An entry has the first guess's time but not its name. Only earlier winners are timed before it."""
-    winner, time_us = str(result.program), result.default_time_us
-    if result.time_us == time_us:
-        return next((trial for trial in result.trials if trial.candidate == winner), None)
-    others = (trial for trial in result.trials if trial.candidate != winner)
-    return next((t for t in others if t.time_us and abs(t.time_us - time_us) <= _RETIMING_SPREAD * time_us), None)
-
-
 def _candidates(result: Result) -> list[dict[str, Any]]:
     """Fastest first. The winner and the first guess get their final times, so that chart and table agree."""
     winner = str(result.program)
-    guess = _first_guess(result) or Trial("not among the stored trials", "ok")
+    guess = next((t for t in result.trials if t.candidate == result.first_guess), Trial(result.first_guess, "ok"))
     trials = {trial.candidate: trial for trial in result.trials if trial.outcome == "ok" and trial.time_us}
     trials[guess.candidate] = guess._replace(time_us=result.default_time_us)
     trials[winner] = trials.get(winner, Trial(winner, "ok", error=result.error))._replace(time_us=result.time_us)

@@ -86,7 +86,7 @@ class Bench(Protocol):
         """Run checked programs in turns. Returns `rounds` times in µs for each, or raises Culprit."""
 
     def stress(self, program: Program) -> Trial | None:
-        """Check a program on the graph's hard inputs, if it has any. No timing may follow."""
+        """Check a program on the graph's hard inputs. None if this bench cannot."""
 
     def finish(self, program: Program) -> Built: ...
 

@@ -112,6 +112,7 @@ class Effort(NamedTuple):
     exhausted: bool  # whether every listed plan was tried
     settled: bool  # whether a deep search ran out of things to try, and not of time
     tried: int
+    rejected: int  # by the checker
     seconds: float
 
     def covers(self, options: Options) -> bool:

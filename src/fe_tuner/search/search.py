@@ -21,7 +21,8 @@ class Result(NamedTuple):
     program: Program
     built: Built
     time_us: float
-    default_time_us: float  # of the first listed plan that works
+    default_time_us: float
+    first_guess: str  # the first listed plan that works
     error: float | None
     trials: tuple[Trial, ...]
     effort: Effort
@@ -60,14 +61,13 @@ def search(
         except Culprit as culprit:
             ledger.trials[culprit.program] = culprit.trial
 
-    winner, caveats = _first_to_survive(ledger, ranked)
-    for caveat in caveats:
-        log.warning("%s: %s", label, caveat)
+    winner, caveats = _first_to_survive(ledger, ranked, label) if graph.has_hard_inputs else (ranked[0], ())
     built = bench.finish(winner)
     asked = (options.search, options.limit, options.budget, options.cold_l2)
-    effort = Effort(*asked, len(listed), exhausted, settled, len(ledger.trials), bench.elapsed())
-    error = ledger.trials[winner].error
-    return Result(winner, built, times[winner], times[first_guess], error, ledger.kept_trials(), effort, caveats)
+    counts = (len(ledger.trials), sum(trial.rejected for trial in ledger.trials.values()))
+    effort = Effort(*asked, len(listed), exhausted, settled, *counts, bench.elapsed())
+    figures = (times[winner], times[first_guess], str(first_guess), ledger.trials[winner].error)
+    return Result(winner, built, *figures, ledger.kept_trials(), effort, caveats)
 
 
 def _rank(ledger: Ledger, runners: list[Program], first_guess: Program) -> tuple[list[Program], dict[Program, float]]:
@@ -99,7 +99,7 @@ def _check_listed(ledger: Ledger, limit: int) -> tuple[list[Program], bool]:
     return working, True
 
 
-def _first_to_survive(ledger: Ledger, ranked: list[Program]) -> tuple[Program, tuple[str, ...]]:
+def _first_to_survive(ledger: Ledger, ranked: list[Program], label: str) -> tuple[Program, tuple[str, ...]]:
     """The best plan that is also right on the hard inputs. If none is, the best plan, with a caveat."""
     failed: dict[Program, Trial] = {}
     for program in ranked:
@@ -107,10 +107,12 @@ def _first_to_survive(ledger: Ledger, ranked: list[Program]) -> tuple[Program, t
         if trial is None or trial.outcome == "ok":
             for loser, failure in failed.items():
                 ledger.note(loser, outcome=failure.outcome, reason=f"on very negative scores, {failure.reason}")
-            return program, ()
+            return program, (f"{len(failed)} faster plan(s) were wrong on very negative scores",) * bool(failed)
         failed[program] = trial
     # Wrong values on rare inputs can be lived with, if there is no choice. A crash or a stray write cannot.
     for program, trial in failed.items():
         if trial.outcome in ("wrong", "memory"):
-            return program, (f"no plan is right on very negative attention scores ({trial.reason})",)
-    raise no_plan_error("very negative attention scores", failed.values())
+            caveat = f"no plan is right on very negative attention scores ({trial.reason})"
+            log.warning("%s: %s", label, caveat)
+            return program, (caveat,)
+    raise no_plan_error(f"{label} on very negative scores", failed.values())

@@ -181,4 +181,4 @@ def run_in_worker(job: Callable[[], Any], place: Hashable) -> Any:
 @atexit.register
 def stop_idle_workers() -> None:
     while _idle:
-        _idle.popitem()[1].stop()
+        _idle.popitem()[1].stop(patience_s=0)

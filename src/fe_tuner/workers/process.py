@@ -69,9 +69,10 @@ class Worker:
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 300))
         return f"the worker {how}. {' '.join(self._output.read().decode(errors='replace').split())}".strip()
 
-    def stop(self) -> None:
+    def stop(self, patience_s: float = 30.0) -> None:
+        """Waits until its GPU memory is free."""
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)
+            self._process.wait(patience_s)
         for resource in (self._connection, self._lifeline, self._output):
             resource.close()

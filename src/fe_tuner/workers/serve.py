@@ -3,13 +3,16 @@
 import contextlib
 import fcntl
 import os
+import select
 import signal
 import sys
+import time
 from multiprocessing.connection import Connection
 from typing import Any
 
 from ..errors import ArgumentError, Error, NoPlanError
 
+_AWAKE_S = 0.01
 _IDLE_S = 20.0  # a CUDA context holds about 500 MB of GPU memory, which the user's own work may want
 
 
@@ -22,9 +25,15 @@ def _die_with_parent(lifeline: int) -> None:
 
 def serve(connection: Connection) -> None:
     bench: Any = None
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
     with contextlib.ExitStack() as stack:
         while True:
-            if bench is None and not connection.poll(_IDLE_S):
+            # The next question mostly comes at once, and a process that has slept is slow to answer it.
+            awake_until = time.perf_counter() + _AWAKE_S
+            while not (asked := poller.poll(0)) and time.perf_counter() < awake_until:
+                pass
+            if not asked and bench is None and not connection.poll(_IDLE_S):
                 return
             try:
                 method, arguments = connection.recv()
