@@ -220,3 +220,12 @@ def test_a_wide_count_is_sampled_and_any_other_knob_is_tried_in_full():
     splits = knobs.values(Knob("SPLIT_K_SLC", 1, 2048, 1), 20)
     assert splits[0] == 20 and {1, 19, 21, 2048} <= set(splits) and len(splits) < 4 * math.log2(2048)
     assert sorted(knobs.values(Knob("KERNEL_CFG", 0, 55, 1), None)) == list(range(56))
+
+
+def test_a_winner_that_fails_its_last_check_is_replaced():
+    recorded, options = Recorded("resnet_3x3"), Options()
+    fastest, bench = recorded.search().program, recorded.bench(options)
+    finish = bench.finish
+    bench.finish = lambda program: Trial(str(program), "wrong", "planted") if program == fastest else finish(program)
+    result = search(bench, recorded.graph, options)
+    assert result.program != fastest and result.effort.rejected == 1

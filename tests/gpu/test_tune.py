@@ -103,7 +103,8 @@ def test_the_users_inputs_are_used_and_not_written():
     copies = {name: tensor.clone() for name, tensor in inputs.items()}
     oracle.assert_right(fe_tuner.tune(graph, limit=1, inputs=inputs))
     assert all(torch.equal(inputs[name], copies[name]) for name in inputs)
-    x, _ = oracle.random_inputs(CONV)
+    x, w = oracle.random_inputs(CONV)
+    oracle.assert_right(fe_tuner.tune(CONV, limit=1, inputs={"x": x.zero_(), "w": w}))
     with pytest.raises(fe_tuner.NoPlanError, match=r"(?s)Tried.*not finite.*engine"):
         fe_tuner.tune(CONV, inputs={"x": x.fill_(float("nan"))})
     with pytest.raises(fe_tuner.ArgumentError, match="inputs has 'y'"):

@@ -43,7 +43,7 @@ class GpuBench(ABC):
     def _make_checker(self) -> Checker: ...
 
     @abstractmethod
-    def finish(self, program: Program) -> Built: ...
+    def finish(self, program: Program) -> Built | Trial: ...
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._started
@@ -137,17 +137,19 @@ class GraphBench(GpuBench):
     def stress(self, program: Program) -> Trial | None:
         return self._verify(program, self._executable(program), self._hard_checker)
 
-    def finish(self, program: Program) -> Built:
-        executable = self._executable(program)
+    def finish(self, program: Program) -> Built | Trial:
+        graph, executable = self._planner.graph, self._executable(program)
         blobs, (_, deterministic, tf32) = self._planner.export(program)
         try:  # what is served is the serialized plan, so that is checked too
-            loaded = deserialize(self._planner.graph, self._device, program, blobs)
-            reason = self._verify(program, loaded, self._checker).reason
+            executable = deserialize(graph, self._device, program, blobs)
         except self._device.faults as error:
-            reason = brief(error)
-        if reason:
-            log.info("%s does not survive serialization (%s), so every load will rebuild it", program, reason)
+            log.info("%s does not survive serialization (%s), so every load will rebuild it", program, brief(error))
             blobs = (b"",) * len(blobs)
+        # The user's own inputs may be too tame, all zeros say, to show a fault.
+        on_random_inputs = [self._hard_checker] if self._given and not graph.has_hard_inputs else []
+        for checker in (self._checker, *on_random_inputs):
+            if (trial := self._verify(program, executable, checker)).outcome != "ok":
+                return trial._replace(reason=f"in the last check, {trial.reason}")
         uses = (deterministic, tf32, bool(program.form), bool(executable.weights_bytes))
         return Built(blobs, Restrictions(executable.workspace_bytes, *uses), "reference")
 

@@ -88,7 +88,8 @@ class Bench(Protocol):
     def stress(self, program: Program) -> Trial | None:
         """Check a program on the graph's hard inputs. None if this bench cannot."""
 
-    def finish(self, program: Program) -> Built: ...
+    def finish(self, program: Program) -> Built | Trial:
+        """Make the winner ready to be stored. Returns a trial if it fails its last check."""
 
     def elapsed(self) -> float:
         """Seconds since the bench was opened."""

@@ -57,12 +57,14 @@ def search(
         first_guess = next(filter(ledger.works, listed), runners[0])
         try:
             ranked, times = _rank(ledger, runners, first_guess)
-            break
         except Culprit as culprit:
             ledger.trials[culprit.program] = culprit.trial
+            continue
+        winner, caveats = _first_to_survive(ledger, ranked, label) if graph.has_hard_inputs else (ranked[0], ())
+        if isinstance(built := bench.finish(winner), Built):
+            break
+        ledger.trials[winner] = built
 
-    winner, caveats = _first_to_survive(ledger, ranked, label) if graph.has_hard_inputs else (ranked[0], ())
-    built = bench.finish(winner)
     asked = (options.search, options.limit, options.budget, options.cold_l2)
     counts = (len(ledger.trials), sum(trial.rejected for trial in ledger.trials.values()))
     effort = Effort(*asked, len(listed), exhausted, settled, *counts, bench.elapsed())

@@ -137,7 +137,7 @@ class WorkerBench:
     def stress(self, program: Program) -> Trial | None:
         return self._trial("stress", program)
 
-    def finish(self, program: Program) -> Built:
+    def finish(self, program: Program) -> Built | Trial:
         return self._ask(2, "finish", program)
 
     def elapsed(self) -> float:
