@@ -32,16 +32,16 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="+")
     settings = parser.parse_args()
     plt.rcParams |= {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
-    figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7.5, 4.8), layout="constrained")
     times = [step / 50 for step in range(151)]
     for results in (json.loads(path.read_text()) for path in settings.results):
         for name, rows in results["workloads"].items():
             curve = [geometric_mean(speedup(row, seconds) for row in rows) for seconds in times]
-            axes.plot(times, curve, label=f"{name.replace('_', ' ')} ({len(rows)} graphs): {curve[-1]:.2f}x")
-        axes.set_title(results["versions"], fontsize=9)
+            gpu = results["versions"].split(",")[0]
+            axes.plot(times, curve, label=f"{name.replace('_', ' ')}, {len(rows)} graphs on {gpu}: {curve[-1]:.2f}x")
     axes.axhline(1, color="gray", linewidth=0.8)
     axes.set(xlabel="seconds of search per graph", ylabel="speed against PyTorch, geometric mean", xlim=(0, times[-1]))
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center")
     figure.savefig(settings.picture, metadata={"Date": None})
 
 

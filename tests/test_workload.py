@@ -331,6 +331,7 @@ EXCESSES = [
     (f"defaults: {{sweep: {{batch: {numbers(1000)}}}}}\n" + aliased(f"{{{SMALL}}}", "*a", 9000), "100,000 graphs"),
     (aliased(numbers(20_000), f"{{{SMALL}, sweep: {{dtype: [], batch: *a}}}}", 1), "axis over the limit of 10,000"),
     (aliased(numbers(20_000), "{op: conv, x: *a}", 40), "x must be a shape"),
+    (f"- {{{SMALL}}}\n" * 100_001, "is over the limit of 100,000 graphs"),
     (json.dumps({f"key{i}": 1 for i in range(100_000)}), "limit of 1,000 keys"),
     (aliased(json.dumps({f"key{i}": 1 for i in range(900)}), "*a", 500), "over 1,000 faults"),
     ("a: 1\n" * 10**6, "limit of 1,000 keys"),

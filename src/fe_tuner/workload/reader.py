@@ -108,7 +108,9 @@ class _Reader:
 
     def read(self, path: Path) -> list[Item]:
         try:
-            documents = parse(read_text(path), self.faults)
+            text = read_text(path)
+            _require_few_written_out(text)
+            documents = parse(text, self.faults)
             _require_few(documents)
             for graph in [graph for document in documents for graph in self._document(document)]:
                 self._expand(*graph)
@@ -254,6 +256,12 @@ def _count(*groups: Any) -> int:
     """How many graphs a sweep and buckets stand for, whether they have been checked or not."""
     axes = (values for group in groups if isinstance(group, Mapping) for values in group.values())
     return math.prod(len(values) or 1 for values in axes if isinstance(values, list))
+
+
+def _require_few_written_out(text: str) -> None:
+    """Parsing so many graphs takes seconds. Each has one x or one q, which are quicker to count."""
+    if len(re.findall(r"""\b[xqXQ]["']? ?:""", re.sub(r"(?m)(^| )#.*", "", text))) > MOST_GRAPHS:
+        raise Unreadable(0, f"is over the limit of {MOST_GRAPHS:,} graphs; split it into several files")
 
 
 def _require_few(documents: list[Any]) -> None:
