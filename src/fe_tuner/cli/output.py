@@ -57,8 +57,10 @@ def table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
             print("  ".join(padded).rstrip())
         return
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title, to_the_right in zip(titles, right):
-        grid.add_column(Text(title), justify="right" if to_the_right else "left", overflow="fold")
+    for title, to_the_right, *column in zip(titles, right, *cells):
+        # A figure's heading wraps, which leaves the room to the names.
+        width = max(map(len, title.split() + column)) if to_the_right else None
+        grid.add_column(Text(title), justify="right" if to_the_right else "left", overflow="fold", width=width)
     for row in cells:
         grid.add_row(*map(Text, row))
     Console().print(grid)
