@@ -3,13 +3,11 @@
 import csv
 import io
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..cache.files import atomic_write
-from ..errors import ArgumentError
+from ..output_file import write_output
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -21,15 +19,10 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     if header:
         lines: list[Sequence[Any]] = [header, *([row.get(key) for key in header] for row in rows)]
         csv.writer(text).writerows(map(_cell, line) for line in lines)
-    target = Path(os.path.realpath(path))  # a link stays a link
-    try:
-        if target.exists() and not target.is_file():  # renaming would replace a device or a pipe
-            raise ArgumentError(f"cannot write {path}: it is not a regular file")
-        with atomic_write(target) as file:
-            # Without the byte-order mark, Excel reads UTF-8 as the local code page.
-            file.write(text.getvalue().encode("utf-8-sig", errors="backslashreplace"))
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
+    # Without the byte-order mark, Excel reads UTF-8 as the local code page.
+    data = text.getvalue().encode("utf-8-sig", errors="backslashreplace")
+    # Renaming would replace a device or a pipe.
+    write_output(path, data, Path.is_file, f"cannot write {path}: it is not a regular file")
 
 
 def _cell(value: Any) -> str:

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import os
 import re
 from importlib.resources import files
 from pathlib import Path
@@ -11,8 +10,7 @@ from string import Template
 from typing import Any
 
 from .. import __version__
-from ..cache.files import atomic_write
-from ..errors import ArgumentError
+from ..output_file import write_output
 
 _HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)[\s>]", re.IGNORECASE)
 
@@ -37,14 +35,8 @@ def _hash(text: str) -> str:
 
 
 def write_page(path: Path, data: dict[str, Any]) -> None:
-    target, page = Path(os.path.realpath(path)), render(data).encode()  # a link stays a link
-    try:
-        if target.exists() and not _is_page(target):
-            raise ArgumentError(f"{path} exists and is not an HTML page, so it is left alone; name another output")
-        with atomic_write(target) as file:
-            file.write(page)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from error
+    refusal = f"{path} exists and is not an HTML page, so it is left alone; name another output"
+    write_output(path, render(data).encode(), _is_page, refusal)
 
 
 def _is_page(path: Path) -> bool:
