@@ -12,6 +12,12 @@ from .entry import NewerFormat, Software
 from .store import File, Folder, Store, Unreadable, entry_path
 
 
+def existing(store: Store) -> Store:
+    if not os.path.exists(store.location):
+        raise ArgumentError(f"there is no cache or bundle at {store.location}")
+    return store
+
+
 def export_bundle(store: Store, target: Path, gpus: Sequence[str] = (), keys: Collection[str] | None = None) -> int:
     """Write the real plans for these GPUs and problems, or for all. Returns how many."""
     if os.path.exists(target) and not (os.path.isfile(target) and os.path.getsize(target) == 0):  # as mktemp leaves it

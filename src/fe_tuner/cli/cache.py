@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import functools
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +11,7 @@ import typer
 from .. import arguments
 from ..cache import Store, open_store
 from ..cache.entry import Entry, Software
-from ..cache.maintenance import Selection, export_bundle, import_stores
+from ..cache.maintenance import Selection, existing, export_bundle, import_stores
 from ..cache.store import Folder
 from ..errors import ArgumentError, SetupError
 from ..gpu import loader
@@ -27,13 +26,6 @@ def _installed_software() -> Software | None:
     with contextlib.suppress(SetupError):
         return loader.software()
     return None
-
-
-def _existing(path: Path | None) -> Store:
-    store = open_store(path)
-    if not os.path.exists(store.location):
-        raise ArgumentError(f"there is no cache or bundle at {store.location}")
-    return store
 
 
 def _folder(store: Store) -> Folder:
@@ -88,7 +80,7 @@ def show(
 ) -> None:
     """Show the searches stored for one graph, with every candidate."""
     with reporting(as_json):
-        store = _existing(cache)
+        store = existing(open_store(cache))
         stored = {(entry.name, entry.key) for _, entry in store.sound_files()}
         keys = {key for name, key in stored if name == graph}
         keys = keys or {key for _, key in stored if len(graph) >= 4 and key.startswith(graph.lower())}
@@ -147,7 +139,7 @@ def export(
     """Write the stored plans to one file, which can be preloaded as it is."""
     with reporting(as_json):
         keys = {item.graph.key for item in read_workloads(workload)} if workload else None
-        count = export_bundle(_existing(cache), bundle, gpu or (), keys)
+        count = export_bundle(existing(open_store(cache)), bundle, gpu or (), keys)
         if as_json:
             return emit({"bundle": str(bundle), "entries": count})
         say(f"Wrote {counted(count, 'entry', 'entries')} to {bundle}")
@@ -162,7 +154,7 @@ def import_bundles(
     """Merge bundles into the cache. Plans hold native code: import only what you trust."""
     with reporting(as_json):
         target = _folder(open_store(cache))
-        added, present = import_stores([_existing(source) for source in sources], target)
+        added, present = import_stores([existing(open_store(source)) for source in sources], target)
         if as_json:
             return emit({"added": added, "already_present": present})
         say(f"Added {counted(added, 'entry', 'entries')} to {target.location}; {present} there already")
@@ -190,7 +182,7 @@ def prune(
             raise ArgumentError(
                 "say what to remove: --stale, --older-than, --gpu, --replayed, --damaged, or --all alone"
             )
-        store = _folder(_existing(cache))
+        store = _folder(existing(open_store(cache)))
         removed = []
         for file in store.files():
             if selection.selects(file) or (everything and Selection(damaged=True).selects(file)):
@@ -209,7 +201,7 @@ def prune(
 def verify(cache: Cache = None, as_json: AsJson = False) -> None:
     """Read every entry and check its checksum. Exits 1 if any cannot be used."""
     with reporting(as_json):
-        outcomes = [(file.path, file.fault) for file in _existing(cache).files()]
+        outcomes = [(file.path, file.fault) for file in existing(open_store(cache)).files()]
         faults = [{"path": path, "fault": str(fault)} for path, fault in outcomes if fault]
         if as_json:
             emit({"sound": len(outcomes) - len(faults), "faults": faults})

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 import zlib
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..cache import Store, choose
 from ..cache.entry import Entry, Platform
+from ..cache.maintenance import existing
 from ..errors import ArgumentError
 from ..ops import describe
 from ..search.bench import Trial
@@ -23,9 +23,7 @@ _FIGURE = re.compile(r"\b\d+(?:\.\d+)?e[-+]\d+|\b\d+\.\d+|\b\d+(?= bytes)")
 
 def collect(store: Store) -> dict[str, Any]:
     """One row for each graph, platform and set of restrictions."""
-    if not os.path.exists(store.location):
-        raise ArgumentError(f"there is no cache or bundle at {store.location}")
-    found = [(entry.platform, _row(entry)) for entry in _chosen(store)]
+    found = [(entry.platform, _row(entry)) for entry in _chosen(existing(store))]
     if not found:
         raise ArgumentError(f"there is no plan in {store.location} to report on; run `fe-tuner tune` first")
     platforms = sorted({platform for platform, _ in found}, key=_platform_order)
