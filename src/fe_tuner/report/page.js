@@ -113,7 +113,9 @@ const alignment = (column) => ({ class: column.number ? "number" : "" });
 
 /** Returns the function that gives the table its items. It starts sorted by the column `sortedBy`. */
 function resultsTable(section, { columns, sortedBy, glance, onClick }) {
-  const [filter, more, body] = ["input", ".more", "tbody"].map((selector) => find(selector, section));
+  const [toolbar, filter] = [find(".toolbar", section), find("input", section)];
+  const count = html("span", { class: "count muted", role: "status" });
+  const [body, more] = [html("tbody"), html("button", { class: "more" }, "Show more")];
   let [items, matching, descending] = [[], [], true];
 
   const headings = columns.map((column) => {
@@ -144,7 +146,7 @@ function resultsTable(section, { columns, sortedBy, glance, onClick }) {
     for (const heading of headings) heading.removeAttribute("aria-sort");
     headings[columns.indexOf(sortedBy)].setAttribute("aria-sort", descending ? "descending" : "ascending");
     find(".glance", section).replaceChildren(...glance(matching));
-    find(".count", section).textContent = `${whole(matching.length)} of ${counted(items.length, "row")}`;
+    count.textContent = `${whole(matching.length)} of ${counted(items.length, "row")}`;
     body.replaceChildren();
     showMore();
     if (!matching.length) {
@@ -152,7 +154,9 @@ function resultsTable(section, { columns, sortedBy, glance, onClick }) {
     }
   }
 
-  find("thead", section).append(html("tr", {}, headings));
+  const table = html("table", { class: "results" }, html("thead", {}, html("tr", {}, headings)), body);
+  toolbar.append(count);
+  toolbar.after(html("div", { class: "scroll" }, table), more);
   filter.addEventListener("input", update);
   more.addEventListener("click", showMore);
   return (newItems) => {
