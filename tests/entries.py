@@ -7,6 +7,7 @@ import subprocess
 import textwrap
 
 import pytest
+from recorded import GRAPH, REPLAY
 from support import python_command
 from typer.testing import CliRunner
 
@@ -15,11 +16,8 @@ from fe_tuner import tuning
 from fe_tuner.cache import open_store
 from fe_tuner.cache.entry import Gpu
 from fe_tuner.gpu import loader
-from fe_tuner.replay import Replay
 from fe_tuner.search.options import Options
 
-REPLAY = Replay()
-GRAPH = next(graph for graph, recording in REPLAY.recordings.items() if recording["name"] == "resnet_3x3")
 H100 = Gpu("NVIDIA H100 80GB HBM3", "9.0", 132)
 A100 = Gpu("NVIDIA A100-SXM4-80GB", "8.0", 108)
 PLATFORM = REPLAY.platform._replace(gpu=H100, kind="plan")

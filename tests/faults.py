@@ -11,14 +11,14 @@ import os
 import time
 from pathlib import Path
 
+from recorded import GRAPH, REPLAY
+
 from fe_tuner.batch.machines import Machine
-from fe_tuner.replay import Replay, ReplayBench
+from fe_tuner.replay import ReplayBench
 from fe_tuner.search.options import Options
 from fe_tuner.workers.bench import Deadlines, open_worker_bench
 from fe_tuner.workload.expand import Item
 
-REPLAY = Replay()
-GRAPH = next(graph for graph, recording in REPLAY.recordings.items() if recording["name"] == "resnet_3x3")
 LISTED = [str(program) for program in ReplayBench(REPLAY.recordings[GRAPH], Options().restrictions).candidates()]
 
 

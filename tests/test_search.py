@@ -5,7 +5,7 @@ import math
 from statistics import median
 
 import pytest
-from entries import REPLAY
+from recorded import GRAPHS, REPLAY
 
 import fe_tuner
 from fe_tuner import tuning
@@ -17,8 +17,6 @@ from fe_tuner.search.bench import Knob, Trial
 from fe_tuner.search.options import Options
 from fe_tuner.search.race import ranking
 from fe_tuner.search.search import search
-
-GRAPHS = {recording["name"]: graph for graph, recording in REPLAY.recordings.items()}
 
 
 class Recorded:
