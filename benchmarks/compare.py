@@ -77,7 +77,7 @@ def measure(item: Item, caches: list[Path], baseline: Path | None) -> Row:
 
 
 def cells(row: Row) -> list[object]:
-    ours, against = row["ours_us"][0], f" (against {row['pytorch_backend']})" * (row["pytorch_backend"] != "conv")
+    ours, against = row["ours_us"][0], f" (against {row['pytorch_backend']})" * (row["pytorch_backend"] != "eager")
     return [
         row["name"] + against,
         *(time and f"{time:.1f}" for time in (row["pytorch_us"], row["first_guess_us"], row["listed_us"], ours)),

@@ -22,6 +22,8 @@ def multiplies_per_us(dtype: str) -> float:
 
 
 def multiplies(graph: Any) -> float:
+    if graph.op == "matmul":
+        return math.prod(graph.product_sizes)
     if not graph.op.startswith("sdpa"):
         return math.prod(graph.response_shape) * math.prod(graph.filter_shape[1:])
     queries, keys = graph.q[2], graph.k[2]

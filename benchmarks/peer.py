@@ -1,26 +1,23 @@
 """What PyTorch runs for each of fe_tuner's graphs."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from statistics import median
 from typing import Any
 
+import peer_attention
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fe_tuner
 from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.inputs import fill_with_examples
 from fe_tuner.gpu.timer import timer
 
 Call = Callable[[], Any]
 
 _ROUNDS, _BURST_US = 21, 300
-_BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 
 
 def versions() -> str:
@@ -45,11 +42,18 @@ def empty(tensor: Any) -> torch.Tensor:
 
 def random_inputs(graph: fe_tuner.Graph) -> list[torch.Tensor]:
     """Sequences have their full length. Statistics are large enough that no probability exceeds 1."""
-    longest = graph.longest_lengths
+    longest = {tensor.name: tensor.limits[0] for tensor in graph.inputs if tensor.role == "lengths"}
     return [
         empty(t).fill_(longest[t.name]) if t.name in longest else empty(t).normal_(8 * (t.name == "stats"), 0.5)
         for t in graph.inputs
     ]
+
+
+def example_inputs(graph: fe_tuner.Graph) -> list[torch.Tensor]:
+    """Those that a search uses, with realistic lengths, pages and masks."""
+    inputs = [empty(tensor) for tensor in graph.inputs]
+    fill_with_examples(graph, [tensor.data_ptr() for tensor in inputs], open_device())
+    return inputs
 
 
 def convolution(graph: Any, inputs: list[torch.Tensor]) -> Call:
@@ -57,12 +61,13 @@ def convolution(graph: Any, inputs: list[torch.Tensor]) -> Call:
     padding = [before for before, _ in graph.padding]
     if any(before != after for before, after in graph.padding):
         raise NotImplementedError("PyTorch has no uneven padding")
+    x, w, bias = *inputs[:2], inputs[2] if graph.epilogue.bias else None
     if graph.op == "conv":
         forward = getattr(functional, f"conv{rank}d")
-        return lambda: forward(*inputs, None, graph.stride, padding, graph.dilation, graph.groups)
+        return lambda: forward(x, w, bias, graph.stride, padding, graph.dilation, graph.groups)
     if graph.op == "conv_transpose":
         forward = getattr(functional, f"conv_transpose{rank}d")
-        return lambda: forward(*inputs, None, graph.stride, padding, graph.output_padding, graph.groups, graph.dilation)
+        return lambda: forward(x, w, bias, graph.stride, padding, graph.output_padding, graph.groups, graph.dilation)
     like = empty(graph.outputs[0])  # gives only the shape and the layout
     dgrad = graph.op == "conv_dgrad"
     dy, x, w = (inputs[0], like, inputs[1]) if dgrad else (inputs[1], inputs[0], like)
@@ -70,40 +75,53 @@ def convolution(graph: Any, inputs: list[torch.Tensor]) -> Call:
     return lambda: torch.ops.aten.convolution_backward.default(dy, x, w, *geometry)[0 if dgrad else 1]
 
 
-def _attention(graph: Any, inputs: list[torch.Tensor], backend: SDPBackend) -> Call:
-    # PyTorch keeps the statistics only when there will be a backward pass.
-    q, k, v = (tensor.detach().requires_grad_(graph.stats or graph.op == "sdpa_backward") for tensor in inputs[:3])
-    settings = {"scale": graph.scale, "enable_gqa": q.shape[1] != k.shape[1], "is_causal": graph.causal == "top_left"}
-    if graph.causal == "bottom_right" and q.shape[2] > 1:
-        from torch.nn.attention.bias import causal_lower_right  # takes seconds to import
+def fused(graph: Any, inputs: list[torch.Tensor]) -> Call:
+    """A convolution or a matrix product with its epilogue, in place where PyTorch can."""
+    if "float8" in graph.dtype:
+        raise NotImplementedError("only attention is compared in FP8")
+    named, epilogue = {tensor.name: value for tensor, value in zip(graph.inputs, inputs)}, graph.epilogue
+    if graph.op != "matmul":
+        product = convolution(graph, inputs)
+    elif len(graph.b) == 2:
+        product = functools.partial(functional.linear, named["a"], named["b"].T, named.get("bias"))
+    else:
+        product = lambda: torch.baddbmm(named["bias"], *inputs[:2]) if epilogue.bias else torch.bmm(*inputs[:2])  # noqa: E731
+    activation = {
+        None: lambda y: y,
+        "relu": torch.relu_,
+        "relu6": functools.partial(functional.relu6, inplace=True),
+        "leaky_relu": functools.partial(functional.leaky_relu_, negative_slope=epilogue.negative_slope),
+        "gelu": functional.gelu,
+        "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+        "silu": functools.partial(functional.silu, inplace=True),
+        "sigmoid": torch.sigmoid_,
+        "tanh": torch.tanh_,
+    }[epilogue.activation]
+    residual = named.get("residual")
+    return lambda: activation(product() if residual is None else product().add_(residual))
 
-        settings["attn_mask"] = causal_lower_right(q.shape[2], k.shape[2])
 
-    def forward() -> torch.Tensor:
-        with sdpa_kernel(backend):
-            return functional.scaled_dot_product_attention(q, k, v, **settings)
-
-    if graph.op == "sdpa":
-        return forward
-    o = forward()
-    return lambda: torch.autograd.grad(o, (q, k, v), inputs[4], retain_graph=True)
-
-
-def warmed_calls(graph: fe_tuner.Graph, inputs: list[torch.Tensor]) -> dict[str, Call]:
-    """Each way that PyTorch has, after its first call, in which it tunes."""
+def warmed_calls(graph: fe_tuner.Graph, inputs: list[torch.Tensor], compiling: bool = False) -> dict[str, Call]:
+    """Each way that PyTorch has, after its first call, in which it tunes. `compiling` adds torch.compile's."""
+    if compiling:
+        torch._dynamo.config.recompile_limit = 1000  # all graphs share a few functions
     if not graph.op.startswith("sdpa"):
-        call = convolution(graph, inputs)
-        call()
-        return {"conv": call}
-    calls = {}
-    for name, backend in _BACKENDS.items():
+        calls = {"eager": fused(graph, inputs)}
+        if compiling:
+            calls["compiled"] = torch.compile(calls["eager"], dynamic=False, fullgraph=True)
+        for call in calls.values():
+            call()
+        return calls
+    calls, named = {}, {tensor.name: value for tensor, value in zip(graph.inputs, inputs)}
+    for name, backend in peer_attention.backends(graph, compiling).items():
         with warnings.catch_warnings(action="ignore"):
             try:
-                call = _attention(graph, inputs, backend)
+                call = peer_attention.call(backend, graph, named)
                 call()
                 calls[name] = call
-            except RuntimeError:  # this backend cannot run the graph
-                continue
-    if not calls:
+            except RuntimeError as error:
+                if "No available kernel" not in str(error):  # which is how a backend declines
+                    print(f"{name} does not run {graph}: {' '.join(str(error).split())[:300]}")
+    if not calls and not compiling:
         raise NotImplementedError("no fused backend of PyTorch's runs it")
     return calls

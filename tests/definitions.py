@@ -1,5 +1,7 @@
 """The operations written out as loops in NumPy."""
 
+import math
+
 import numpy as np
 
 
@@ -16,7 +18,14 @@ class NumpyMemory:
         return np.where(inside, self.arrays[tensor.name][tuple(index * inside for index in indices)], 0.0)
 
     def write(self, tensor, values, *indices):
-        self.arrays[tensor.name][indices] = values.reshape(np.broadcast_shapes(*map(np.shape, indices)))
+        indices = np.broadcast_arrays(*indices)
+        inside = np.all([index >= 0 for index in indices], axis=0)
+        self.arrays[tensor.name][tuple(index[inside] for index in indices)] = values.reshape(inside.shape)[inside]
+
+    def dropout_mask(self, dumping):
+        kept = dumping.outputs[-1]
+        self.arrays.setdefault(kept.name, (self.random.random(kept.shape) > dumping.dropout) * 1.0)
+        return kept
 
     def randomize(self, tensor, mean=0.0, deviation=1.0):
         self.arrays[tensor.name][...] = self.random.normal(mean, deviation, tensor.shape)
@@ -43,37 +52,101 @@ def convolve_by_definition(graph, arrays):
     return {tensor.name: array for tensor, array in zip(graph.tensors, (image, weights, response))}
 
 
+ACTIVATIONS = {
+    None: lambda x, slope: x,
+    "relu": lambda x, slope: x * (x > 0),
+    "relu6": lambda x, slope: np.clip(x, 0, 6),
+    "leaky_relu": lambda x, slope: np.where(x > 0, x, slope * x),
+    "gelu": lambda x, slope: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x, slope: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "silu": lambda x, slope: x / (1 + np.exp(-x)),
+    "sigmoid": lambda x, slope: 1 / (1 + np.exp(-x)),
+    "tanh": lambda x, slope: np.tanh(x),
+}
+
+
+def finish_by_definition(graph, sums, arrays):
+    settings, axis = graph.arguments, -1 if graph.op == "matmul" else 1
+    if settings.get("bias"):
+        sums = np.moveaxis(np.moveaxis(sums, axis, -1) + arrays["bias"], -1, axis)
+    if settings.get("residual"):
+        sums = sums + arrays["residual"]
+    return ACTIVATIONS[settings.get("activation")](sums, settings.get("negative_slope", 0.01))
+
+
+def _length(graph, arrays, side, b):
+    if f"{side}_offsets" in arrays:
+        return int(arrays[f"{side}_offsets"][b + 1] - arrays[f"{side}_offsets"][b])
+    return int(arrays[f"{side}_len"][b]) if f"{side}_len" in arrays else (graph.q if side == "q" else graph.k)[2]
+
+
+def _place(graph, arrays, side, b, h, s):
+    if f"{side}_offsets" in arrays:
+        return int(arrays[f"{side}_offsets"][b]) + s, h
+    if side == "kv" and graph.page_size:
+        return arrays["page_table"][b, s // graph.page_size].astype(int), h, s % graph.page_size
+    return b, h, s
+
+
 def attend_by_definition(graph, arrays):
-    q, k, v = (arrays[name] for name in "qkv")
-    results = {name: np.zeros(graph.tensors[name].shape) for name in ("o", "dq", "dk", "dv")}
+    names = ("o", "dq", "dk", "dv", *["dbias"] * bool(graph.bias))
+    results = {name: np.zeros(graph.tensors[name].shape) for name in names}
     results["stats"] = np.full(graph.tensors["stats"].shape, -np.inf)
-    for b, h, s in np.ndindex(q.shape[:3]):
-        g = h // (q.shape[1] // k.shape[1])
-        queries, keys = (int(arrays[n][b]) for n in ("q_len", "kv_len")) if graph.lengths else (q.shape[2], k.shape[2])
-        seen = {None: keys, "top_left": min(keys, s + 1), "bottom_right": keys - queries + s + 1}[graph.causal]
-        if s >= queries or seen <= 0:
+    before, after = graph.window or (math.inf, 0 if graph.causal else math.inf)
+    for b, h, s in np.ndindex(graph.q[:3]):
+        queries, keys = (_length(graph, arrays, side, b) for side in ("q", "kv"))
+        own = s + (keys - queries) * (graph.causal == "bottom_right")
+        seen = np.array([j for j in range(keys) if own - before <= j <= own + after and s < queries], dtype=int)
+        bias_row = graph.bias and (b % graph.bias[0], h % graph.bias[1], s % graph.bias[2])
+        if graph.mask:
+            seen = seen[arrays["mask"][b % graph.mask[0], h % graph.mask[1], s % graph.mask[2], seen] > 0]
+        if graph.bias:
+            seen = seen[arrays["bias"][*bias_row, seen] > -np.inf]
+        if not len(seen):
             continue
-        weights = np.exp(k[b, g, :seen] @ q[b, h, s] * graph.score_scale)
-        p = weights / weights.sum()
-        results["o"][b, h, s], results["stats"][b, h, s] = p @ v[b, g, :seen], np.log(weights.sum())
+        row, rows = (
+            _place(graph, arrays, "q", b, h, s),
+            _place(graph, arrays, "kv", b, h * graph.k[1] // graph.q[1], seen),
+        )
+        q, k, v = arrays["q"][row], arrays["k"][rows], arrays["v"][rows]
+        scores = k @ q * graph.score_scale + (arrays["bias"][*bias_row, seen] if graph.bias else 0)
+        weights = np.exp(scores + graph.alibi * graph.alibi_slopes[h] * (seen - own))
+        p, kept = weights / weights.sum(), arrays["kept"][b, h, s, seen] / (1 - graph.dropout) if graph.dropout else 1
+        results["o"][row], results["stats"][b, h, s] = p * kept @ v, np.log(weights.sum())
         if graph.op == "sdpa_backward":
-            do = arrays["do"][b, h, s]
-            ds = (np.diag(p) - np.outer(p, p)) @ (v[b, g, :seen] @ do) * graph.score_scale
-            results["dq"][b, h, s] = ds @ k[b, g, :seen]
-            results["dk"][b, g, :seen] += np.outer(ds, q[b, h, s])
-            results["dv"][b, g, :seen] += np.outer(p, do)
+            do = arrays["do"][row]
+            ds = (np.diag(p) - np.outer(p, p)) @ (kept * (v @ do))
+            results["dq"][row] = ds @ k * graph.score_scale
+            results["dk"][rows] += np.outer(ds, q) * graph.score_scale
+            results["dv"][rows] += np.outer(p * kept, do)
+            if graph.bias:
+                results["dbias"][*bias_row, seen] += ds
     return results
 
 
 def evaluate(graph, inputs):
-    arrays = inputs | {tensor.name: np.zeros(tensor.shape) for tensor in graph.outputs}
-    results = (attend_by_definition if "sdpa" in graph.op else convolve_by_definition)(graph, arrays)
-    return {tensor.name: results[tensor.name] for tensor in graph.outputs}
+    arrays = {name: array * inputs.get(f"descale_{name}", 1) for name, array in inputs.items()}
+    arrays |= {tensor.name: np.zeros(tensor.shape) for tensor in graph.outputs}
+    if "sdpa" in graph.op:
+        results = attend_by_definition(graph, arrays)
+    else:
+        name = graph.outputs[0].name
+        sums = arrays["a"] @ arrays["b"] if graph.op == "matmul" else convolve_by_definition(graph, arrays)[name]
+        results = {name: finish_by_definition(graph, sums, arrays)}
+    largest = {"float8_e4m3fn": 448, "float8_e5m2": 57344}
+    return {
+        t.name: np.clip(results[t.name] * inputs[f"scale_{t.name}"], -largest[t.dtype], largest[t.dtype])
+        if t.dtype in largest
+        else results[t.name]
+        for t in graph.outputs
+    }
 
 
 def solved(graph, hard=False, **inputs):
     memory = NumpyMemory(graph)
     graph.fill_inputs(memory, hard)
+    if graph.op == "sdpa" and graph.dropout:
+        graph.reference(memory, True)  # draws the mask
     memory.arrays |= {name: np.array(value, dtype=float) for name, value in inputs.items()}
     memory.arrays |= evaluate(graph, memory.arrays)
     return memory

@@ -8,13 +8,15 @@ from random import Random
 
 import numpy as np
 import pytest
-from definitions import evaluate, solved
+from definitions import evaluate, finish_by_definition, solved
+from feature_cases import fused, random_matmul
 from form_cases import CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fe_tuner
 from fe_tuner.forms import rules
+from fe_tuner.forms.fusion import split_program
 from fe_tuner.forms.program import Program
 from fe_tuner.forms.rules import all_forms
 from fe_tuner.gpu.compiler import compile_cubin
@@ -65,6 +67,9 @@ def run_form(graph, form, arrays):
         views[name][...] = values
     for step in form.after:
         buffers[step.target][:] = run_remap(step, buffers[step.source])
+    if form.epilogue_of:
+        result = view(buffers[graph.outputs[0].name], graph.outputs[0])
+        result[...] = finish_by_definition(graph, result, arrays)
     if form.finish:
         run_merge(form.finish, buffers)
     return {tensor.name: view(buffers[tensor.name], tensor) for tensor in graph.outputs}
@@ -113,6 +118,35 @@ def test_a_forms_program_compiles_and_survives_storage(rule):
     kernels = [kernel for form in forms for kernel in form.program(constant_weights=False).kernels]
     assert all(compile_cubin(kernel.source, "9.0") for kernel in kernels[:3]) and kernels
     assert all(len({form.words for form in all_forms(graph)}) == len(all_forms(graph)) for graph in graphs)
+
+
+def test_the_forms_of_a_fused_graph_equal_it():
+    seeded, kinds = Random(0), {}
+    for _ in range(150):
+        graph = fused(seeded, CASES[seeded.choice(["fold_width", "merge_groups", "sum_taps"])](seeded))
+        if graph.bare:
+            arrays = solved(graph).arrays
+            for form in all_forms(graph)[:6]:
+                np.testing.assert_allclose(
+                    run_form(graph, form, arrays)["y"], arrays["y"], atol=1e-9, err_msg=str(graph)
+                )
+                kinds[bool(form.epilogue_of), "bias'" in form.operands, form.operands[-1]] = form.program(False)
+    # By cuDNN with and without a repeated bias, and by a kernel in place and on the way.
+    assert set(kinds) == {(False, False, "y"), (False, True, "y"), (True, False, "y"), (True, False, "y'")} | (
+        kinds.keys() & {(True, False, "dx'")}
+    )
+    for program in kinds.values():
+        assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
+        assert all(compile_cubin(kernel.source, "9.0") for kernel in program.kernels)
+
+
+def test_a_split_program_is_no_form_and_compiles():
+    seeded = Random(0)
+    graphs = [random_matmul(seeded, dtype) for dtype in ("float16", "bfloat16", "float32") * 4]
+    for program in filter(None, map(split_program, graphs)):
+        assert (program.form, program.temporaries, str(program)) == ("", (), "engine 0, then epilogue")
+        assert compile_cubin(program.kernels[0].source, "8.0")
+    assert split_program(fe_tuner.matmul((4, 16), (16, 16), bias=True, dtype="fp8")) is None
 
 
 def by_words(graph):

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 from definitions import solved
+from feature_cases import DTYPES, fused, random_attention_features, random_matmul, with_feature
 from support import random_attention, random_convolution
 
 import fe_tuner
@@ -33,6 +34,34 @@ def test_reference_equals_the_definition(op, budget):
         expected = graph.reference(memory, True)
         assert [sample.tensor for sample in expected] == list(graph.outputs)
         assert max(sample.error(memory) for sample in expected) < 1e-9, graph
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("op", ["conv", "conv_transpose", "matmul", "sdpa", "sdpa_backward"])
+def test_reference_with_features_equals_the_definition(op, budget):
+    seeded = random.Random(op)
+    for _ in range(40):
+        if "sdpa" in op:
+            graph = random_attention_features(seeded, op)
+        elif op == "matmul":
+            graph = random_matmul(seeded, seeded.choice(DTYPES))
+        else:
+            graph = fused(seeded, random_convolution(seeded, op, "float16", "nhwc"))
+        memory = solved(graph)
+        expected = graph.reference(memory, True)
+        assert [sample.tensor for sample in expected] == list(graph.outputs)
+        assert max(sample.error(memory) for sample in expected) < 1e-9, graph
+
+
+@pytest.mark.parametrize("op", ["conv", "matmul", "sdpa", "sdpa_backward"])
+def test_fp8_is_checked_with_its_scales_and_a_wrong_scale_is_caught(op):
+    graph = with_feature(op, "alone", "float8_e4m3fn")
+    graph = getattr(fe_tuner, op)((2, 2, 40, 32), dtype="e4m3") if "sdpa" in op else graph
+    memory = solved(graph)
+    for sample in graph.reference(memory, True):
+        assert sample.error(memory) < 1e-9 and 8 < abs(memory.arrays[sample.tensor.name]).max() < 448
+        memory.arrays[sample.tensor.name] *= 1.5
+        assert sample.error(memory) > sample.tolerance
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .ops.attention.builders import sdpa, sdpa_backward
     from .ops.conv.builders import conv, conv_dgrad, conv_transpose, conv_wgrad
     from .ops.graph import Graph
+    from .ops.matmul.builders import matmul
     from .plan import Plan
     from .serving import Plans
 
@@ -30,6 +31,7 @@ __all__ = [
     "conv_transpose",
     "conv_wgrad",
     "load",
+    "matmul",
     "preload",
     "sdpa",
     "sdpa_backward",

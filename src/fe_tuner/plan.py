@@ -9,11 +9,12 @@ from typing import Any, Literal
 from .cache.entry import Entry
 from .errors import ArgumentError
 from .forms.program import Program
-from .gpu.arrays import LIBRARIES, Library, checked_address, cupy_library, library_of, native
+from .gpu.arrays import LIBRARIES, Library, checked_address, cupy_library, library_of, native, on_gpu
 from .gpu.binding import Binding
 from .gpu.calls import Caller, Runner
 from .gpu.executor import Executable
 from .ops import Computation, Graph, describe
+from .ops.host_values import HOST_ROLES
 from .ops.pygraph import UserGraph
 
 Source = Literal["tuned", "cache", "heuristic"]
@@ -159,12 +160,10 @@ class GraphPlan(Plan):
         """Waits for the result, because the arrays' owner knows nothing of our stream."""
         library = cupy_library()
         caller = self._caller_for(library, native(self._names[0], inputs[0])[1])
-        lengths = self.graph.longest_lengths
-
         with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
             arrays = [
-                array if name in lengths and not _on_gpu(array) else native(name, array)[1]
-                for name, array in zip(self._names, inputs)
+                array if tensor.role in HOST_ROLES and not on_gpu(array) else native(tensor.name, array)[1]
+                for tensor, array in zip(self.graph.inputs, inputs)
             ]
             outs = out if isinstance(out, tuple | list) else [out]
             result = caller.call(library, arrays, None if out is None else [native("out", a)[1] for a in outs])
@@ -175,10 +174,6 @@ class GraphPlan(Plan):
             return result
         convert = inputs[0].__array_namespace__().from_dlpack
         return tuple(map(convert, result)) if isinstance(result, tuple) else convert(result)
-
-
-def _on_gpu(array: Any) -> bool:
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] != 1
 
 
 class PygraphPlan(Plan):

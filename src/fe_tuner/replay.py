@@ -11,6 +11,7 @@ from typing import Any
 
 from .cache.entry import Gpu, Platform, Software
 from .errors import NoPlanError
+from .forms.fusion import split_program
 from .forms.program import CudnnStep, Program
 from .ops import BUILDERS, Graph
 from .ops.kernel import Kernel
@@ -59,8 +60,15 @@ class ReplayBench:
         return answer
 
     def candidates(self) -> list[Program]:
-        steps = self._answer("listed", lambda live: [program.cudnn_step[:2] for program in live.candidates()])
-        return [Program.plain(self._graph, CudnnStep.of(engine, dict(knobs))) for engine, knobs in steps]
+        def ask(live: DeepBench) -> list[tuple[Any, ...]]:
+            steps = (program.cudnn_step for program in live.candidates())
+            return [(*step[:2], *["split"] * bool(step.graph)) for step in steps]
+
+        plain, split = Program.plain(self._graph, CudnnStep(0)), split_program(self._graph)
+        return [
+            (split if split and marked else plain).with_plan(CudnnStep.of(engine, dict(knobs)))
+            for engine, knobs, *marked in self._answer("listed", ask)
+        ]
 
     def listed(self, inner: Graph) -> list[CudnnStep]:
         steps = self._answer(f"listed {inner}", lambda live: [step[:2] for step in live.listed(inner)], [])

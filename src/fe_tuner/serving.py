@@ -13,7 +13,7 @@ from . import arguments
 from .cache.choose import Miss
 from .errors import ArgumentError, CacheMiss
 from .plan import Plan
-from .subjects import GraphSubject
+from .subjects import GraphSubject, stored_plans
 
 if TYPE_CHECKING:
     from .workload.expand import Item
@@ -91,7 +91,7 @@ class Plans(Mapping[str, Plan]):
     def _load(self, label: str, items: Sequence[Item]) -> dict[str, Plan]:
         # Equal requests share one plan.
         subjects = {(item.graph, item.options): self._subject_for(item) for item in reversed(items)}
-        found = {request: subject.stored() for request, subject in subjects.items()}
+        found = dict(zip(subjects, stored_plans(list(subjects.values()))))
         outcomes = {item.name: found[item.graph, item.options] for item in items}
         missed = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Miss)}
         self._outcomes |= {name: missed.get(name) for name in outcomes}

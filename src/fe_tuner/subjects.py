@@ -4,17 +4,19 @@ import contextlib
 import logging
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .cache import Store
 from .cache.choose import Miss, look_up
 from .cache.entry import Entry
 from .errors import ArgumentError, CacheMiss, NoPlanError
-from .forms.program import Program
+from .forms.program import CudnnStep, Program
+from .gpu.catalog import uids_of
 from .gpu.device import Device, open_device
 from .gpu.executor import Executable
 from .gpu.planner import Failure, GraphPlanner, Planner, UserPlanner, load_entry
+from .gpu.warming import load_kernels
 from .ops import Computation, Graph, describe
 from .plan import GraphPlan, Plan, PygraphPlan, Source
 from .search.bench import Bench
@@ -55,10 +57,14 @@ class Subject(ABC):
     def label(self) -> str:
         return self.name or describe(self.graph.problem)
 
-    def stored(self) -> Plan | Miss:
+    def entry(self) -> Entry | Miss:
         if not self.storable:
             return Miss("the graph cannot be keyed")
-        found = look_up(self.store, self.graph, self.device.platform, self.options.restrictions)
+        return look_up(self.store, self.graph, self.device.platform, self.options.restrictions)
+
+    def stored(self, found: Entry | Miss | None = None) -> Plan | Miss:
+        """`found` is what `entry` gave, if it has been called."""
+        found = found or self.entry()
         return found if isinstance(found, Miss) else self._serve(found, "cache")
 
     def _serve(self, entry: Entry, source: Source) -> Plan | Miss:
@@ -167,6 +173,20 @@ class PygraphSubject(Subject):
 
     def _plan(self, program: Program, executable: Executable, source: Source, entry: Entry | None) -> Plan:
         return PygraphPlan(self._own.graph, program, executable, source, entry)
+
+
+def stored_plans(subjects: Sequence[GraphSubject]) -> list[Plan | Miss]:
+    """For subjects on one device. This is quicker than asking each in turn."""
+    entries = [subject.entry() for subject in subjects]
+    serialized = (
+        (blob, len(uids_of(step.graph or subject.graph)))
+        for subject, entry in zip(subjects, entries)
+        if isinstance(entry, Entry)
+        for step, blob in zip(entry.result.program.steps, entry.result.built.blobs)
+        if isinstance(step, CudnnStep)
+    )
+    load_kernels(subjects[0].device, serialized)
+    return [subject.stored(entry) for subject, entry in zip(subjects, entries)]
 
 
 def subject_for(graph: Any, options: Options, device: Any, store: Store, on_miss: str) -> Subject:

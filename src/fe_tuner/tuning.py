@@ -60,7 +60,7 @@ def searched(
     name: str = "",
     earlier: Sequence[Entry] = (),
 ) -> Entry:
-    same_gpu = [entry for entry in earlier if entry.platform._replace(software=platform.software) == platform]
+    same_gpu = [entry for entry in earlier if entry.platform.has_gpu_of(platform)]
     winners = [entry.result.program for entry in sorted(same_gpu, key=lambda entry: -entry.created)]
     trials = (trial for entry in earlier if entry.platform == platform for trial in entry.result.trials)
     dangers = [trial for trial in trials if trial.dangerous]

@@ -1,27 +1,67 @@
 """PyTorch in float64, which shares no code with fe_tuner's own references."""
 
+import itertools
 import math
+from random import Random
+
+import fe_tuner
 
 try:
     import torch
 except ImportError:  # the tests that need it are skipped
     torch = None
 
-ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-11}  # float32 may use TF32
+# float32 may use TF32. FP8's are a quarter of a rounding, since eight whole ones would let anything pass.
+ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-11, "float8_e4m3fn": 2**-6, "float8_e5m2": 2**-5}
 
 
 def empty(tensor):
     return torch.empty_strided(tensor.shape, tensor.strides, dtype=getattr(torch, tensor.dtype), device="cuda")
 
 
+def _random_values(tensor, random, generator):
+    if tensor.role == "lengths":
+        [longest] = tensor.limits
+        others = [random.choice([0, 1, longest, *[random.randint(1, longest)] * 3]) for _ in range(tensor.shape[0] - 1)]
+        return [random.randint(longest // 2 + 1, longest), *others]
+    if tensor.role == "offsets":
+        total, longest = tensor.limits
+        lengths = [random.choice([0, longest, random.randint(1, longest)]) for _ in range(tensor.shape[0] - 2)]
+        return [min(total, end) for end in itertools.accumulate([0, random.randint(1, longest), *lengths])]
+    if tensor.role == "pages":
+        return torch.randint(tensor.limits[0] + 1, tensor.shape, generator=generator, device="cuda")
+    if tensor.role == "seed":
+        return [random.randrange(2**62)]
+    if tensor.role == "scale":  # FP8 data has a deviation of 8
+        usual = {"scale_y": 2, "scale_c": 2, "scale_ds": 64}.get(tensor.name, 8 if tensor.name[0] == "s" else 1 / 8)
+        return [usual * random.uniform(0.8, 1.2)]
+    values = torch.randn(tensor.shape, generator=generator, device="cuda")
+    if tensor.name in ("mask", "bias") and values.ndim == 4:
+        values[0, 0, 2:3] = values[-1, -1, -1, : tensor.shape[3] * 2 // 3] = -math.inf
+    return values > -1 if tensor.dtype == "bool" else values * (8 if "float8" in tensor.dtype else 1)
+
+
 def random_inputs(graph, seed=0):
-    generator = torch.Generator("cuda").manual_seed(seed)
-    inputs = {t.name: empty(t).normal_(generator=generator) for t in graph.inputs if t.role != "lengths"}
+    random, generator = Random(seed), torch.Generator("cuda").manual_seed(seed)
+    inputs = {t.name: empty(t).copy_(torch.as_tensor(_random_values(t, random, generator))) for t in graph.inputs}
+    if graph.arguments.get("activation"):  # sums of about 2, where activations differ from each other
+        second = f"descale_{graph.inputs[1].name}"
+        inputs.get(second, inputs[graph.inputs[1].name]).mul_(2 / math.sqrt(graph.sum_length))
     if graph.op == "sdpa_backward":
-        o, stats = attention(graph.arguments, *(inputs[name].double() for name in "qkv"))
-        inputs["o"].copy_(o)
+        o, stats = attention_of(graph, _real(inputs))
+        inputs["o"].copy_(o / inputs.get("descale_o", 1))
         inputs["stats"].copy_(stats)
     return list(inputs.values())
+
+
+def _real(inputs):
+    """In float64, with FP8's scales applied."""
+    return {
+        name: tensor.detach().double().contiguous() * inputs.get(f"descale_{name}", 1)
+        if tensor.is_floating_point()
+        else tensor
+        for name, tensor in inputs.items()
+    }
 
 
 def convolution(arguments, x, w, transposed=False):
@@ -37,44 +77,116 @@ def convolution(arguments, x, w, transposed=False):
     return whole[(..., *(slice(before, size - after) for (before, after), size in zip(pairs, whole.shape[2:])))]
 
 
-def attention(arguments, q, k, v):
+def epilogue(arguments, y, inputs, channel_axis):
+    functional, name = torch.nn.functional, arguments.get("activation")
+    y = (y.movedim(channel_axis, -1) + inputs.get("bias", 0)).movedim(-1, channel_axis) + inputs.get("residual", 0)
+    if name == "gelu_tanh":
+        return functional.gelu(y, approximate="tanh")
+    if name == "leaky_relu":
+        return functional.leaky_relu(y, arguments.get("negative_slope", 0.01))
+    return getattr(functional, name)(y) if name else y
+
+
+def alibi_slopes(heads):
+    whole = 2 ** int(math.log2(heads))
+    slopes = [2 ** (-8 * (head + 1) / whole) for head in range(whole)]
+    return slopes if whole == heads else slopes + alibi_slopes(2 * whole)[::2][: heads - whole]
+
+
+def attention(arguments, q, k, v, bias=0, kept=1):
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    scores = q @ k.mT * arguments.get("scale", 1 / math.sqrt(q.shape[3]))
-    if causal := arguments.get("causal"):
-        shift = k.shape[2] - q.shape[2] if causal == "bottom_right" else 0
-        scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(shift), -math.inf)
-    return scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True)
+    scores = q @ k.mT * arguments.get("scale", 1 / math.sqrt(q.shape[3])) + bias
+    causal, (queries, keys) = arguments.get("causal"), scores.shape[2:]
+    own = torch.arange(queries, device=q.device)[:, None] + (keys - queries) * (causal == "bottom_right")
+    ahead = torch.arange(keys, device=q.device) - own
+    if arguments.get("alibi"):
+        scores = scores + scores.new_tensor(alibi_slopes(q.shape[1]))[:, None, None] * ahead
+    before, after = arguments.get("window", (math.inf, 0 if causal else math.inf))
+    scores = scores.masked_fill((ahead > after) | (ahead < -before), -math.inf)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1) * ~blind
+    return weights * kept / (1 - arguments.get("dropout", 0)) @ v, scores.detach().logsumexp(-1, keepdim=True)
+
+
+def dropout_mask(graph, seed):
+    """Seen from outside: with equal scores and one-hot values, an output is zero where its key was dropped."""
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = graph.q, graph.k
+    plan = fe_tuner.tune(
+        fe_tuner.sdpa((batch, heads, queries, 128), (batch, kv_heads, keys, 128), dropout=graph.dropout), 1
+    )
+    q, k, v = (empty(tensor).zero_() for tensor in plan.graph.inputs[:3])
+    one_hot = torch.eye(keys, keys + 128, device="cuda")
+    parts = [plan(q, k, v.copy_(one_hot[:, first : first + 128]), seed) for first in range(0, keys, 128)]
+    return torch.cat(parts, dim=3)[..., :keys] > 0
+
+
+def attention_of(graph, inputs):
+    """One sequence at a time, cut out of the padded, ragged or paged tensors."""
+    arguments, scores = graph.arguments, (*graph.q[:3], graph.k[2])
+    q = inputs["q"]
+    o, stats = q.new_zeros(*q.shape[:-1], graph.v[3]), q.new_full((*scores[:3], 1), -math.inf)
+    bias = inputs.get("bias", q.new_zeros(())).expand(scores)
+    if "mask" in inputs:
+        bias = bias.masked_fill(~inputs["mask"], -math.inf)
+    kept = dropout_mask(graph, inputs["seed"]) if "seed" in inputs else q.new_ones(()).expand(scores)
+
+    def sequence(tensor, side, b):
+        if f"{side}_offsets" in inputs:
+            return tensor[slice(*inputs[f"{side}_offsets"][b : b + 2].tolist())].transpose(0, 1)[None]
+        paged = side == "kv" and "page_table" in inputs
+        whole = tensor[inputs["page_table"][b].long()].transpose(0, 1).flatten(1, 2) if paged else tensor[b]
+        return whole[None, :, : int(inputs[f"{side}_len"][b]) if f"{side}_len" in inputs else None]
+
+    for b in range(scores[0]):
+        own = [sequence(inputs[name], "q" if name == "q" else "kv", b) for name in "qkv"]
+        part = (slice(b, b + 1), slice(None), slice(own[0].shape[2]), slice(own[1].shape[2]))
+        result, stats[part[:3]] = attention(arguments, *own, bias[part], kept[part])
+        sequence(o, "q", b).copy_(result)
+    return o, stats
 
 
 def expected(graph, inputs):
-    arguments, inputs = graph.arguments, [tensor.detach().double().contiguous() for tensor in inputs]
+    arguments, real = graph.arguments, _real({tensor.name: value for tensor, value in zip(graph.inputs, inputs)})
     with torch.backends.cudnn.flags(enabled=False):
         if graph.op in ("conv", "conv_transpose"):
-            return [convolution(arguments, *inputs, transposed=graph.op == "conv_transpose")]
+            return [epilogue(arguments, convolution(arguments, real["x"], real["w"], graph.op != "conv"), real, 1)]
+        if graph.op == "matmul":
+            return [epilogue(arguments, real["a"] @ real["b"], real, -1)]
         if graph.op == "sdpa":
-            return list(attention(arguments, *inputs))[: len(graph.outputs)]
+            return list(attention_of(graph, real))[: len(graph.outputs)]
         if graph.op == "sdpa_backward":
-            leaves = [tensor.requires_grad_() for tensor in inputs[:3]]
-            return torch.autograd.grad(attention(arguments, *leaves)[0], leaves, inputs[4])
+            leaves = [real[tensor.name[1:]].requires_grad_() for tensor in graph.outputs]
+            return torch.autograd.grad(attention_of(graph, real)[0], leaves, real["do"])
         leaf = torch.zeros(graph.outputs[0].shape, dtype=torch.float64, device="cuda", requires_grad=True)
-        x, w, dy = (leaf, inputs[1], inputs[0]) if graph.op == "conv_dgrad" else (inputs[0], leaf, inputs[1])
-        return torch.autograd.grad(convolution(arguments, x, w), leaf, dy)
+        return torch.autograd.grad(convolution(arguments, real.get("x", leaf), real.get("w", leaf)), leaf, real["dy"])
 
 
 def roundings(found, wanted, dtype):
     """The largest error, in roundings of the largest value. The inputs are standard normal, so that is at least 1."""
     assert found.shape == wanted.shape
-    error = (found.double() - wanted).abs().max() / wanted.abs().max().clamp(min=1)
+    difference = torch.where(found.double() == wanted, 0, found.double() - wanted)
+    error = difference.abs().max() / wanted.nan_to_num(neginf=0).abs().max().clamp(min=1)
     return error.nan_to_num(nan=math.inf).item() / ROUNDING[dtype]
 
 
 def error_of(graph, inputs, results):
     results = results if isinstance(results, tuple | list) else [results]
-    pairs = zip(results, expected(graph, inputs), strict=True)
-    return max(roundings(found, wanted, graph.dtype) for found, wanted in pairs)
+    named, errors = {tensor.name: value for tensor, value in zip(graph.inputs, inputs)}, []
+    for tensor, found, wanted in zip(graph.outputs, results, expected(graph, inputs), strict=True):
+        dtype = graph.dtype
+        if f"scale_{tensor.name}" in named:
+            wanted = (wanted * named[f"scale_{tensor.name}"]).clamp(
+                *(sign * torch.finfo(found.dtype).max for sign in (-1, 1))
+            )
+        elif "float8" in dtype:
+            dtype = "bfloat16"
+        errors.append(roundings(found, wanted, dtype))
+    return max(errors)
 
 
 def assert_right(plan, seed=0):
     inputs = random_inputs(plan.graph, seed)
-    error = error_of(plan.graph, inputs, plan(*inputs))
+    out = [empty(tensor).fill_(5) for tensor in plan.graph.outputs]
+    plan(*inputs, out=out)
+    error = error_of(plan.graph, inputs, out)
     assert error < 8, f"{error:.1f} roundings off: {plan}"

@@ -97,7 +97,7 @@ def padded(tensor, lengths, filler):
 
 def assert_equals_exact_attention(plan, kv_len, q_len):
     graph = plan.graph
-    q, k, v = oracle.random_inputs(graph)
+    q, k, v, *_ = oracle.random_inputs(graph)
     for filler in (0.0, 60000.0, float("inf"), float("nan")):
         inputs = padded(q, q_len, filler), padded(k, kv_len, filler), padded(v, kv_len, filler)
         out = [oracle.empty(tensor).fill_(5) for tensor in graph.outputs]
@@ -140,7 +140,7 @@ def test_a_bucket_serves_every_length_whatever_the_padding_holds(settings, tmp_p
 
 def test_lengths_in_every_form():
     plan = fe_tuner.load(fe_tuner.sdpa((3, 2, 1, 64), (3, 2, 128, 64), lengths=True))
-    q, k, v = oracle.random_inputs(plan.graph)
+    q, k, v, *_ = oracle.random_inputs(plan.graph)
     exact = fe_tuner.load(fe_tuner.sdpa((3, 2, 1, 64), (3, 2, 90, 64)))
     wanted = exact(q, k[:, :, :90].contiguous(), v[:, :, :90].contiguous()).double()
     on_gpu = torch.full((3,), 90, dtype=torch.int32, device="cuda")

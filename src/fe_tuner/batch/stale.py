@@ -15,7 +15,7 @@ def stale_work(store: Store, platform: Platform) -> list[tuple[Entry, Item | Non
     """
     groups: dict[tuple[str, object], list[Entry]] = {}
     for _, entry in store.sound_files():
-        if entry.platform._replace(software=platform.software) == platform:
+        if entry.platform.has_gpu_of(platform):
             groups.setdefault((entry.key, entry.restrictions), []).append(
                 entry._replace(result=entry.result._replace(trials=(), built=entry.result.built._replace(blobs=())))
             )

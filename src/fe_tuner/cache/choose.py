@@ -1,5 +1,6 @@
 """Which of a problem's entries answers a request, and why none does."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -68,11 +69,9 @@ def _nearest_problem(store: Store, graph: Computation) -> str:
 
 def _siblings(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """The same graph in another dtype or layout. Searching the whole cache would make a miss slow."""
-    others = {"dtype": ("float16", "bfloat16", "float32"), "layout": ("nchw", "nhwc", "bhsd", "bshd")}
+    others = {"dtype": ("float16", "bfloat16", "float32"), "layout": ("nchw", "nhwc", "bhsd", "bshd", "nn", "nt")}
     for argument, values in others.items():
         for value in values:
-            try:
-                if value != getattr(graph, argument):
-                    yield argument, BUILDERS[graph.op](**graph.arguments | {argument: value})
-            except ArgumentError:
-                continue
+            with contextlib.suppress(ArgumentError):
+                if (sibling := BUILDERS[graph.op](**graph.arguments | {argument: value})) != graph:
+                    yield argument, sibling

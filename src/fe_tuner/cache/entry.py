@@ -55,6 +55,10 @@ class Platform(NamedTuple):
     software: Software
     kind: str = "plan"
 
+    def has_gpu_of(self, other: "Platform") -> bool:
+        """Whether the two differ in their software at most."""
+        return (self.gpu, self.kind) == (other.gpu, other.kind)
+
 
 class Entry(NamedTuple):
     name: str  # a label for people, and no part of the identity

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from ..ops import Graph
 from ..ops.kernel import Kernel
+from ..ops.product import Product
 from .program import CudnnStep, Program
 from .remap import Axes, Remap, Side, is_view, remap
 from .remap_kernel import remap_kernel
@@ -29,6 +30,7 @@ class Form(NamedTuple):
     after: tuple[Remap, ...]
     spreads_nonfinite: bool = False
     finish: Finish | None = None
+    epilogue_of: Product | None = None  # the graph whose epilogue `after` also applies
 
     @property
     def temporaries(self) -> dict[str, int]:
@@ -43,7 +45,7 @@ class Form(NamedTuple):
             remap_kernel(once, weights_only=True) if once else None,
             remap_kernel(always) if always else None,
             CudnnStep(0, (), self.inner, self.operands),
-            remap_kernel(self.after) if self.after else None,
+            remap_kernel(self.after, epilogue_of=self.epilogue_of) if self.after else None,
             self.finish.kernel() if self.finish else None,
         )
         return Program(tuple(filter(None, steps)), tuple(self.temporaries.items()), self.words, self.spreads_nonfinite)

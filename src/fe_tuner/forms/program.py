@@ -13,7 +13,7 @@ class CudnnStep(NamedTuple):
 
     engine: int
     knobs: tuple[tuple[str, int], ...] = ()
-    graph: Graph | None = None  # what an equivalent form runs in place of the problem's own graph
+    graph: Graph | None = None  # what runs in place of the problem's own graph
     operands: tuple[str, ...] = ()  # the buffer behind each of that graph's inputs and outputs
 
     @classmethod
@@ -33,7 +33,8 @@ class Program(NamedTuple):
 
     @classmethod
     def plain(cls, graph: Computation, step: CudnnStep) -> "Program":
-        return cls((step, *graph.final_kernels()))
+        temporaries = tuple((tensor.name, tensor.nbytes) for tensor in graph.temporaries)
+        return cls((*graph.first_kernels(), step, *graph.final_kernels()), temporaries)
 
     @property
     def cudnn_step(self) -> CudnnStep:

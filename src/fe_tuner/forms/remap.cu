@@ -1,11 +1,12 @@
 // Fills a ROWS x COLUMNS target with M::value(source, row, column). M describes one remap.
-template <typename T, int N>
-struct alignas(sizeof(T) * N) Vector {
-    T items[N];
+// `finish` gets each vector, with its position in the target, before it is stored.
+struct Unchanged {
+    template <typename V, typename U>
+    __device__ void operator()(V&, U) const {}
 };
 
-template <typename M>
-__device__ inline void remap(const void* from, void* to, unsigned block) {
+template <typename M, typename Finish>
+__device__ inline void remap(const void* from, void* to, unsigned block, Finish finish) {
     typedef typename M::T T;
     typedef typename M::Unsigned U;
     typedef Vector<T, M::VECTOR> V;
@@ -18,6 +19,7 @@ __device__ inline void remap(const void* from, void* to, unsigned block) {
 #pragma unroll
         for (int i = 0; i < M::VECTOR; i++)
             vector.items[i] = M::value(source, at / VECTORS, at % VECTORS * M::VECTOR + i).items[0];
+        finish(vector, at);
         ((V*)to)[at] = vector;
     } else {
         // The source is contiguous from row to row, so read down the tile, RUN rows at once, and write across it.
@@ -39,7 +41,9 @@ __device__ inline void remap(const void* from, void* to, unsigned block) {
             if (row >= TILE || top + row >= M::ROWS || left + column >= M::COLUMNS) continue;
 #pragma unroll
             for (int i = 0; i < M::VECTOR; i++) vector.items[i] = tile[row][column + i];
-            ((V*)to)[(top + row) * VECTORS + (left + column) / M::VECTOR] = vector;
+            const U at = (top + row) * VECTORS + (left + column) / M::VECTOR;
+            finish(vector, at);
+            ((V*)to)[at] = vector;
         }
     }
 }

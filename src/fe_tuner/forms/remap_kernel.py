@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..ops.kernel import Kernel, cuda_source, dtype_code
+from ..ops.product import Product
 from .remap import Remap
 
 _THREADS = 256
@@ -86,20 +87,41 @@ struct {name} {{
 """
 
 
-def remap_kernel(steps: Sequence[Remap], weights_only: bool = False) -> Kernel:
-    """The remaps must not depend on each other."""
-    operands = tuple(dict.fromkeys(name for step in steps for name in (step.source, step.target)))
-    source, blocks = cuda_source(Path(__file__).with_name("remap.cu"), THREADS=_THREADS), 0
+def _source(epilogue_of: Product | None) -> str:
+    remapping = Path(__file__).with_name("remap.cu")
+    if epilogue_of is None:
+        return cuda_source(remapping, THREADS=_THREADS)
+    epilogue, [result], axis = epilogue_of.epilogue, epilogue_of.outputs, epilogue_of.channel_axis
+    return cuda_source(
+        remapping,
+        remapping.with_name("epilogue.cu"),
+        THREADS=_THREADS,
+        DTYPE=dtype_code(result.dtype),
+        ITEM=_TYPES[result.itemsize],
+        CHANNELS=result.shape[axis],
+        CHANNEL_STRIDE=result.strides[axis],
+        BIAS=int(epilogue.bias),
+        RESIDUAL=int(epilogue.residual),
+        ACTIVATION="tanhf" if epilogue.activation == "tanh" else epilogue.activation or "",
+        NEGATIVE_SLOPE=f"(float){epilogue.negative_slope!r}",
+    )
+
+
+def remap_kernel(steps: Sequence[Remap], weights_only: bool = False, epilogue_of: Product | None = None) -> Kernel:
+    """The remaps must not depend on each other. With an epilogue, their target is that graph's result."""
+    added = [tensor.name for tensor in epilogue_of.inputs[2:]] if epilogue_of else []
+    operands = (*dict.fromkeys(name for step in steps for name in (step.source, step.target)), *added)
+    terms = (f"buffer{operands.index(name)}" if name in added else "nullptr" for name in ("bias", "residual"))
+    finish = f"Epilogue{{{', '.join(terms)}}}" if epilogue_of else "Unchanged()"
+    source, blocks, name = _source(epilogue_of), 0, "epilogue" if epilogue_of else "rearrange"
     branches = ["    await_previous_kernel();\n"]
     for number, step in enumerate(steps):
         layout = _layout(step)
         source += _struct(f"Remap{number}", step, layout)
         buffers = f"buffer{operands.index(step.source)}, buffer{operands.index(step.target)}"
-        call = f"remap<Remap{number}>({buffers}, blockIdx.x - {blocks})"
+        call = f"remap<Remap{number}>({buffers}, blockIdx.x - {blocks}, {finish})"
         blocks += layout.blocks
         branches.append(f"    if (blockIdx.x < {blocks}) return {call};\n")
     parameters = ", ".join(f"void* buffer{position}" for position in range(len(operands)))
-    source += (
-        f'extern "C" __global__ void __launch_bounds__(THREADS) rearrange({parameters}) {{\n{"".join(branches)}}}\n'
-    )
-    return Kernel("rearrange", source, operands, blocks, _THREADS, weights_only)
+    source += f'extern "C" __global__ void __launch_bounds__(THREADS) {name}({parameters}) {{\n{"".join(branches)}}}\n'
+    return Kernel(name, source, operands, blocks, _THREADS, weights_only)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
-from ..ops.tensor import Tensor
+from ..ops.tensor import Tensor, is_fp8
 from . import loader
 
 
@@ -58,6 +58,9 @@ class Library(ABC):
 
     def using_stream(self, stream: Any, ordinal: int) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if stream is None else self._stream_context(stream, ordinal)
+
+    def dtype_for(self, tensor: Tensor) -> str:
+        return tensor.dtype
 
     def keep(self, array: Any) -> Any:
         """A reference that keeps the array's present memory alive."""
@@ -131,8 +134,12 @@ class _CuPy(Library):
         if tensor.dtype == "bfloat16":
             import ml_dtypes  # noqa: F401  (teaches NumPy the name; slow, so only when it is needed)
         array, alloc, shape, nbytes = self.array_type, self._alloc, tensor.shape, tensor.nbytes
-        dtype, strides = self._cupy.dtype(tensor.dtype), tuple(stride * tensor.itemsize for stride in tensor.strides)
+        dtype = self._cupy.dtype(self.dtype_for(tensor))
+        strides = tuple(stride * tensor.itemsize for stride in tensor.strides)
         return lambda: array(shape, dtype, alloc(nbytes), strides)
+
+    def dtype_for(self, tensor: Tensor) -> str:
+        return "uint8" if is_fp8(tensor.dtype) else tensor.dtype  # CuPy has no FP8
 
     def scratch(self, nbytes: int) -> Any:
         return self._alloc(nbytes)
@@ -186,6 +193,10 @@ def library_of(array: Any) -> Library | None:
     return LIBRARIES.get(type(array))
 
 
+def on_gpu(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in (1, 3)  # host memory, pinned too
+
+
 def native(name: str, array: Any) -> tuple[Library, Any]:
     """The array as one of a known library's. Any other DLPack array is viewed through CuPy, with no copy."""
     if library := library_of(array):
@@ -213,8 +224,8 @@ def checked_address(library: Library, array: Any, tensor: Tensor, ordinal: int, 
     if view.device != ordinal:
         where = f"on GPU {view.device}" if view.device >= 0 else "not on a GPU"
         raise ArgumentError(f"{name} is {where}, and the plan runs on GPU {ordinal}")
-    if view.dtype != tensor.dtype:
-        raise ArgumentError(f"{name} has dtype {view.dtype}, and the plan takes {tensor.dtype}")
+    if view.dtype not in (tensor.dtype, library.dtype_for(tensor)):
+        raise ArgumentError(f"{name} has dtype {view.dtype}, and the plan takes {library.dtype_for(tensor)}")
     if view.shape != tensor.shape:
         raise ArgumentError(f"{name} has shape {view.shape}, and the plan takes {tensor.shape}")
     if not tensor.has_strides(view.strides):

@@ -119,7 +119,10 @@ class GraphBench(GpuBench):
             return []
 
     def engines(self, inner: Graph | None) -> list[Engine]:
-        return self._planner.catalog(inner).engines()
+        try:
+            return self._planner.catalog(inner).engines()
+        except NoPlanError:
+            return []
 
     def adopt(self, step: CudnnStep, precompiled: Exported | str) -> None:
         self._planner.precompiled[step] = precompiled

@@ -4,9 +4,9 @@ import ctypes
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from .. import arguments
 from ..errors import ArgumentError
 from ..ops import Graph
+from ..ops.host_values import HOST_ROLES, host_bytes
 from ..ops.tensor import Tensor
 from .arrays import ALIGNMENT, NOT_AN_ARRAY, Library, checked_address, library_of
 from .cuda_graphs import Replays, worth_replaying
@@ -55,17 +55,19 @@ class Caller(Runner):
         self._inputs: Wanted = [(tensor, set()) for tensor in graph.inputs]
         self._outputs: Wanted = [(tensor, set()) for tensor in graph.outputs]
         self._nbytes = [tensor.nbytes for tensor in graph.inputs + graph.outputs]
-        self._longest = graph.longest_lengths
         with self.device.current():
-            batch = graph.inputs[0].shape[0]
-            self._full_lengths = {name: self._constant(batch, value) for name, value in self._longest.items()}
+            self._full_lengths = {t.name: self._constant(t, *t.limits) for t in graph.inputs if t.role == "lengths"}
 
-    def _constant(self, count: int, value: int) -> Any:
-        memory, stream = self.device.cupy.cuda.Memory(4 * count), self.device.stream
-        values = (ctypes.c_int32 * count)(*[value] * count)
-        self._runtime.memcpyAsync(memory.ptr, ctypes.addressof(values), 4 * count, _HOST_TO_DEVICE, stream.ptr)
-        stream.synchronize()
+    def _constant(self, tensor: Tensor, value: int) -> Any:
+        memory = self.device.cupy.cuda.Memory(tensor.nbytes)
+        self._send(host_bytes(tensor, value), memory.ptr, self.device.stream.ptr)
+        self.device.stream.synchronize()
         return memory
+
+    def _send(self, data: bytes, address: int, stream: int) -> None:
+        """From pageable memory, this returns once the driver has its own copy."""
+        buffer = ctypes.create_string_buffer(data)
+        self._runtime.memcpyAsync(address, ctypes.addressof(buffer), len(data), _HOST_TO_DEVICE, stream)
 
     def shortcut(self, library: Library) -> Callable[[Sequence[Any]], Any]:
         """`call` for the usual case, flattened, since each Python call costs a tenth of PyTorch's whole one.
@@ -126,8 +128,8 @@ class Caller(Runner):
             except NOT_AN_ARRAY:
                 facts, address = None, 0
             if facts not in accepted or address % ALIGNMENT or not address:
-                if tensor.role == "lengths" and not library_of(array):
-                    address = self._host_lengths(library, tensor, array, held)
+                if tensor.role in HOST_ROLES and not library_of(array):
+                    address = self._from_host(library, tensor, array, held)
                 else:
                     name = tensor.name if wanted is self._inputs else f"out ({tensor.name})"
                     address = checked_address(library, array, tensor, self.device.ordinal, name)
@@ -151,22 +153,16 @@ class Caller(Runner):
             addresses.append(start)
         return results[0] if len(results) == 1 else results
 
-    def _host_lengths(self, library: Library, tensor: Tensor, value: Any, held: list[Any]) -> int:
-        """Lengths given as Python numbers are checked and sent. None stands for the full length."""
-        if value is None:
+    def _from_host(self, library: Library, tensor: Tensor, value: Any, held: list[Any]) -> int:
+        """Python numbers are checked and sent. For lengths, None stands for the full length."""
+        if value is None and tensor.role == "lengths":
             return self._full_lengths[tensor.name].ptr
-        [batch], stream = tensor.shape, library.current_stream(self.device.ordinal)
-        values = list(value) if arguments.is_sequence(value) else [value] * batch
-        if len(values) > batch:
-            raise ArgumentError(f"{tensor.name} has {len(values)} lengths, and the plan's batch is {batch}")
+        data, stream = host_bytes(tensor, value), library.current_stream(self.device.ordinal)
         if self.capturing(stream):
-            raise ArgumentError(f"{tensor.name} must be an int32 array on the GPU while a CUDA graph is captured")
-        # Sequences left out are padding, and keep length 0.
-        lengths = (ctypes.c_int32 * batch)(
-            *(arguments.integer(tensor.name, length, 0, self._longest[tensor.name]) for length in values)
-        )
-        held.append(library.scratch(4 * batch))
+            raise ArgumentError(
+                f"{tensor.name} must be an array of {tensor.dtype} on the GPU while a CUDA graph is captured"
+            )
+        held.append(library.scratch(len(data)))
         address = library.scratch_address(held[-1])
-        # From pageable memory, this returns once the driver has its own copy.
-        self._runtime.memcpyAsync(address, ctypes.addressof(lengths), 4 * batch, _HOST_TO_DEVICE, stream)
+        self._send(data, address, stream)
         return address

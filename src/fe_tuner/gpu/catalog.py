@@ -1,6 +1,7 @@
 """cuDNN's engines and plans for one pygraph."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,8 +19,8 @@ _MOST_PLANS = 200
 
 
 def brief(error: BaseException) -> str:
-    """The frontend's messages run to many lines of source code and paths."""
-    text = " ".join(str(error).split())
+    """The frontend's messages run to many lines of source code and paths, and on about engines that we do not use."""
+    text = re.sub(r"[;(] ?python engines (declined|that).*", "", " ".join(str(error).split()))
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-250:]}"
 
 
@@ -43,7 +44,7 @@ def step_of(engine: int, knobs: dict[Any, int] | None) -> CudnnStep:
 
 
 def uids_of(graph: Graph) -> range:
-    return range(1, len(graph.inputs + graph.outputs) + 1)
+    return range(1, len(graph.cudnn_inputs + graph.outputs) + 1)
 
 
 class Exported(NamedTuple):

@@ -38,7 +38,7 @@ class Device:
         try:
             runtime.free(0)  # makes sure that the context exists
             self.context = self.current_context()
-            self.handle = self.cudnn.Handle(_create_handle(), ordinal, 0)
+            self.handle = self.cudnn.Handle(create_handle(), ordinal, 0)
             self.stream = self.cupy.cuda.Stream(non_blocking=True)
             self.capture_stream = self.cupy.cuda.Stream(non_blocking=True)
             facts = runtime.getDeviceProperties(ordinal)
@@ -85,7 +85,7 @@ class Device:
             yield self.handle
 
 
-def _create_handle() -> int:
+def create_handle() -> int:
     """The frontend's own way imports CUDA's Python bindings, which takes longer than all the rest."""
     handle = ctypes.c_void_p()
     if status := ctypes.CDLL(loader.CUDNN).cudnnCreate(ctypes.byref(handle)):

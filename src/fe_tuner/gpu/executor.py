@@ -18,6 +18,16 @@ _PRIVATE_PARAMETERS = ["user_ptrs_array", "n_user", "workspace", "handle", "plan
 _ALIGNMENT = 256
 
 
+def pretend_addresses(count: int) -> list[int]:
+    """For work that is captured and never run. They are too far apart to overlap."""
+    return [(1 + position) << 42 for position in range(count)]
+
+
+def _picker(positions: list[int]) -> Callable[[list[Any]], Any]:
+    first, *others = positions  # with one position, itemgetter would give no sequence
+    return operator.itemgetter(*positions) if others else operator.itemgetter(slice(first, first + 1))
+
+
 class Executable:
     """A Program that is ready to run on one device. Its temporaries lie in the workspace, after cuDNN's part.
 
@@ -29,15 +39,16 @@ class Executable:
     ) -> None:
         self.device, self.launches = device, tuple(launches)
         names = [tensor.name for tensor in graph.inputs + graph.outputs]
-        self._pretend = [(1 + position) << 42 for position in range(len(names) + 1)]
+        self._pretend = pretend_addresses(len(names) + 1)
         self.workspace_bytes, self._offsets = cudnn_bytes, []
         for _, nbytes in program.temporaries:
             self._offsets.append(-(-self.workspace_bytes // _ALIGNMENT) * _ALIGNMENT)
             self.workspace_bytes = self._offsets[-1] + nbytes
         buffers = names + [name for name, _ in program.temporaries]
 
+        own = [tensor.name for tensor in graph.cudnn_inputs + graph.outputs]
         self._steps = [
-            (launch, operator.itemgetter(*map(buffers.index, step.operands or names)))
+            (launch, _picker([buffers.index(name) for name in step.operands or own]))
             for step, launch in zip(program.steps, launches, strict=True)
         ]
         self._only_launch = launches[0] if len(launches) == 1 and not program.form else None

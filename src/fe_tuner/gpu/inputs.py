@@ -2,16 +2,17 @@
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import ArgumentError
 from ..ops import Graph
+from ..ops.host_values import HOST_ROLES, host_bytes
 from ..ops.pygraph import UserGraph
 from ..ops.tensor import Tensor
-from .arrays import Library, checked_address, cupy_library, native
+from .arrays import Library, checked_address, cupy_library, native, on_gpu
 from .device import Device
 from .memory import GpuMemory
 
@@ -48,10 +49,15 @@ def graph_inputs(graph: Graph, inputs: Any, device: Device) -> Given:
     for name in inputs.keys():  # noqa: SIM118  (example_inputs() has keys, and iterates over its arrays)
         if name not in tensors:
             raise ArgumentError(f"inputs has {name!r}, and the graph's inputs are {', '.join(tensors)}")
-        given.add(tensors[name], inputs[name], device)
-    for name, longest in graph.longest_lengths.items():
-        if name in given and not all(0 <= length <= longest for length in inputs[name].tolist()):
-            raise ArgumentError(f"{name} must hold lengths from 0 to {longest}")
+        tensor, array = tensors[name], inputs[name]
+        if tensor.role in HOST_ROLES and not on_gpu(array):
+            with device.current():
+                array = device.cupy.asarray(
+                    np.frombuffer(host_bytes(tensor, array), tensor.dtype).reshape(tensor.shape)
+                )
+        given.add(tensor, array, device)
+        if tensor.role in HOST_ROLES:  # a bad length or page would take the GPU's context down
+            host_bytes(tensor, given.arrays[-1].tolist())
     return given
 
 
@@ -109,14 +115,19 @@ def pygraph_tuning_inputs(graph: UserGraph, inputs: Mapping[Any, Any], device: D
     return given
 
 
-def example_arrays(graph: Graph | UserGraph, device: Device) -> list[Any]:
-    """New CuPy arrays with the random data that a search uses."""
+def fill_with_examples(graph: Graph | UserGraph, addresses: Sequence[int], device: Device) -> None:
+    """Write the random inputs that a search uses, and wait until they are there."""
     with device.current():
-        arrays = [cupy_library().maker(tensor)() for tensor in graph.inputs]
-        memory = GpuMemory(graph.inputs, {tensor.name: array.data.ptr for tensor, array in zip(graph.inputs, arrays)})
+        memory = GpuMemory(graph.inputs, {tensor.name: address for tensor, address in zip(graph.inputs, addresses)})
         memory.given.clear()  # they are ours to write
         graph.fill_inputs(memory)
         device.cupy.cuda.get_current_stream().synchronize()
+
+
+def example_arrays(graph: Graph | UserGraph, device: Device) -> list[Any]:
+    with device.current():
+        arrays = [cupy_library().maker(tensor)() for tensor in graph.inputs]
+    fill_with_examples(graph, [array.data.ptr for array in arrays], device)
     return arrays
 
 
@@ -126,8 +137,8 @@ def to_host(graph: Graph, given: Mapping[str, int], device: Device) -> dict[str,
         tensor.name: ctypes.create_string_buffer(tensor.nbytes) for tensor in graph.inputs if tensor.name in given
     }
     with device.current():
+        device.cupy.cuda.runtime.deviceSynchronize()
         for name, copy in copies.items():
-            device.cupy.cuda.runtime.deviceSynchronize()
             device.cupy.cuda.runtime.memcpy(ctypes.addressof(copy), given[name], len(copy), _DEVICE_TO_HOST)
     return {name: copy.raw for name, copy in copies.items()}
 

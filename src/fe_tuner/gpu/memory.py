@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ops import Graph
 from ..ops.kernel import dtype_code
 from ..ops.tensor import Tensor
 from . import kernels, loader
@@ -55,6 +56,18 @@ class GpuMemory:
             address, seed = self._by_name[tensor.name], zlib.crc32(tensor.name.encode()) >> 12
             settings = (seed, float(mean), float(deviation))
             kernels.launch("randomize", tensor.span, address, dtype_code(tensor.dtype), tensor.span, *settings)
+
+    def dropout_mask(self, dumping: Graph) -> Tensor:
+        from .dropout import run_first_guess
+
+        kept = dumping.outputs[-1]
+        if kept.name not in self.buffers:
+            inputs = {t.name: self._by_name[t.name] for t in dumping.inputs if t.name in self._by_name}
+            other = GpuMemory(dumping.inputs + dumping.outputs, inputs)
+            run_first_guess(dumping, other.addresses)
+            self.buffers[kept.name] = other.buffers[kept.name]
+            self._by_name[kept.name] = other.buffers[kept.name].ptr
+        return kept
 
     def read(self, tensor: Tensor, *indices: Any) -> Any:
         shape, table = offset_table(tensor, indices)

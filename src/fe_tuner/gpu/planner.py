@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from ..cache.entry import Entry
 from ..errors import ArgumentError, Error, NoPlanError
+from ..forms.fusion import split_program
 from ..forms.program import CudnnStep, Program
 from ..ops import Computation, Graph, describe
 from ..ops.pygraph import UserGraph
@@ -86,7 +87,18 @@ class GraphPlanner(Planner):
         return self._catalogs[graph]
 
     def listed(self) -> list[Program]:
-        return [Program.plain(self.graph, step) for step in self.catalog(None).listed()]
+        """For a fused graph, every third is the bare product with a kernel after it."""
+        gpu, software, _ = self.device.platform
+        for need in self.graph.needs:
+            if fault := need.unmet(gpu.capability, software.cudnn):
+                raise NoPlanError(f"{self.graph!r} cannot run on {gpu.model}: {fault}")
+        plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
+        if not split:
+            return [plain.with_plan(step) for step in self.catalog(None).listed()]
+        places = {2 * n + 1.5: split.with_plan(s) for n, s in enumerate(self.catalog(split.cudnn_step.graph).listed())}
+        with contextlib.suppress(NoPlanError):
+            places |= {n: plain.with_plan(step) for n, step in enumerate(self.catalog(None).listed())}
+        return [places[place] for place in sorted(places)]
 
     def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
         if step not in self.precompiled:

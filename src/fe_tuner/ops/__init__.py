@@ -6,12 +6,14 @@ from typing import Any
 from .attention import builders as attention_builders
 from .conv import builders as conv_builders
 from .graph import Computation, Graph, call_text
+from .matmul.builders import matmul
 
 BUILDERS: dict[str, Callable[..., Graph]] = {
     "conv": conv_builders.conv,
     "conv_dgrad": conv_builders.conv_dgrad,
     "conv_wgrad": conv_builders.conv_wgrad,
     "conv_transpose": conv_builders.conv_transpose,
+    "matmul": matmul,
     "sdpa": attention_builders.sdpa,
     "sdpa_backward": attention_builders.sdpa_backward,
 }

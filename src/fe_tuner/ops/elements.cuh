@@ -28,9 +28,10 @@ __device__ inline double load(const void* data, int dtype, i64 at) {
     }
 }
 
-__device__ inline void store(void* data, int dtype, i64 at, float value) {
+__device__ inline void store(void* data, int dtype, i64 at, double exact) {
+    const float value = exact;
+    const unsigned bits = __float_as_uint(value);
     unsigned short half;
-    unsigned bits = __float_as_uint(value);
     switch (dtype) {
         case FLOAT16:
             asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
@@ -39,11 +40,28 @@ __device__ inline void store(void* data, int dtype, i64 at, float value) {
         case BFLOAT16:  // to nearest, ties to even
             ((unsigned short*)data)[at] = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
             break;
+#if __CUDA_ARCH__ >= 890
+        case FLOAT8_E4M3FN:
+            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(half) : "f"(value));
+            ((unsigned char*)data)[at] = half;
+            break;
+        case FLOAT8_E5M2:
+            asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(half) : "f"(value));
+            ((unsigned char*)data)[at] = half;
+            break;
+#endif
         case FLOAT32: ((float*)data)[at] = value; break;
-        case INT32: ((int*)data)[at] = (int)value; break;
-        case FLOAT64: ((double*)data)[at] = value; break;
+        case INT32: ((int*)data)[at] = (int)exact; break;
+        case INT64: ((i64*)data)[at] = (i64)exact; break;
+        case FLOAT64: ((double*)data)[at] = exact; break;
+        case BOOL: ((unsigned char*)data)[at] = value > 0; break;
     }
 }
+
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Vector {
+    T items[N];
+};
 
 // A step of a plan may be launched before the previous kernel has ended, which hides about a microsecond. It must
 // call this before it touches memory, and have no __restrict__ pointers, whose loads the compiler may move above it.

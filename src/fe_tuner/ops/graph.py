@@ -6,7 +6,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .kernel import Kernel
 from .tensor import DTYPES, Tensor
@@ -20,11 +20,28 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+class Need(NamedTuple):
+    """The oldest GPU and cuDNN that have a feature."""
+
+    feature: str
+    capability: tuple[int, int] = (0, 0)
+    cudnn: tuple[int, int] = (0, 0)
+
+    def unmet(self, capability: str, cudnn: str) -> str | None:
+        for wanted, found, what in ((self.capability, capability, "compute capability"), (self.cudnn, cudnn, "cuDNN")):
+            if tuple(map(int, found.split("."))) < wanted:
+                return f"{self.feature} needs {what} {wanted[0]}.{wanted[1]} or later, and this is {found}"
+        return None
+
+
 class Computation(ABC):
     """Anything that can be tuned and stored: a builder's Graph, or the description of a user's pygraph."""
 
     op: str
-    has_hard_inputs = False
+
+    @property
+    def has_hard_inputs(self) -> bool:
+        return False
 
     @property
     @abstractmethod
@@ -44,8 +61,8 @@ class Computation(ABC):
         return digest(self.problem)
 
     @property
-    def can_use_tf32(self) -> bool:
-        return any(tensor.dtype == "float32" and tensor.role == "data" for tensor in self.inputs)
+    @abstractmethod
+    def can_use_tf32(self) -> bool: ...
 
     @property
     def has_weights(self) -> bool:
@@ -55,8 +72,21 @@ class Computation(ABC):
     def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
         """Write realistic random inputs or, if there are any, those on which some plans are known to fail."""
 
+    @property
+    def cudnn_inputs(self) -> tuple[Tensor, ...]:
+        """Those that are not inputs are temporaries, which `first_kernels` fill."""
+        return self.inputs
+
+    @property
+    def temporaries(self) -> tuple[Tensor, ...]:
+        return ()
+
+    def first_kernels(self) -> tuple[Kernel, ...]:
+        """What must run before cuDNN, whichever plan is chosen."""
+        return ()
+
     def final_kernels(self) -> tuple[Kernel, ...]:
-        """What must run after cuDNN, whichever plan is chosen."""
+        """What must run after it."""
         return ()
 
 
@@ -65,7 +95,19 @@ class Graph(Computation):
 
     dtype: str
     layout: str
-    compiles_every_plan = False  # whether cuDNN has no precompiled engine for it
+
+    @property
+    def compiles_every_plan(self) -> bool:
+        """Whether cuDNN has no precompiled engine for it."""
+        return True
+
+    @property
+    def can_use_tf32(self) -> bool:
+        return self.dtype == "float32"
+
+    @property
+    def needs(self) -> list[Need]:
+        return []
 
     @property
     @abstractmethod
@@ -84,11 +126,6 @@ class Graph(Computation):
     @property
     def form_settings(self) -> dict[str, Any]:
         """Fields that only an equivalent form sets, and no builder takes."""
-        return {}
-
-    @property
-    def longest_lengths(self) -> dict[str, int]:
-        """The largest value that each input of sequence lengths may hold."""
         return {}
 
     @abstractmethod
@@ -119,7 +156,7 @@ class Graph(Computation):
         )
         inputs = {
             tensor.name: pygraph.tensor(*self.cudnn_geometry(tensor), types[tensor.dtype], name=tensor.name, uid=uid)
-            for uid, tensor in enumerate(self.inputs, 1)
+            for uid, tensor in enumerate(self.cudnn_inputs, 1)
         }
         results = self.lower(cudnn, pygraph, inputs, deterministic)
         for uid, (tensor, result) in enumerate(zip(self.outputs, results, strict=True), len(inputs) + 1):

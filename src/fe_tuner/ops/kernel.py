@@ -21,11 +21,11 @@ class Kernel(NamedTuple):
         return self.name.replace("_", " ")
 
 
-def cuda_source(path: Path, **constants: object) -> str:
-    """The file's text, after the constants and the element accessors that it may use."""
+def cuda_source(*paths: Path, **constants: object) -> str:
+    """The files' text, after the constants and the element accessors that they may use."""
     codes = {name.upper(): code for code, name in enumerate(DTYPES)}
     defines = "".join(f"#define {name} {value}\n" for name, value in (codes | constants).items())
-    return defines + _text(Path(__file__).with_name("elements.cuh")) + _text(path)
+    return defines + "".join(map(_text, (Path(__file__).with_name("elements.cuh"), *paths)))
 
 
 _text = functools.cache(Path.read_text)

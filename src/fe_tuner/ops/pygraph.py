@@ -10,7 +10,7 @@ from .tensor import DTYPES, Role, Tensor
 if TYPE_CHECKING:
     from .sampling import Memory
 
-_DTYPE_NAMES = {dtype.cudnn_name: name for name, dtype in DTYPES.items()} | {"UINT32": "int32"}
+_DTYPE_NAMES = {dtype.cudnn_name: name for name, dtype in DTYPES.items()} | {"UINT32": "int32", "UINT8": "uint8"}
 _TENSOR_ATTRIBUTES = (
     "dim",
     "stride",

@@ -3,11 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .tensor import DTYPES, Tensor
+from .tensor import DTYPES, Tensor, is_fp8
+
+if TYPE_CHECKING:
+    from .graph import Graph
 
 Axis = np.ndarray[Any, Any]  # integer indices, on the host
 
@@ -34,6 +37,23 @@ class Memory(Protocol):
 
     def randomize(self, tensor: Tensor, mean: float = 0.0, deviation: float = 1.0) -> None: ...
 
+    def dropout_mask(self, dumping: "Graph") -> Tensor:
+        """Run a graph whose last output is cuDNN's dropout mask, on these inputs, and make that readable."""
+
+
+def write_all(memory: Memory, tensor: Tensor, values: Any) -> None:
+    """For a small tensor, from values on the host."""
+    values = np.asarray(values, dtype=np.float64).reshape(tensor.shape)
+    memory.write(tensor, memory.xp.asarray(values), *np.ix_(*whole(tensor.shape)))
+
+
+def read_integers(memory: Memory, tensor: Tensor) -> Axis:
+    return np.array(memory.read(tensor, *np.ix_(*whole(tensor.shape))).tolist(), dtype=np.int64)
+
+
+def read_scale(memory: Memory, tensor: Tensor) -> float:
+    return float(memory.read(tensor, np.arange(1))[0])
+
 
 class Expected(NamedTuple):
     """A sample of one output. Each element may be off by `tolerance` times its `scale`."""
@@ -51,6 +71,12 @@ class Expected(NamedTuple):
         # Equal infinities are no error.
         return float(xp.where(found == self.values, 0.0, abs(found - self.values) / self.scale).max())
 
+    def quantized(self, memory: Memory, scale: Tensor) -> "Expected":
+        """As an FP8 output holds it: scaled, and saturated."""
+        xp, factor, dtype = memory.xp, read_scale(memory, scale), DTYPES[self.tensor.dtype]
+        values = xp.minimum(xp.maximum(self.values * factor, -dtype.largest), dtype.largest)
+        return self._replace(values=values, scale=self.scale * factor + dtype.smallest_normal)
+
 
 def tolerance(dtype: str, terms: int, tf32: bool = False) -> float:
     """The relative error allowed to a float32 sum of `terms` products of `dtype` values."""
@@ -62,7 +88,7 @@ def expected_sums(tensor: Tensor, indices: tuple[Any, ...], sums: Any, squares: 
     """Rounding errors follow the size of the terms, not of their sum, which may cancel to nothing."""
     spread = squares**0.5
     # Transforms share their error among all outputs, hence the mean.
-    floor = float(spread.mean()) + DTYPES[tensor.dtype].smallest_normal
+    floor = float(spread.mean()) + (0 if is_fp8(tensor.dtype) else DTYPES[tensor.dtype].smallest_normal)
     return Expected(tensor, indices, sums, abs(sums) + (spread + floor) * 0.5, allowed)
 
 

@@ -13,38 +13,45 @@ class DType(NamedTuple):
     cudnn_name: str
     rounding: float = 0.0  # the largest relative error of rounding to this type
     smallest_normal: float = 0.0
+    largest: float = math.inf  # FP8 saturates there
 
 
-# The builders use the first four. The others occur in users' own graphs.
 DTYPES = {
     "float16": DType(2, "HALF", 2.0**-11, 2.0**-14),
     "bfloat16": DType(2, "BFLOAT16", 2.0**-8, 2.0**-126),
     "float32": DType(4, "FLOAT", 2.0**-24, 2.0**-126),
     "int32": DType(4, "INT32"),
     "float64": DType(8, "DOUBLE", 2.0**-53, 2.0**-1022),
-    "float8_e4m3fn": DType(1, "FP8_E4M3", 2.0**-4, 2.0**-6),
-    "float8_e5m2": DType(1, "FP8_E5M2", 2.0**-3, 2.0**-14),
+    "float8_e4m3fn": DType(1, "FP8_E4M3", 2.0**-4, 2.0**-6, 448.0),
+    "float8_e5m2": DType(1, "FP8_E5M2", 2.0**-3, 2.0**-14, 57344.0),
     "int64": DType(8, "INT64"),
     "int8": DType(1, "INT8"),
     "uint8": DType(1, "UINT8"),
+    "bool": DType(1, "UINT8"),  # cuDNN's own booleans are bits
 }
 
 _SPELLINGS = {
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
     **dict.fromkeys(("float32", "fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3", "fp8_e4m3", "e4m3", "fp8", "float8"), "float8_e4m3fn"),
+    **dict.fromkeys(("float8_e5m2", "fp8_e5m2", "e5m2"), "float8_e5m2"),
 }
 
 _MOST_ELEMENTS = 2**40
 
 
-def dtype_name(value: Any) -> str:
+def dtype_name(value: Any, argument: str = "dtype") -> str:
     # Python's float means float64 to NumPy and PyTorch, so it must not pass as the word "float".
     word = "float64" if value is float else value.__name__ if isinstance(value, type) else value
-    return arguments.choice("dtype", word, _SPELLINGS)
+    return arguments.choice(argument, word, _SPELLINGS)
 
 
-Role = Literal["data", "statistics", "lengths", "scalar", "opaque"]
+def is_fp8(dtype: str) -> bool:
+    return dtype.startswith("float8")
+
+
+Role = Literal["data", "statistics", "lengths", "offsets", "pages", "seed", "scale", "scalar", "opaque"]
 
 
 class Tensor(NamedTuple):
@@ -53,6 +60,7 @@ class Tensor(NamedTuple):
     strides: tuple[int, ...]  # in elements
     dtype: str
     role: Role = "data"
+    limits: tuple[int, ...] = ()  # the largest value it may hold; for offsets, also the largest step
 
     @property
     def itemsize(self) -> int:
@@ -83,3 +91,7 @@ def packed(
         strides[axis] = step
         step *= shape[axis]
     return Tensor(name, shape, tuple(strides), dtype, role)
+
+
+def scale_tensor(name: str) -> Tensor:
+    return packed(name, (1,), "float32", role="scale")

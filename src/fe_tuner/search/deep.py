@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
+from ..forms.fusion import split_program
 from ..forms.program import CudnnStep, Program
 from ..forms.rules import all_forms
 from ..ops import Graph
@@ -26,6 +27,11 @@ _MOST_CRASHES = 2  # after which an engine is left alone
 
 # Work yields, after each piece, the best time that it has reached. That is its place in the queue.
 Work = Iterator[float]
+Lane = tuple[str, Graph | None, int]  # a form's words, the graph that cuDNN runs, and an engine
+
+
+def _lane(program: Program) -> Lane:
+    return program.form, program.cudnn_step.graph, program.cudnn_step.engine
 
 
 class Explorer:
@@ -38,10 +44,10 @@ class Explorer:
         self._queue: list[tuple[float, int, Work]] = []
         self._tickets = itertools.count()
         self._best_us = math.inf
-        self._leaders: dict[tuple[str, int], Program] = {}  # the fastest of each form on each engine
+        self._leaders: dict[Lane, Program] = {}  # the fastest of each
         self._crashes: list[int] = []
         self._forms = [form.program(options.constant_weights) for form in (all_forms(graph) if options.forms else ())]
-        self._late: set[Program] = set()  # still being compiled when the search began
+        self.late: set[Program] = set()  # asked for by `prepare`, and still being compiled
         self._wait_s, self._all_compiled = 0.0, False
 
     def fastest(self, count: int) -> list[Program]:
@@ -52,12 +58,17 @@ class Explorer:
         """Where every plan must be compiled, compile those that the search will need first side by side."""
         if self._graph.compiles_every_plan:
             lists = [self._bench.candidates(), *map(self._first_look, self._forms)]
-            awaited = list(dict.fromkeys(p for rank in itertools.zip_longest(*lists) for p in rank if p))
+            ranks = itertools.zip_longest(*lists)
+            awaited = list(dict.fromkeys(p for rank in ranks for p in rank if p and self._must_compile(p)))
             self._bench.start_compiling(awaited)
             self._compile_kernels()
-            self._late = set(awaited)
-            while self._late and (wait_s := self._ledger.seconds_left() - _TRYING_S) > 0:
-                self._late.difference_update(self._bench.compiled(wait_s))
+            self.late = set(awaited)
+            nothing_else = self.late.issuperset(lists[0])
+            while nothing_else and self.late and (wait_s := self._ledger.seconds_left() - _TRYING_S) > 0:
+                self.late.difference_update(self._bench.compiled(wait_s))
+
+    def _must_compile(self, program: Program) -> bool:
+        return (program.cudnn_step.graph or self._graph).compiles_every_plan
 
     def _compile_kernels(self) -> None:
         if not self._ledger.out_of_time():
@@ -65,18 +76,20 @@ class Explorer:
 
     def _first_look(self, form: Program) -> list[Program]:
         """The listed plans by which a form is first judged."""
-        count = 2 if self._graph.compiles_every_plan else 3
+        count = 2 if self._must_compile(form) else 3
         return [form.with_plan(step) for step in self._listed(form)[:count]]
 
     def explore(self, starts: Sequence[Program]) -> bool:
         """Returns whether nothing was left to try when it stopped."""
         ledger, plain = self._ledger, Program.plain(self._graph, CudnnStep(0))
-        self._push(self._time(starts), self._widen(plain))
+        listed_us = self._time(starts)
+        for own in filter(None, (plain, split_program(self._graph))):
+            self._push(listed_us, self._widen(own))
         if not self._graph.compiles_every_plan:
             self._compile_kernels()
         for form in self._forms:
             if not ledger.out_of_time():
-                self._push(self._try(p for p in self._first_look(form) if p not in self._late), self._widen(form))
+                self._push(self._try(p for p in self._first_look(form) if p not in self.late), self._widen(form))
 
         compiling = self._compile(plain)
         while not ledger.out_of_time():
@@ -92,23 +105,27 @@ class Explorer:
 
     def _compile(self, plain: Program) -> Iterator[bool]:
         """Keeps the compiling processes fed, and tries what they deliver. Yields between pieces of work."""
+        yield from self._receive(self.late)
         wave_s = 0.0
         for wave in self._waves(plain):
             if self._ledger.seconds_left() < wave_s:  # it would only slow the next search down
                 return
             started, awaited = self._bench.elapsed(), {p for p in wave if p not in self._ledger.trials}
             self._bench.start_compiling([program for program in wave if program in awaited])
-            while awaited:
-                yield True
-                ready = self._bench.compiled(self._wait_s)
-                awaited.difference_update(ready)
-                self._try(ready)
+            yield from self._receive(awaited)
             wave_s = 0.7 * (self._bench.elapsed() - started)
         self._all_compiled = True
 
+    def _receive(self, awaited: set[Program]) -> Iterator[bool]:
+        while awaited:
+            yield True
+            ready = self._bench.compiled(self._wait_s)
+            awaited.difference_update(ready)
+            self._try(ready)
+
     def _waves(self, plain: Program) -> Iterator[list[Program]]:
         size = self._bench.compilers()
-        if self._graph.compiles_every_plan:
+        if self._graph.op.startswith("sdpa"):
             size *= 3  # most of attention's settings are refused at once
         form = next(iter(self.fastest(1)), plain)
         with_choice = [
@@ -124,8 +141,9 @@ class Explorer:
         heapq.heappush(self._queue, (time_us, next(self._tickets), work))
 
     def _listed(self, form: Program) -> list[CudnnStep]:
-        inner = form.cudnn_step.graph
-        return self._bench.listed(inner) if inner else [program.cudnn_step for program in self._bench.candidates()]
+        if inner := form.cudnn_step.graph:
+            return self._bench.listed(inner)
+        return [program.cudnn_step for program in self._bench.candidates() if not program.cudnn_step.graph]
 
     def _widen(self, form: Program) -> Work:
         """The rest of the form's list, then the engines that are not on it. Those that compile come in waves."""
@@ -133,17 +151,17 @@ class Explorer:
         quick = {number for number, engine in engines.items() if engine.knobs and not engine.compiled}
         listed = [step for step in self._listed(form) if step.engine in quick]
         self._try(map(form.with_plan, listed))
-        own = [program for (words, _), program in self._leaders.items() if words == form.form]
+        own = [program for lane, program in self._leaders.items() if lane[:2] == _lane(form)[:2]]
         if own:
             leader = min(own, key=self._ledger.time_us)
             yield self._ledger.time_us(leader) * 1.05  # after the leader's own knobs
-            unseen = (engines[number] for number in sorted(quick) if (form.form, number) not in self._leaders)
+            unseen = (engines[n] for n in sorted(quick) if (*_lane(form)[:2], n) not in self._leaders)
             steps = (step for engine in unseen for step in knobs.starting_points(engine, leader.cudnn_step))
             self._try(map(form.with_plan, steps))
 
-    def _descend(self, lane: tuple[str, int]) -> Work:
+    def _descend(self, lane: Lane) -> Work:
         """Go round the groups of moves from the lane's leader, until a whole round gains nothing."""
-        engine = self._engines(self._leaders[lane].cudnn_step.graph).get(lane[1])
+        engine = self._engines(lane[1]).get(lane[2])
         if engine is None or engine.compiled:
             return
         fruitless = 0
@@ -185,7 +203,7 @@ class Explorer:
             self._best_us = min(self._best_us, time_us)
         known = set(self._leaders)
         for program in sorted(programs, key=ledger.time_us):
-            lane = (program.form, program.cudnn_step.engine)
+            lane = _lane(program)
             if lane not in self._leaders or ledger.time_us(program) < _GAIN * ledger.time_us(self._leaders[lane]):
                 self._leaders[lane] = program
                 if lane not in known:

@@ -77,9 +77,10 @@ class Options(NamedTuple):
 
     def applied_to(self, graph: Computation) -> "Options":
         """Drop what cannot apply to this graph, with a warning, so that equal requests compare equal."""
-        for name, reason in self.pointless_for(graph).items():
+        pointless = self.pointless_for(graph)
+        for name, reason in pointless.items():
             log.warning("%s=%s has no effect on %s: %s", name, getattr(self, name), graph.op, reason)
-        options = self.without(self.pointless_for(graph))
+        options = self.without(pointless)
         if self.search == "deep" and not isinstance(graph, Graph):
             log.warning("search='deep' needs a worker process, which a pygraph cannot enter; timing every listed plan")
             return options._replace(search="heuristic", limit=0)

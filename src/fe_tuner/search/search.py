@@ -46,11 +46,13 @@ def search(
         explorer = Explorer(ledger, cast(Graph, graph), options)
         explorer.prepare()
     earlier = [program for program in earlier_winners if _is_allowed(program, options) and ledger.works(program)]
-    listed, exhausted = _check_listed(ledger, options.limit)
+    candidates, late = list(dict.fromkeys(bench.candidates())), set(explorer.late if explorer else ())
+    listed, exhausted = _check_listed(ledger, candidates, options.limit, late)
     runners, settled = list(dict.fromkeys(earlier + listed)), False
     if explorer:
         settled = explorer.explore(runners)
-        runners = list(dict.fromkeys(runners + explorer.fastest(_FINALISTS)))
+        listed = [p for p in candidates if p in listed or (p in late and p in ledger.trials and ledger.works(p))]
+        runners = list(dict.fromkeys(runners + listed + explorer.fastest(_FINALISTS)))
     while True:
         if not (runners := [program for program in runners if ledger.works(program)]):
             raise no_plan_error(label, ledger.kept_trials())
@@ -90,11 +92,16 @@ def _is_allowed(program: Program, options: Options) -> bool:
     return (options.forms or not program.form) and (options.constant_weights or not prepares_weights)
 
 
-def _check_listed(ledger: Ledger, limit: int) -> tuple[list[Program], bool]:
-    """Go through cuDNN's list until enough plans work. Returns them, and whether the list ran out."""
+def _check_listed(
+    ledger: Ledger, candidates: list[Program], limit: int, late: set[Program]
+) -> tuple[list[Program], bool]:
+    """Go through cuDNN's list until enough plans work. Returns them, and whether the list ran out.
+
+    Those that other processes are still compiling are built here only if nothing else works.
+    """
     working: list[Program] = []
-    for program in dict.fromkeys(ledger.bench.candidates()):
-        if working and (len(working) == limit or ledger.out_of_time()):
+    for program in sorted(candidates, key=late.__contains__):
+        if working and (len(working) == limit or ledger.out_of_time() or program in late):
             return working, False
         if ledger.works(program):
             working.append(program)

@@ -105,17 +105,17 @@ class WorkerBench:
     def candidates(self) -> list[Program]:
         return self._ask(1, "candidates")
 
-    def listed(self, inner: Graph) -> list[CudnnStep]:
+    def _list(self, method: str, inner: Graph | None) -> list[Any]:
         try:
-            return self._ready().call(self._deadlines.candidate_s, "listed", inner)
+            return self._ready().call(self._deadlines.candidate_s, method, inner)
         except Lost:
             return []
 
+    def listed(self, inner: Graph) -> list[CudnnStep]:
+        return self._list("listed", inner)
+
     def engines(self, inner: Graph | None) -> list[Engine]:
-        try:
-            return self._ready().call(self._deadlines.candidate_s, "engines", inner)
-        except Lost:
-            return []
+        return self._list("engines", inner)
 
     def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
         self._ask(1 + len(kernels), "compile_ahead", kernels)
@@ -124,12 +124,13 @@ class WorkerBench:
         return self._trial("check", program)
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
+        deadline_s = self._deadlines.candidate_s * (1 + rounds // 4)
         with contextlib.suppress(Lost):
-            return self._ready().call(self._deadlines.candidate_s * (1 + rounds // 4), "time", programs, rounds)
+            return self._ready().call(deadline_s, "time", programs, rounds)
         times = []
         for program in programs:  # one by one, so that a second fault has one culprit
             try:
-                times += self._ready().call(self._deadlines.candidate_s * (1 + rounds // 4), "time", [program], rounds)
+                times += self._ready().call(deadline_s, "time", [program], rounds)
             except Lost as lost:
                 raise Culprit(program, Trial(str(program), lost.outcome, f"while it was timed, {lost}")) from None
         return times

@@ -10,6 +10,7 @@ from .schema import AXES_ONLY, NULLABLE, Settings
 # The model takes these as text or as lists, and an editor sees them as YAML types them.
 _OTHER_TYPES = {
     **dict.fromkeys(("x", "w", "q", "k", "v", "stride", "output_padding", "dilation", "scale"), "string"),
+    **dict.fromkeys(("a", "b", "mask", "bias", "window", "dropout", "negative_slope"), "string"),
     **dict.fromkeys(("name", "budget", "max_workspace"), "number"),
 }
 

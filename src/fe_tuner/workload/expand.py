@@ -11,6 +11,8 @@ from ..errors import ArgumentError
 from ..ops import BUILDERS, Graph
 from ..ops.attention.builders import LAYOUTS as ATTENTION_LAYOUTS
 from ..ops.conv.builders import LAYOUTS as CONV_LAYOUTS
+from ..ops.epilogue import ACTIVATIONS, Epilogue
+from ..ops.matmul.builders import LAYOUTS as MATMUL_LAYOUTS
 from ..ops.tensor import dtype_name
 from ..search.options import Options
 
@@ -28,7 +30,17 @@ _PASS_NAMES = {name: name for name in ("forward", "dgrad", "wgrad", "backward")}
 _PASS_NAMES |= {"fwd": "forward", "fprop": "forward", "bwd": "backward"}
 _CONV_PASSES = {"forward": "conv", "dgrad": "conv_dgrad", "wgrad": "conv_wgrad"}
 _ATTENTION_PASSES = {"forward": "sdpa", "backward": "sdpa_backward"}
-WORDS = {"op": _OPS, "pass": _PASS_NAMES, "layout": CONV_LAYOUTS | ATTENTION_LAYOUTS}
+_LAYOUTS = CONV_LAYOUTS | ATTENTION_LAYOUTS | MATMUL_LAYOUTS
+WORDS = {"op": _OPS, "pass": _PASS_NAMES, "layout": _LAYOUTS, "activation": ACTIVATIONS}
+_OF_ONE_PASS = ("stats", "bias_grad", *Epilogue._fields)  # a sweep's other passes leave them out
+
+# For each shape, the dimension that each axis sets.
+_RESIZED = {
+    **{name: {"batch": 0} for name in ("x", "a", "b")},
+    "q": {"batch": 0, "q_len": 2},
+    **{name: {"batch": 0, "kv_len": 2} for name in ("k", "v")},
+    **{name: {"batch": 0, "q_len": 2, "kv_len": 3} for name in ("mask", "bias")},
+}
 
 
 class Item(NamedTuple):
@@ -39,19 +51,24 @@ class Item(NamedTuple):
     options: Options
     family: str = ""
     bucket: tuple[tuple[str, int], ...] = ()
+    unsized: Mapping[str, Any] | None = None  # a bucket's arguments, as they were written
 
     def resized(self, bucket: Mapping[str, int]) -> "Item":
         """Another bucket of the same family."""
-        graph = BUILDERS[self.graph.op](**_resize(self.graph.arguments, bucket))
-        return Item(labelled(self.family, bucket), graph, self.options, self.family, tuple(bucket.items()))
+        graph = BUILDERS[self.graph.op](**_resize(self.unsized or {}, bucket))
+        return Item(
+            labelled(self.family, bucket), graph, self.options, self.family, tuple(bucket.items()), self.unsized
+        )
 
 
 def canonical(key: str, value: Any) -> Any:
     """Check what can be checked without the rest of the graph, and settle its spelling."""
+    if value is None:
+        return None
     if key in WORDS:
         return arguments.choice(key, value, WORDS[key])
-    if key == "dtype":
-        return dtype_name(value)
+    if key in ("dtype", "out_dtype"):
+        return dtype_name(value, key)
     if key in BUCKET_AXES:
         return arguments.integer(key, value, 1)
     if key in Options._fields:
@@ -73,7 +90,9 @@ def takes(op: str, key: str, value: Any) -> bool:
     """Whether a default can apply to a graph of this operation."""
     attention = op in _ATTENTION_PASSES.values()
     if key == "layout":
-        return (value in ATTENTION_LAYOUTS) == attention
+        return value in (ATTENTION_LAYOUTS if attention else MATMUL_LAYOUTS if op == "matmul" else CONV_LAYOUTS)
+    if key == "bias" and key in _parameters(op):  # a layer's bias is no reason to give attention one on its scores
+        return isinstance(value, list) == attention
     if key == "dtype":
         return not (attention and value == "float32")
     if key == "pass":
@@ -101,7 +120,7 @@ def expand(settings: Mapping[str, Any], defaults: Mapping[str, Any], sweep: Axes
     for point in _points(sweep):
         for bucket in _points(buckets):
             try:
-                graph, options = _build(own | point | bucket, defaults, any(axis in LENGTH_AXES for axis in bucket))
+                graph, options, unsized = _build(own | point, defaults, bucket)
             except ArgumentError as error:
                 raise ArgumentError(
                     f"at {labelled('', point | bucket)}: {error}" if point or bucket else error
@@ -110,10 +129,20 @@ def expand(settings: Mapping[str, Any], defaults: Mapping[str, Any], sweep: Axes
             if bucket and not settings.get("name"):
                 raise ArgumentError("a graph with buckets needs a name, by which to select them")
             family = labelled(name, point) if bucket else ""
-            yield Item(labelled(name, point | bucket), graph, options, family, tuple(bucket.items()))
+            yield Item(
+                labelled(name, point | bucket),
+                graph,
+                options,
+                family,
+                tuple(bucket.items()),
+                unsized if bucket else None,
+            )
 
 
-def _build(own: dict[str, Any], defaults: Mapping[str, Any], padded: bool) -> tuple[Graph, Options]:
+def _build(
+    own: dict[str, Any], defaults: Mapping[str, Any], bucket: Mapping[str, int]
+) -> tuple[Graph, Options, dict[str, Any]]:
+    own |= bucket
     op = own.pop("op", None) or defaults.get("op")
     if not op:
         raise ArgumentError(f"op is missing; it is one of {', '.join(BUILDERS)}")
@@ -121,36 +150,48 @@ def _build(own: dict[str, Any], defaults: Mapping[str, Any], padded: bool) -> tu
         if own["pass"] not in _passes(op):
             raise ArgumentError(f"{op} has no pass {own['pass']!r}; it has {', '.join(_passes(op)) or 'none to sweep'}")
         op = _passes(op)[own.pop("pass")]
-        if op == "sdpa_backward":
-            own.pop("stats", None)
+        others = {name for other in _passes(op).values() for name in _parameters(other)} - _parameters(op).keys()
+        own = {key: value for key, value in own.items() if key not in others.intersection(_OF_ONE_PASS)}
     parameters = _parameters(op)
     for key in own:
-        if key not in ("layout", "dtype") and not takes(op, key, own[key]):
+        if key not in parameters and not takes(op, key, own[key]):
             raise ArgumentError(f"{op} takes no {key}; it takes {', '.join(parameters)}")
     values = {key: value for key, value in defaults.items() if takes(op, key, value)} | own
     if missing := [name for name, required in parameters.items() if required and name not in values]:
         raise ArgumentError(f"{op} needs {' and '.join(missing)}")
-    given = _resize({key: value for key, value in values.items() if key in parameters}, values)
-    if padded:
-        if "lengths" not in parameters:
-            raise ArgumentError(f"{op} can bucket the batch only; sweep its lengths instead")
+    given = {key: value for key, value in values.items() if key in parameters}
+    given = _resize(given, {axis: values[axis] for axis in BUCKET_AXES if axis in values and axis not in bucket})
+    if any(axis in LENGTH_AXES for axis in bucket):
         given["lengths"] = True
-    graph = BUILDERS[op](**given)
+    _require_one_way_to_size(values)
+    graph = BUILDERS[op](**_resize(given, bucket))
     options = Options(**{key: value for key, value in values.items() if key in Options._fields})
-    return graph, options.without(options.pointless_for(graph).keys() - own.keys())  # a default that cannot apply
+    return graph, options.without(options.pointless_for(graph).keys() - own.keys()), given  # defaults that cannot apply
 
 
-def _resize(given: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """A builder's arguments with another batch or other sequence lengths."""
+def _require_one_way_to_size(sizes: Mapping[str, Any]) -> None:
     if "seq_len" in sizes and ("q_len" in sizes or "kv_len" in sizes):
         raise ArgumentError("seq_len sets both q_len and kv_len, so it cannot be given with either")
+
+
+def _is_shared(name: str, shape: list[int], dimension: int) -> bool:
+    """Whether one matrix, or one row of a mask, serves the whole dimension."""
+    return len(shape) == 2 if name == "b" else name in ("mask", "bias") and dimension < 3 and shape[dimension] == 1
+
+
+def _resize(given: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """A builder's arguments with another batch or other sequence lengths."""
+    if "seq_len" in sizes:
+        sizes = {**sizes, "q_len": sizes["seq_len"], "kv_len": sizes["seq_len"]}
     result = dict(given)
     if "q" in result:
         for name, like in (("k", "q"), ("v", "k")):
             if result.get(name) is None:
                 result[name] = result[like]
-    for axis, names, dimension in (("batch", "xqkv", 0), ("seq_len", "qkv", 2), ("q_len", "q", 2), ("kv_len", "kv", 2)):
-        for name in names:
-            if axis in sizes and len(result.get(name, ())) > dimension:
-                result[name] = [*result[name][:dimension], sizes[axis], *result[name][dimension + 1 :]]
+    if any(axis in sizes for axis in LENGTH_AXES) and any(f"{name}_strides" in result for name in "qkv"):
+        raise ArgumentError("q_strides, k_strides and v_strides are fixed, so lengths cannot be swept or bucketed")
+    for name, shape in result.items():
+        for axis, dimension in _RESIZED.get(name, {}).items() if isinstance(shape, list) else ():
+            if axis in sizes and len(shape) > dimension and not _is_shared(name, shape, dimension):
+                result[name] = shape = [*shape[:dimension], sizes[axis], *shape[dimension + 1 :]]
     return result

@@ -50,11 +50,19 @@ PerDimension = Annotated[
     int | list[int], BeforeValidator(_per_dimension), Field(description="an integer, or one per spatial dimension")
 ]
 Padding = Annotated[
-    int | list[int | list[int]] | str,
-    Field(union_mode="left_to_right", description="an integer, one item per spatial dimension, same or valid"),
+    int | list[Annotated[int | list[int] | str, Field(union_mode="left_to_right")]] | str,
+    Field(union_mode="left_to_right", description="an integer, one item per spatial dimension, same, valid or causal"),
     BeforeValidator(_per_dimension),
 ]
 Causal = Annotated[bool | str, Field(union_mode="left_to_right", description="true, false, top_left or bottom_right")]
+Strides = Annotated[list[int], BeforeValidator(_sizes), Field(description="four strides, in elements")]
+Window = Annotated[int | list[int], BeforeValidator(_per_dimension), Field(description="an integer or a pair")]
+FlagOrShape = Annotated[bool | list[int], BeforeValidator(_sizes), Field(description="true, false or a shape")]
+Tokens = Annotated[
+    int | bool | list[int],
+    Field(union_mode="left_to_right", description="true, false, a number of tokens or a pair of them"),
+    BeforeValidator(_per_dimension),
+]
 Integer = Annotated[int, Field(description="an integer")]
 Number = Annotated[float, Field(description="a number")]
 Flag = Annotated[bool, Field(description="true or false")]
@@ -72,6 +80,8 @@ class Settings(BaseModel):
     op: Word = ""
     x: Shape = []
     w: Shape = []
+    a: Shape = []
+    b: Shape = []
     q: Shape = []
     k: Shape = []
     v: Shape = []
@@ -84,6 +94,23 @@ class Settings(BaseModel):
     scale: Number = 1.0
     stats: Flag = False
     lengths: Flag = False
+    ragged: Tokens = False
+    page_size: Integer = 1
+    pages: Integer = 1
+    window: Window = 1
+    mask: FlagOrShape = False
+    bias: FlagOrShape = False
+    bias_grad: Flag = False
+    alibi: Flag = False
+    dropout: Number = 0.0
+    packed_qkv: Flag = False
+    q_strides: Strides = []
+    k_strides: Strides = []
+    v_strides: Strides = []
+    residual: Flag = False
+    activation: Word = ""
+    negative_slope: Number = 0.0
+    out_dtype: Word = ""
     dtype: Word = ""
     layout: Word = ""
     limit: Integer = 10
@@ -107,7 +134,7 @@ class Settings(BaseModel):
 AXES_ONLY = ("batch", "seq_len", "q_len", "kv_len", "pass")
 _FIELDS = {field.alias or name: (name, field.description) for name, field in Settings.model_fields.items()}
 # A null is the same as the builder's or `tune`'s default.
-NULLABLE = ("k", "v", "scale", "budget", "max_workspace")
+NULLABLE = ("k", "v", "scale", "page_size", "pages", "window", "activation", "out_dtype", "budget", "max_workspace")
 
 
 def convert(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -11,7 +11,7 @@ _MOST_QUERIES = 128  # more fill a kernel's tile on their own
 
 
 def forms(graph: Graph) -> Iterator[Form]:
-    if not isinstance(graph, Attention) or graph.op != "sdpa" or not graph.sees_every_key:
+    if not isinstance(graph, Attention) or graph.op != "sdpa" or not graph.is_plain:
         return
     (batch, heads, queries, size), kv_heads = graph.q, graph.k[1]
     if heads == kv_heads or queries >= _MOST_QUERIES:

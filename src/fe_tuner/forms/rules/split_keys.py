@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...ops import BUILDERS, Graph
-from ...ops.attention.graph import Attention, row_macros
+from ...ops.attention.graph import Attention
+from ...ops.attention.kernels import row_macro
 from ...ops.kernel import Kernel, cuda_source, dtype_code
 from ...ops.tensor import Tensor, packed
 from ..form import Form, connect
@@ -35,12 +36,8 @@ class Merge(NamedTuple):
     def kernel(self) -> Kernel:
         graph = self.graph
         batch, heads, queries, size = graph.tensors["o"].shape
-        partial = {
-            f"PARTIAL_{name.upper()}(b, h, i, r)": "((b) * {}LL + (h) * {}LL + (i) * {}LL + (r) * {}LL)".format(
-                *self.partial(name).strides
-            )
-            for name in ("o", "stats")
-        }
+        rows = {f"PARTIAL_{n.upper()}(b, h, i, r)": row_macro(self.partial(n).strides, "bhir") for n in ("o", "stats")}
+        rows["O_ROW(b, h, s)"] = row_macro(graph.tensors["o"].strides)
         source = cuda_source(
             Path(__file__).with_name("split_keys.cu"),
             DTYPE=dtype_code(graph.dtype),
@@ -51,15 +48,14 @@ class Merge(NamedTuple):
             VALUE_SIZE=size,
             SPLITS=self.splits,
             STATS=int(graph.stats),
-            **row_macros(graph, "o"),
-            **partial,
+            **rows,
         )
         operands = ("o'", "stats'", *(tensor.name for tensor in graph.outputs))
         return Kernel("merge_splits", source, operands, -(-batch * heads * queries * size // 256), 256)
 
 
 def forms(graph: Graph) -> Iterator[Form]:
-    if not isinstance(graph, Attention) or graph.op != "sdpa" or not graph.sees_every_key:
+    if not isinstance(graph, Attention) or graph.op != "sdpa" or not graph.is_plain:
         return
     (batch, heads, queries, _), (_, kv_heads, keys, _) = graph.q, graph.k
     tiles = batch * kv_heads * -(-heads // kv_heads * queries // _TILE_QUERIES)

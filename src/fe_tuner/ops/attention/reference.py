@@ -1,5 +1,6 @@
 """Attention in float64, on a sample of sequences, heads and rows."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -13,136 +14,200 @@ from ..sampling import (
     blocks,
     count,
     expected_sums,
+    read_integers,
+    read_scale,
     sample,
     tolerance,
     whole,
 )
 from ..tensor import DTYPES
 from .graph import Attention
+from .kernels import PROBABILITY_SCALE
 
 _TILE = 64  # kernels work in tiles of a multiple of this many rows
+_FP8_ROUNDINGS = 2.5  # the usual allowance would be a third of the result
+_NOWHERE = -1  # an index that reads as zero, and is not written
+
+Rows = tuple[Axis, Axis, Axis]  # sequences, heads and positions
+
+
+class _Inputs:
+    """The small inputs, on the host, and where they put each row of the large ones."""
+
+    def __init__(self, graph: Attention, memory: Memory) -> None:
+        self.graph, self.memory = graph, memory
+        self.integers = {t.name: read_integers(memory, t) for t in graph.inputs if t.dtype == "int32"}
+        self.scales = {t.name: read_scale(memory, t) for t in graph.inputs if t.role == "scale"}
+        self.q_len, self.kv_len = self._lengths("q", graph.q[2]), self._lengths("kv", graph.k[2])
+        self.kept = None
+        if graph.dropout:  # which elements are dropped is cuDNN's own choice, and no part of the arithmetic
+            self.kept = memory.dropout_mask(dataclasses.replace(graph, op="sdpa", bias_grad=False, dumps_dropout=True))
+
+    def _lengths(self, side: str, longest: int) -> Axis:
+        if f"{side}_offsets" in self.integers:
+            return np.diff(self.integers[f"{side}_offsets"])
+        return self.integers.get(f"{side}_len", np.full(self.graph.q[0], longest))
+
+    def indices(self, name: str, rows: Rows, with_padding: bool = False) -> tuple[Axis, ...]:
+        """Padding reads as zero unless it is asked for, so that nothing it holds can reach the result."""
+        graph, (batch, head, position) = self.graph, rows
+        real = position < (self.kv_len if name[-1] in "kv" else self.q_len)[batch]
+        last = np.arange(graph.tensors[name].shape[-1])
+        if name != "stats" and (offsets := graph.offsets_of(name)):
+            return np.where(real, self.integers[offsets][batch] + position, _NOWHERE), head, last
+        if graph.page_size and name in ("k", "v"):
+            page = self.integers["page_table"][batch, position // graph.page_size]
+            return np.where(real, page, _NOWHERE), head, position % graph.page_size, last
+        return batch, head, np.where(real | with_padding, position, _NOWHERE), last
 
 
 class _Block:
     """Some queries against some keys. Arrays are (sequence and KV head, query head and row, ...)."""
 
-    def __init__(self, graph: Attention, memory: Memory, batches: Axis, kv_heads: Axis, queries: Axis, keys: Axis):
-        self.graph, self.memory = graph, memory
+    def __init__(self, inputs: _Inputs, batches: Axis, kv_heads: Axis, queries: Axis, keys: Axis):
+        self.inputs, self.graph, self.memory = inputs, inputs.graph, inputs.memory
+        graph, xp = self.graph, self.memory.xp
         self.pairs = len(batches) * len(kv_heads)
         sharing = graph.q[1] // graph.k[1]
         batch, kv_head, member, query, _ = np.ix_(batches, kv_heads, np.arange(sharing), queries, np.arange(1))
-        q_len, kv_len = self._length("q_len", batch, graph.q[2]), self._length("kv_len", batch, graph.k[2])
-        self.query_index = (batch, kv_head * sharing + member, query)
-        # Keys in the padding read as zero, so that nothing they hold can reach the result.
-        keys = keys[:, None]
-        self.key_index = (batch, kv_head, np.where(keys < kv_len, keys, -1))
+        head = kv_head * sharing + member
+        self.queries, self.keys = (batch, head, query), (batch, kv_head, keys[:, None])
+        self._elements = (batch, head, query, keys)
 
-        seen = {None: kv_len, "top_left": np.minimum(query + 1, kv_len), "bottom_right": kv_len - q_len + query + 1}
-        visible = np.where(query < q_len, seen[graph.causal], 0) + 0 * self.query_index[1]
-        xp = memory.xp
-        self.k = self.read("k", self.key_index)
-        self.q = self.read("q", self.query_index)
+        def by_row(values: Axis) -> Any:
+            return xp.asarray((values + 0.0 * (batch + head + query)).reshape(self.pairs, -1, 1))
+
+        q_len, kv_len, (before, after) = inputs.q_len[batch], inputs.kv_len[batch], graph.band
+        own = query + (kv_len - q_len) * (graph.causal == "bottom_right")
+        last = np.where(query < q_len, kv_len if after is None else np.minimum(kv_len, own + after + 1), 0)
+        key = xp.asarray(keys.astype(np.float64))
+        self.q, self.k = self.read("q", self.queries), self.read("k", self.keys)
         scores = self.q @ self.k.transpose(0, 2, 1) * graph.score_scale
-        self.scores = xp.where(xp.asarray(keys.T) < xp.asarray(visible.reshape(self.pairs, -1, 1)), scores, -np.inf)
+        if graph.bias:
+            scores = scores + self._per_score("bias")
+        if graph.alibi:
+            scores = scores + by_row(np.array(graph.alibi_slopes)[head]) * (key - by_row(own))
+        if graph.mask:
+            scores = xp.where(self._per_score("mask") > 0.0, scores, -np.inf)
+        if before is not None:
+            scores = xp.where(key < by_row(own - before), -np.inf, scores)
+        self.scores = xp.where(key < by_row(last), scores, -np.inf)
+        self.dropout: Any = 1.0
+        if inputs.kept:
+            self.dropout = xp.where(self._per_score("kept") > 0.0, 1 / (1 - graph.dropout), 0.0)
 
-    def _length(self, name: str, batch: Axis, full: int) -> Axis:
-        if not self.graph.lengths:
-            return np.full_like(batch, full)
-        lengths = self.memory.read(self.graph.tensors[name], batch)
-        return np.array(lengths.tolist(), dtype=np.int64)
-
-    def indices(self, name: str, rows: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        return (*rows, np.arange(self.graph.tensors[name].shape[3]))
-
-    def read(self, name: str, rows: tuple[Axis, ...]) -> Any:
+    def _per_score(self, name: str) -> Any:
         tensor = self.graph.tensors[name]
-        return self.memory.read(tensor, *self.indices(name, rows)).reshape(self.pairs, -1, tensor.shape[3])
+        indices = (index * (size > 1) for index, size in zip(self._elements, tensor.shape))
+        return self.memory.read(tensor, *indices).reshape(self.pairs, -1, len(self._elements[3]))
+
+    def read(self, name: str, rows: Rows) -> Any:
+        tensor = self.graph.tensors[name]
+        values = self.memory.read(tensor, *self.inputs.indices(name, rows)).reshape(self.pairs, -1, tensor.shape[-1])
+        return values * self.inputs.scales.get(f"descale_{name}", 1.0)
 
     def softmax(self) -> tuple[Any, Any]:
-        """The probabilities and the statistics. A row with no keys gives zeros and -inf."""
+        """The probabilities after dropout, and the statistics. A row with no keys gives zeros and -inf."""
         xp = self.memory.xp
         top = self.scores.max(axis=2, keepdims=True)
         weights = xp.exp(self.scores - xp.maximum(top, -1e300))
         total = xp.maximum(weights.sum(axis=2, keepdims=True), 1e-300)
-        return weights / total, top + xp.log(total)
+        return weights / total * self.dropout, top + xp.log(total)
 
     def gradients(self) -> tuple[Any, Any, Any, Any]:
-        """The probabilities, the upstream gradient, the scores' gradient, and its size before cancelling."""
-        probabilities = self.memory.xp.exp(self.scores - self.read("stats", self.query_index))
-        do = self.read("do", self.query_index)
-        through_values = do @ self.read("v", self.key_index).transpose(0, 2, 1)
-        through_sum = (do * self.read("o", self.query_index)).sum(axis=2, keepdims=True)
-        scaled = probabilities * self.graph.score_scale
-        return (
-            probabilities,
-            do,
-            scaled * (through_values - through_sum),
-            scaled * (abs(through_values) + abs(through_sum)),
-        )
+        """The probabilities after dropout, the upstream gradient, the scores' gradient, and its uncancelled size."""
+        xp = self.memory.xp
+        probabilities = xp.exp(self.scores - xp.maximum(self.read("stats", self.queries), -1e300))
+        do = self.read("do", self.queries)
+        through_values = do @ self.read("v", self.keys).transpose(0, 2, 1) * self.dropout
+        through_sum = (do * self.read("o", self.queries)).sum(axis=2, keepdims=True)
+        size = probabilities * (abs(through_values) + abs(through_sum))
+        return probabilities * self.dropout, do, probabilities * (through_values - through_sum), size
 
-    def product(self, name: str, rows: tuple[Axis, ...], weights: Any, sizes: Any, values: Any) -> Expected:
+    def product(self, name: str, rows: Rows, weights: Any, sizes: Any, values: Any) -> Expected:
         """An output that is weights @ values, where kernels round the weights to the graph's dtype."""
-        sizes = sizes + (sizes > 0) * DTYPES[self.graph.dtype].smallest_normal
-        squares = (sizes * sizes) @ (values * values)
-        allowed = tolerance(self.graph.dtype, values.shape[1])
-        return expected_sums(self.graph.tensors[name], self.indices(name, rows), weights @ values, squares, allowed)
+        graph, dtype = self.graph, DTYPES[self.graph.dtype]
+        weight_scale, allowed = 1.0, tolerance(graph.dtype, values.shape[1])
+        if graph.fp8:
+            weight_scale = self.inputs.scales["scale_ds"] if name in ("dq", "dk") else PROBABILITY_SCALE
+            allowed = _FP8_ROUNDINGS * dtype.rounding
+        sizes = sizes + (sizes > 0) * (dtype.smallest_normal / weight_scale)
+        indices = self.inputs.indices(name, rows, with_padding=True)
+        expected = expected_sums(
+            graph.tensors[name], indices, weights @ values, (sizes * sizes) @ (values * values), allowed
+        )
+        return expected.quantized(self.memory, graph.tensors[f"scale_{name}"]) if graph.fp8 else expected
 
 
-def _sample_rows(graph: Attention, length: int, row_cost: int) -> list[Axis]:
+def _sample_rows(graph: Attention, lengths: Axis, longest: int, row_cost: int) -> list[Axis]:
     """Sequences, KV heads and rows: the ends, and both sides of the first and the last tile's edge."""
-    last_tile = (length - 1) // _TILE * _TILE
-    edges = [row for row in (1, _TILE - 1, _TILE, last_tile - 1, last_tile) if 0 <= row < length]
+    last_tile = (longest - 1) // _TILE * _TILE
+    ends = (int(length) - 1 for length in lengths[[0, -1]])
+    edges = [row for row in (1, _TILE - 1, _TILE, last_tile - 1, last_tile, *ends) if 0 <= row < longest]
     batches, kv_heads = sample(graph.k[:2], SAMPLE_ELEMENTS // (row_cost * max(graph.k[3], graph.v[3])))
-    return [batches, kv_heads, *sample([length], SAMPLE_ELEMENTS // (row_cost * count([batches, kv_heads])), [edges])]
+    return [batches, kv_heads, *sample([longest], SAMPLE_ELEMENTS // (row_cost * count([batches, kv_heads])), [edges])]
 
 
-def _query_sample(graph: Attention, memory: Memory) -> _Block:
+def _query_sample(inputs: _Inputs) -> _Block:
+    graph = inputs.graph
     row_cost = max(graph.k[2], graph.v[3]) * graph.q[1] // graph.k[1]
-    batches, kv_heads, queries = _sample_rows(graph, graph.q[2], row_cost)
-    return _Block(graph, memory, batches, kv_heads, queries, np.arange(graph.k[2]))
+    batches, kv_heads, queries = _sample_rows(graph, inputs.q_len, graph.q[2], row_cost)
+    return _Block(inputs, batches, kv_heads, queries, np.arange(graph.k[2]))
 
 
 def forward(graph: Attention, memory: Memory) -> list[Expected]:
-    block = _query_sample(graph, memory)
-    rows, (probabilities, stats) = block.query_index, block.softmax()
-    expected = [block.product("o", rows, probabilities, probabilities, block.read("v", block.key_index))]
+    block = _query_sample(_Inputs(graph, memory))
+    rows, (probabilities, stats) = block.queries, block.softmax()
+    expected = [block.product("o", rows, probabilities, probabilities, block.read("v", block.keys))]
     if graph.stats:
         # An error in a logarithm is a relative error of the sum. Large scores add float32's rounding.
-        scale = 1.0 + abs(stats) * 0.01
-        allowed = tolerance(graph.dtype, graph.k[2])
-        expected.append(Expected(graph.tensors["stats"], block.indices("stats", rows), stats, scale, allowed))
+        scale = 1.0 + abs(memory.xp.where(stats == -np.inf, 0.0, stats)) * 0.01
+        allowed = tolerance("bfloat16" if graph.fp8 else graph.dtype, graph.k[2])
+        indices = block.inputs.indices("stats", rows, with_padding=True)
+        expected.append(Expected(graph.tensors["stats"], indices, stats, scale, allowed))
     return expected
 
 
 def backward(graph: Attention, memory: Memory) -> list[Expected]:
-    block = _query_sample(graph, memory)
+    inputs, scale = _Inputs(graph, memory), graph.score_scale
+    block = _query_sample(inputs)
     _, _, gradient, size = block.gradients()
-    dq = block.product("dq", block.query_index, gradient, size, block.k)
+    dq = block.product("dq", block.queries, gradient * scale, size * scale, block.k)
 
     row_cost = max(graph.q[2] * graph.q[1] // graph.k[1], graph.v[3])
-    batches, kv_heads, keys = _sample_rows(graph, graph.k[2], row_cost)
-    block = _Block(graph, memory, batches, kv_heads, np.arange(graph.q[2]), keys)
+    batches, kv_heads, keys = _sample_rows(graph, inputs.kv_len, graph.k[2], row_cost)
+    block = _Block(inputs, batches, kv_heads, np.arange(graph.q[2]), keys)
     probabilities, do, gradient, size = block.gradients()
     probabilities, gradient, size = (array.transpose(0, 2, 1) for array in (probabilities, gradient, size))
-    dk = block.product("dk", block.key_index, gradient, size, block.q)
-    return [dq, dk, block.product("dv", block.key_index, probabilities, probabilities, do)]
+    dk = block.product("dk", block.keys, gradient * scale, size * scale, block.q)
+    dv = block.product("dv", block.keys, probabilities, probabilities, do)
+    return [dq, dk, dv, *([_bias_gradient(inputs)] if graph.bias_grad else [])]
+
+
+def _bias_gradient(inputs: _Inputs) -> Expected:
+    """A few queries and keys of every sequence and head, since those that share a bias add up."""
+    graph, tensor = inputs.graph, inputs.graph.tensors["dbias"]
+    most = SAMPLE_ELEMENTS // (graph.q[0] * graph.q[1] * max(graph.q[3], graph.v[3]))
+    [queries], [keys] = sample([graph.q[2]], most), sample([graph.k[2]], min(most, 256))
+    batches, kv_heads = whole(graph.k[:2])
+    _, _, gradient, size = _Block(inputs, batches, kv_heads, queries, keys).gradients()
+    shared = tuple(axis for axis in (0, 1) if tensor.shape[axis] == 1)
+    sums, squares = (
+        terms.reshape(*graph.q[:2], len(queries), len(keys)).sum(axis=shared, keepdims=True)
+        for terms in (gradient, size * size)
+    )
+    indices = np.ix_(*whole(tensor.shape[:2]), queries, keys)
+    return expected_sums(tensor, indices, sums, squares, tolerance(graph.dtype, graph.q[0] * graph.q[1]))
 
 
 def write_forward(graph: Attention, memory: Memory) -> None:
     """Compute the whole of `o` and `stats`, which the backward pass takes as inputs."""
-    sharing, width = graph.q[1] // graph.k[1], max(graph.k[3], graph.v[3])
+    inputs, sharing, width = _Inputs(graph, memory), graph.q[1] // graph.k[1], max(graph.k[3], graph.v[3])
     rows = BLOCK_ELEMENTS // (sharing * max(graph.k[2], width))
     for batches, kv_heads in blocks(whole(graph.k[:2]), rows // max(graph.q[2], width)):
         for [queries] in blocks(whole([graph.q[2]]), rows):
-            block = _Block(graph, memory, batches, kv_heads, queries, np.arange(graph.k[2]))
+            block = _Block(inputs, batches, kv_heads, queries, np.arange(graph.k[2]))
             probabilities, stats = block.softmax()
-            for name, values in (("o", probabilities @ block.read("v", block.key_index)), ("stats", stats)):
-                memory.write(graph.tensors[name], values, *block.indices(name, block.query_index))
-
-
-def write_lengths(graph: Attention, memory: Memory) -> None:
-    """Lengths such as a bucket serves: from just under its size down to half of it."""
-    batch = np.arange(graph.q[0])
-    for name, full in graph.longest_lengths.items():
-        lengths = np.maximum(1, full - 1 - batch * full // (2 * len(batch)))
-        memory.write(graph.tensors[name], memory.xp.asarray(lengths.astype(np.float64)), batch)
+            o = probabilities @ block.read("v", block.keys) / inputs.scales.get("descale_o", 1.0)
+            for name, values in (("o", o), ("stats", stats)):
+                memory.write(graph.tensors[name], values, *inputs.indices(name, block.queries, with_padding=True))

@@ -5,13 +5,14 @@ from typing import Any
 
 from ... import arguments
 from ...errors import ArgumentError
+from ..epilogue import DEFAULT_SLOPE, Epilogue, checked_epilogue
 from ..graph import Graph
-from ..tensor import dtype_name
+from ..tensor import dtype_name, is_fp8
 from .graph import Convolution
 
 Shape = Sequence[int]
 PerDimension = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
+Padding = int | str | Sequence[int | str | Sequence[int]]
 
 LAYOUTS = {
     **dict.fromkeys(("nchw", "ncw", "ncl", "ncdhw", "channels_first", "contiguous", "contiguous_format"), "nchw"),
@@ -29,9 +30,18 @@ def conv(
     groups: int = 1,
     dtype: Any = "float16",
     layout: Any = "nchw",
+    bias: bool = False,
+    residual: bool = False,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+    out_dtype: Any = None,
 ) -> Graph:
-    """A convolution of x (N, C, *spatial) with w (K, C/groups, *filter). Its plan maps `x, w` to `y`."""
-    return _build("conv", x, w, stride, padding, dilation, groups, dtype, layout)
+    """A convolution of x (N, C, *spatial) with w (K, C/groups, *filter). Its plan maps `x, w` to `y`.
+
+    Fused, it is `activation(conv + bias + residual)`, and the plan also takes `bias` and `residual`.
+    """
+    epilogue = checked_epilogue(dtype_name(dtype), bias, residual, activation, negative_slope, out_dtype)
+    return _build("conv", x, w, stride, padding, dilation, groups, dtype, layout, epilogue)
 
 
 def conv_dgrad(
@@ -75,9 +85,14 @@ def conv_transpose(
     groups: int = 1,
     dtype: Any = "float16",
     layout: Any = "nchw",
+    bias: bool = False,
+    residual: bool = False,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> Graph:
-    """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Maps `x, w` to `y`."""
-    return _build("conv_transpose", x, w, stride, padding, dilation, groups, dtype, layout, output_padding)
+    """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Its plan is like `conv`'s."""
+    epilogue = checked_epilogue(dtype_name(dtype), bias, residual, activation, negative_slope)
+    return _build("conv_transpose", x, w, stride, padding, dilation, groups, dtype, layout, epilogue, output_padding)
 
 
 def _build(
@@ -90,6 +105,7 @@ def _build(
     groups: Any,
     dtype: Any,
     layout: Any,
+    epilogue: Epilogue | None = None,
     output_padding: Any = 0,
 ) -> Graph:
     transposed = op == "conv_transpose"
@@ -102,7 +118,7 @@ def _build(
     output_padding = _integers("output_padding", output_padding, rank, 0)
     groups = arguments.integer("groups", groups, 1)
     extents = [(size - 1) * gap + 1 for size, gap in zip(w[2:], dilation)]
-    padding = _padding(padding, extents, same_applies=not transposed and set(stride) == {1})
+    padding = _padding(padding, extents, stride, transposed)
     _check_channels(x, w, groups, transposed)
 
     if transposed:
@@ -110,10 +126,13 @@ def _build(
         image, response = (x[0], w[1] * groups, *sizes), x
     else:
         image, response = x, (x[0], w[0], *_response_sizes(x[2:], extents, stride, padding))
-    layout = arguments.choice("layout", layout, LAYOUTS)
-    graph = Convolution(
-        op, image, w, response, stride, padding, dilation, groups, dtype_name(dtype), layout, output_padding
-    )
+    dtype, layout = dtype_name(dtype), arguments.choice("layout", layout, LAYOUTS)
+    if is_fp8(dtype) and op != "conv":
+        raise ArgumentError(f"dtype cannot be FP8 for {op}: cuDNN has FP8 for the forward convolution only")
+    if is_fp8(dtype) and (layout != "nhwc" or (groups > 1 and w[1] == 1)):
+        raise ArgumentError("dtype can be FP8 only with layout='nhwc', and not for a depthwise convolution")
+    geometry = (stride, padding, dilation, groups)
+    graph = Convolution(op, image, w, response, *geometry, dtype, layout, output_padding, epilogue or Epilogue())
     for tensor in graph.tensors:
         arguments.integer(f"the largest dimension of {tensor.name}", max(tensor.shape), 1)
     return graph
@@ -131,20 +150,27 @@ def _integers(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
     return tuple(arguments.integer(name, item, least) for item in _per_dimension(name, value, rank))
 
 
-def _padding(value: Any, extents: list[int], same_applies: bool) -> tuple[tuple[int, int], ...]:
-    if isinstance(value, str):
-        if arguments.choice("padding, as a word,", value, {"same": "same", "valid": "valid"}) == "valid":
-            return ((0, 0),) * len(extents)
-        if not same_applies:
-            raise ArgumentError("padding 'same' needs a stride of 1 and a convolution that is not transposed")
-        return tuple(((extent - 1) // 2, extent // 2) for extent in extents)
+def _padding(value: Any, extents: list[int], stride: Shape, transposed: bool) -> tuple[tuple[int, int], ...]:
+    if isinstance(value, str) and _padding_word(value) == "causal" and len(extents) > 1:
+        raise ArgumentError("padding 'causal' must say which dimension is time, as in ['causal', 1, 1]")
     pairs = []
-    for item in _per_dimension("padding", value, len(extents)):
+    for item, extent, step in zip(_per_dimension("padding", value, len(extents)), extents, stride):
+        if isinstance(item, str):
+            word = _padding_word(item)
+            if word == "same" and (transposed or step > 1):
+                raise ArgumentError("padding 'same' needs a stride of 1 and a convolution that is not transposed")
+            # A transposed convolution's padding trims its output, so there it takes off what lies in the future.
+            causal = (0, max(0, extent - step)) if transposed else (extent - 1, 0)
+            item = {"valid": (0, 0), "same": ((extent - 1) // 2, extent // 2), "causal": causal}[word]
         pair = item if arguments.is_sequence(item) else (item, item)
         if len(pair) != 2:
             raise ArgumentError(f"an item of padding must be an integer or a (before, after) pair, not {item!r}")
         pairs.append((arguments.integer("padding", pair[0], 0), arguments.integer("padding", pair[1], 0)))
     return tuple(pairs)
+
+
+def _padding_word(word: str) -> str:
+    return arguments.choice("padding, as a word,", word, {name: name for name in ("same", "valid", "causal")})
 
 
 def _check_channels(x: Shape, w: Shape, groups: int, transposed: bool) -> None:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..graph import Graph
-from ..tensor import Tensor, packed
+from ..epilogue import Epilogue
+from ..product import Product
+from ..tensor import Tensor, is_fp8, packed
 
 if TYPE_CHECKING:
-    from ..sampling import Expected, Memory
+    from ..sampling import Memory
 
 # All passes relate the same three tensors: an image, a filter, and the image's response to the filter.
 # For each pass: their names, and the positions of its two inputs and its output among them.
@@ -24,7 +25,7 @@ _TENSORS = {
 
 
 @dataclass(frozen=True, repr=False)
-class Convolution(Graph):
+class Convolution(Product):
     op: str
     image_shape: tuple[int, ...]
     filter_shape: tuple[int, ...]
@@ -35,14 +36,25 @@ class Convolution(Graph):
     groups: int
     dtype: str
     layout: str
-    output_padding: tuple[int, ...] = ()
+    output_padding: tuple[int, ...]
+    epilogue: Epilogue
+
+    channel_axis = 1
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         """The image, the filter and the response."""
         order = (0, *range(2, len(self.image_shape)), 1) if self.layout == "nhwc" else None
         shapes = (self.image_shape, self.filter_shape, self.response_shape)
-        return tuple(packed(name, shape, self.dtype, order) for name, shape in zip(_TENSORS[self.op][0], shapes))
+        return tuple(
+            packed(name, shape, self.out_dtype if name == "y" else self.dtype, order)
+            for name, shape in zip(_TENSORS[self.op][0], shapes)
+        )
+
+    @property
+    def compiles_every_plan(self) -> bool:
+        classic = self.op == "conv" and self.epilogue.is_classic
+        return is_fp8(self.dtype) or not (classic or self.epilogue == Epilogue())
 
     @property
     def has_weights(self) -> bool:
@@ -66,12 +78,7 @@ class Convolution(Graph):
         return first * math.prod(rest), second, taps * (self.channels if self.op == "conv" else self.filters)
 
     @property
-    def sum_length(self) -> int:
-        """How many products one output element adds up, at most."""
-        return self.product_sizes[2]
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
+    def factors(self) -> tuple[Tensor, ...]:
         return tuple(self.tensors[position] for position in _TENSORS[self.op][1][:2])
 
     @property
@@ -92,16 +99,16 @@ class Convolution(Graph):
             values["output_padding"] = list(self.output_padding)
         if self.groups != 1:
             values["groups"] = self.groups
-        return values | {"dtype": self.dtype, "layout": self.layout}
+        return values | self.epilogue.arguments | {"dtype": self.dtype, "layout": self.layout}
 
-    def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
-        shape, strides = super().cudnn_geometry(tensor)
+    def operand_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
+        shape, strides = list(tensor.shape), list(tensor.strides)
         if len(shape) == 3:  # cuDNN has no 1-D engines, so it sees an image of height 1
             shape.insert(2, 1)
             strides.insert(2, shape[3] * strides[2])
         return shape, strides
 
-    def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
+    def lower_product(self, pygraph: Any, first: Any, second: Any) -> Any:
         height = len(self.stride) == 1
         geometry = {
             "pre_padding": [0] * height + [before for before, _ in self.padding],
@@ -109,18 +116,13 @@ class Convolution(Graph):
             "stride": [1] * height + list(self.stride),
             "dilation": [1] * height + list(self.dilation),
         }
-        first, second = inputs.values()
         if self.op == "conv":
-            return [pygraph.conv_fprop(image=first, weight=second, **geometry)]
+            return pygraph.conv_fprop(image=first, weight=second, **geometry)
         if self.op == "conv_wgrad":
-            return [pygraph.conv_wgrad(image=first, loss=second, **geometry)]
-        return [pygraph.conv_dgrad(loss=first, filter=second, **geometry)]
+            return pygraph.conv_wgrad(image=first, loss=second, **geometry)
+        return pygraph.conv_dgrad(loss=first, filter=second, **geometry)
 
-    def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
-        for tensor in self.inputs:  # sums of about 1 stay clear of float16's limits
-            memory.randomize(tensor, deviation=self.sum_length**-0.25)
+    def sampled_sums(self, memory: Memory) -> tuple[tuple[Any, ...], tuple[Any, Any]]:
+        from .reference import sampled_sums
 
-    def reference(self, memory: Memory, tf32: bool) -> list[Expected]:
-        from .reference import reference
-
-        return [reference(self, memory, tf32)]
+        return sampled_sums(self, memory)

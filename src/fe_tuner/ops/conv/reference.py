@@ -4,19 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sampling import (
-    SAMPLE_ELEMENTS,
-    Axis,
-    Expected,
-    Memory,
-    count,
-    expected_sums,
-    grouped_product,
-    mesh,
-    sample,
-    tolerance,
-    whole,
-)
+from ..sampling import SAMPLE_ELEMENTS, Axis, Memory, count, grouped_product, mesh, sample, whole
 from .graph import Convolution
 
 
@@ -49,17 +37,16 @@ class _Dimension(NamedTuple):
         return [*dict(kinds).values(), *dict(reversed(kinds)).values()]
 
 
-def reference(graph: Convolution, memory: Memory, tf32: bool) -> Expected:
+def sampled_sums(graph: Convolution, memory: Memory) -> tuple[tuple[Axis, ...], Any]:
     sizes = (graph.image_shape[2:], graph.filter_shape[2:], graph.response_shape[2:])
     dimensions = [_Dimension(*fields) for fields in zip(*sizes, graph.stride, graph.padding, graph.dilation)]
     compute = _filter_gradient if graph.op == "conv_wgrad" else _filtered
-    indices, (sums, squares) = compute(graph, memory, dimensions)
-    return expected_sums(graph.outputs[0], indices, sums, squares, tolerance(graph.dtype, graph.sum_length, tf32))
+    return compute(graph, memory, dimensions)
 
 
 def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) -> tuple[tuple[Axis, ...], Any]:
     """The forward pass, or its transpose: every output channel, at a sample of places."""
-    (source, weights), [result] = graph.inputs, graph.outputs
+    (source, weights), [result] = graph.factors, graph.outputs
     forward = graph.op == "conv"
     summed, produced = source.shape[1] // graph.groups, result.shape[1] // graph.groups
     groups, *places = sample(

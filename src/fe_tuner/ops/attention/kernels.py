@@ -1,0 +1,121 @@
+"""The kernels round cuDNN's attention: one puts inputs as cuDNN takes them, one settles what it leaves open."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..kernel import Kernel, cuda_source, dtype_code
+from ..tensor import Tensor, packed, scale_tensor
+
+if TYPE_CHECKING:
+    from .graph import Attention
+
+PROBABILITY_SCALE = 256.0  # for FP8: the largest power of two by which 1 still fits
+_THREADS = 128
+_C_TYPES = {"int32": "int", "int64": "i64", "float32": "float"}
+
+
+def _ragged(graph: Attention) -> list[Tensor]:
+    return [tensor for tensor in graph.inputs + graph.outputs if len(tensor.shape) == 3]
+
+
+def temporaries(graph: Attention) -> tuple[Tensor, ...]:
+    tensors = []
+    if graph.ragged:
+        tensors.append(packed("offsets_valid'", (1,), "int32"))
+        tensors += [packed(f"{side}_len'", graph.q[:1], "int32") for side in ("q", "kv")[: 1 if graph.page_size else 2]]
+        tensors += [packed(f"{tensor.name}_starts'", (graph.q[0] + 1,), "int64") for tensor in _ragged(graph)]
+    if graph.mask:
+        tensors.append(packed("bias'", tuple(map(max, graph.mask, graph.bias or graph.mask)), graph.dtype))
+    if graph.backward and (graph.lengths or graph.ragged or _mends_masks(graph)):
+        tensors.append(graph.tensors["stats"]._replace(name="stats'"))
+    if graph.fp8:
+        tensors += map(scale_tensor, ("scale_p'", "descale_p'", *["descale_ds'"] * graph.backward))
+    return tuple(tensors)
+
+
+def _mends_masks(graph: Attention) -> bool:
+    return bool(graph.mask or graph.bias) and not os.environ.get("X_NATIVE")
+
+
+def row_macro(strides: Iterable[int], indices: str = "bhs") -> str:
+    """The body of a macro of these indices that gives where a row starts. Further dimensions are ignored."""
+    return "(" + " + ".join(f"({index}) * {stride}LL" for index, stride in zip(indices, strides)) + ")"
+
+
+def _row(graph: Attention, tensor: Tensor) -> str:
+    first, head, *rest = (stride * (size > 1) for size, stride in zip(tensor.shape, tensor.strides))
+    if len(tensor.shape) == 3:
+        return f"(({graph.offsets_of(tensor.name)}[b] + (s)) * {first}LL + (h) * {head}LL)"
+    if graph.page_size and tensor.name in ("k", "v"):
+        return f"(PAGE(b, s) * {first}LL + (h) * {head}LL + (s) % PAGE_SIZE * {rest[0]}LL)"
+    return row_macro([first, head, *rest])
+
+
+def _kernel(graph: Attention, file: str, name: str, threads: int, **constants: object) -> tuple[Kernel, ...]:
+    """It gets every buffer, as a parameter of its name. A temporary's has `made_` in front."""
+    tensors = {
+        f"made_{tensor.name[:-1]}" if tensor in graph.temporaries else tensor.name: tensor
+        for tensor in graph.inputs + graph.outputs + graph.temporaries
+        if tensor.name != "do"  # a keyword in C, and of no use here
+    }
+    constants |= {f"HAS_{variable.upper()}": 1 for variable in tensors}
+    constants |= {f"{v.upper()}_ROW(b, h, s)": _row(graph, t) for v, t in tensors.items() if len(t.shape) > 2}
+    for side, longest in (("q", graph.q[2]), ("kv", graph.k[2])):
+        arrays = (f"{variable}[b]" for variable in (f"made_{side}_len", f"{side}_len") if variable in tensors)
+        constants[f"{side.upper()}_LEN(b)"] = next(arrays, longest)
+    sizes = (*graph.q, *graph.v[1:], *(graph.ragged or (0, 0)))
+    names = ("BATCH", "HEADS", "QUERIES", "SIZE", "KV_HEADS", "KEYS", "VALUE_SIZE", "Q_TOKENS", "KV_TOKENS")
+    source = cuda_source(
+        Path(__file__).with_name(file),
+        PARAMETERS=", ".join(f"{_C_TYPES.get(t.dtype, 'void')}* {variable}" for variable, t in tensors.items()),
+        DTYPE=dtype_code(graph.dtype),
+        ITEM_BYTES=graph.inputs[0].itemsize,
+        **dict(zip(names, sizes)),
+        **constants,
+    )
+    return (Kernel(name, source, tuple(t.name for t in tensors.values()), -(-threads // _THREADS), _THREADS),)
+
+
+def prepare(graph: Attention) -> tuple[Kernel, ...]:
+    made = {tensor.name: tensor for tensor in graph.temporaries}
+    if not made:
+        return ()
+    run, threads = math.gcd(8, graph.k[2]), made["stats'"].span if "stats'" in made else 1
+    constants: dict[str, object] = {"RUN": run, "PROBABILITY_SCALE": PROBABILITY_SCALE}
+    constants["WRITE_STARTS(b)"] = " ".join(
+        f"made_{t.name}_starts[b] = clamp({graph.offsets_of(t.name)}[b], {t.shape[0]}) * {t.strides[0]}LL;"
+        for t in _ragged(graph)
+    )
+    if bias := made.get("bias'"):
+        constants |= dict(zip(("MASK_BATCH", "MASK_HEADS", "MASK_QUERIES"), bias.shape))
+        threads = max(threads, bias.span // run)
+    return _kernel(graph, "prepare.cu", "prepare_inputs", threads, **constants)
+
+
+def settle(graph: Attention) -> tuple[Kernel, ...]:
+    padded = bool(graph.lengths or graph.ragged)
+    if not padded and (graph.backward or not _mends_masks(graph)):
+        return ()
+    rows = max(math.prod(tensor.shape[:-1]) for tensor in graph.outputs)
+    before, after = (graph.q[2] + graph.k[2] if bound is None else bound for bound in graph.band)
+    return _kernel(
+        graph,
+        "settle.cu",
+        "settle_padding",
+        max(rows, math.prod(graph.q[:3])),
+        BEFORE=f"{before}LL",
+        AFTER=f"{after}LL",
+        BOTTOM_RIGHT=int(graph.causal == "bottom_right"),
+        SCALE=f"(float){graph.score_scale!r}",
+        SLOPES=str(graph.alibi_slopes)[1:-1] if graph.alibi else 0,
+        ALIBI=int(graph.alibi),
+        PAGE_SIZE=graph.page_size or 1,
+        PAGES=graph.pages or 0,
+        RECOMPUTES=int(padded and not (graph.backward or graph.dropout or graph.fp8)),
+        MENDS_MASKS=int(_mends_masks(graph)),
+    )

@@ -1,0 +1,113 @@
+"""What convolutions and matrix products share: sums of products of two tensors, and then an epilogue."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from .epilogue import Epilogue
+from .graph import Graph, Need
+from .tensor import Tensor, is_fp8, packed, scale_tensor
+
+if TYPE_CHECKING:
+    from .sampling import Expected, Memory
+
+_FP8_DEVIATION = 16.0  # far from both ends of the range
+
+
+class Product(Graph):
+    epilogue: Epilogue
+    channel_axis: ClassVar[int]  # the result's dimension along which the bias runs
+
+    @property
+    @abstractmethod
+    def factors(self) -> tuple[Tensor, ...]: ...
+
+    @abstractmethod
+    def operand_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
+        """`cudnn_geometry` for the factors, the result and the residual."""
+
+    @abstractmethod
+    def lower_product(self, pygraph: Any, first: Any, second: Any) -> Any: ...
+
+    @abstractmethod
+    def sampled_sums(self, memory: Memory) -> tuple[tuple[Any, ...], tuple[Any, Any]]:
+        """The indices of some of the result's elements; their sums, and the sums of their terms' squares."""
+
+    @property
+    def sum_length(self) -> int:
+        """How many products one output element adds up, at most."""
+        return self.product_sizes[2]
+
+    @property
+    def out_dtype(self) -> str:
+        return self.epilogue.out_dtype or self.dtype
+
+    @cached_property
+    def bare(self) -> Product | None:
+        """The product alone, if a kernel of ours could add the epilogue. In FP8, it would have lost its digits."""
+        if self.epilogue == Epilogue() or is_fp8(self.dtype):
+            return None
+        return dataclasses.replace(self, epilogue=Epilogue())  # type: ignore[type-var]
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        [result], tensors = self.outputs, list(self.factors)
+        if self.epilogue.bias:
+            dtype = "float32" if is_fp8(result.dtype) else result.dtype
+            tensors.append(packed("bias", (result.shape[self.channel_axis],), dtype))
+        if self.epilogue.residual:
+            tensors.append(result._replace(name="residual"))
+        if is_fp8(self.dtype):
+            tensors += [scale_tensor(f"descale_{factor.name}") for factor in self.factors]
+        if is_fp8(result.dtype):
+            tensors.append(scale_tensor(f"scale_{result.name}"))
+        return tuple(tensors)
+
+    @property
+    def needs(self) -> list[Need]:
+        return [Need("FP8", capability=(8, 9))] * is_fp8(self.dtype)
+
+    def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
+        if len(tensor.shape) > 1:
+            return self.operand_geometry(tensor)
+        _, result_strides = self.operand_geometry(self.outputs[0])
+        shape = [1] * len(result_strides)
+        shape[self.channel_axis] = size = tensor.shape[0]
+        strides = [size if stride >= result_strides[self.channel_axis] else 1 for stride in result_strides]
+        strides[self.channel_axis] = 1
+        return shape, strides
+
+    def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
+        shape, strides = self.cudnn_geometry(self.outputs[0])
+        value = self.lower_product(pygraph, *(inputs[factor.name] for factor in self.factors))
+        steps = [(pygraph.mul, f"descale_{factor.name}") for factor in self.factors]
+        # cuDNN's precompiled fusions match only with the residual before the bias.
+        for operation, name in (*steps, (pygraph.add, "residual"), (pygraph.bias, "bias")):
+            if name in inputs:
+                value = operation(value.set_dim(shape).set_stride(strides), inputs[name])
+        value = self.epilogue.lower_activation(pygraph, value.set_dim(shape).set_stride(strides))
+        if is_fp8(self.out_dtype):
+            value = pygraph.mul(value, inputs[self.inputs[-1].name])
+        return [value]
+
+    def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
+        from .sampling import write_all
+
+        # Sums of about 1 stay clear of float16's limits. ReLU6 needs some above 6.
+        deviation = self.sum_length**-0.25 * (2 if self.epilogue.activation == "relu6" else 1)
+        for tensor in self.inputs:
+            if tensor in self.factors:
+                memory.randomize(tensor, deviation=_FP8_DEVIATION if is_fp8(self.dtype) else deviation)
+            elif tensor.role == "scale":
+                descales = tensor.name.startswith("descale")
+                write_all(memory, tensor, [deviation / _FP8_DEVIATION if descales else _FP8_DEVIATION])
+            else:
+                memory.randomize(tensor)
+
+    def reference(self, memory: Memory, tf32: bool) -> list[Expected]:
+        from .product_reference import reference
+
+        return [reference(self, memory, tf32)]

@@ -1,0 +1,115 @@
+"""Small graphs with each fused or attention feature, alone and in random combinations."""
+
+import fe_tuner
+
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+DTYPES = ("float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2")
+
+PRODUCTS = {
+    "conv": {"x": (3, 32, 13, 11), "w": (48, 32, 3, 3), "padding": 1, "layout": "nhwc"},
+    "conv_transpose": {"x": (3, 32, 7, 6), "w": (32, 24, 4, 4), "stride": 2, "padding": 1, "layout": "nhwc"},
+    "matmul": {"a": (3, 50, 96), "b": (96, 80), "layout": "nt"},
+}
+PRODUCT_FEATURES = {
+    "alone": {},
+    "bias": {"bias": True},
+    "residual": {"bias": True, "residual": True, "activation": "relu"},
+    **{name: {"bias": True, "activation": name} for name in ACTIVATIONS},
+    "causal padding": {"padding": ["causal", 1]},
+}
+
+ATTENTIONS = dict.fromkeys(("sdpa", "sdpa_backward"), {"q": (3, 6, 150, 128), "k": (3, 2, 200, 128)})  # noqa: RUF024
+ATTENTION_FEATURES = {
+    "alone": {},
+    "causal": {"causal": "top_left"},
+    "bottom right": {"causal": "bottom_right"},
+    "lengths": {"lengths": True},
+    "ragged": {"ragged": (400, 500), "causal": "top_left"},
+    "paged": {"page_size": 16, "pages": 50},
+    "window": {"causal": "top_left", "window": 70},
+    "mask": {"mask": (3, 1, 150, 200)},
+    "bias": {"bias": (1, 6, 150, 200)},
+    "bias_grad": {"bias": (1, 6, 150, 200), "bias_grad": True},
+    "alibi": {"causal": "top_left", "alibi": True},
+    "dropout": {"dropout": 0.25},
+    "packed_qkv": {"packed_qkv": True, "k": (3, 2, 150, 128)},
+    "strides": {"q_strides": (768, 128, 2304, 1), "v_strides": (60000, 128, 288, 1)},
+}
+
+
+def with_feature(op, feature, dtype):
+    """Raises TypeError, ours or Python's, where the builder has no such graph."""
+    settings = (
+        PRODUCTS[op] | PRODUCT_FEATURES[feature] if op in PRODUCTS else ATTENTIONS[op] | ATTENTION_FEATURES[feature]
+    )
+    if op == "sdpa":
+        settings["stats"] = True
+    if op != "conv_transpose" and settings.get("residual") and dtype.startswith("float8"):
+        settings["out_dtype"] = "bfloat16"
+    return getattr(fe_tuner, op)(**settings, dtype=dtype)
+
+
+def random_epilogue(random):
+    activation = random.choice([None, "relu", "relu", *ACTIVATIONS])
+    slope = {"negative_slope": 0.2} if activation == "leaky_relu" else {}
+    return {"bias": random.random() < 0.75, "residual": random.random() < 0.4, "activation": activation, **slope}
+
+
+def fused(random, graph):
+    """With a random epilogue, if the pass can have one."""
+    if graph.op not in PRODUCTS:
+        return graph
+    return getattr(fe_tuner, graph.op)(**graph.arguments | random_epilogue(random))
+
+
+def random_matmul(random, dtype, large=False):
+    batch = random.choice([(), (1,), (3,)])
+    rows, depth, columns = (random.choice([1, 2, 7, 16] + [64, 129, 200] * large) for _ in range(3))
+    settings = random_epilogue(random) | {"dtype": dtype, "layout": random.choice(["nn", "nt"])}
+    if dtype.startswith("float8"):
+        settings["out_dtype"] = random.choice(["float16", "float32", *[dtype] * (not settings["residual"])])
+    return fe_tuner.matmul((*batch, rows, depth), (*random.choice([(), batch]), depth, columns), **settings)
+
+
+def random_attention_settings(random, op, large=False):
+    """Some of them are combinations that cuDNN refuses."""
+    batch, kv_heads, sharing = random.choice([1, 2, 3]), random.choice([1, 2, 3]), random.choice([1, 2])
+    queries, keys = sorted(random.choice([1, 2, 7, 12] + [64, 65, 127, 136, 256] * large) for _ in range(2))
+    size, scores = random.choice([64, 128, 80] if large else [16]), (batch, kv_heads * sharing, queries, keys)
+
+    def shared():
+        return (*(random.choice([1, full]) for full in scores[:3]), keys)
+
+    choices = {
+        "causal": random.choice(["top_left", "top_left", "bottom_right"]),
+        random.choice(["lengths", "ragged"]): True,
+        "mask": shared(),
+        "bias": shared(),
+        "dropout": 0.3,
+        "scale": 0.2,
+    }
+    settings = {name: value for name, value in choices.items() if random.random() < 0.4}
+    extras = {
+        "window": random.choice([1, 5, 70])
+        if "causal" in settings
+        else (random.choice([0, 70]), random.choice([0, 3])),
+        "alibi": "causal" in settings,
+        "packed_qkv": queries == keys,
+        **({"stats": True, "page_size": random.choice([1, 4, 16, 64])} if op == "sdpa" else {}),
+    }
+    settings |= {name: value for name, value in extras.items() if random.random() < 0.3}
+    if op == "sdpa_backward" and "bias" in settings and random.random() < 0.5:
+        settings["bias_grad"] = True
+    if settings.get("ragged") and random.random() < 0.5:
+        settings["ragged"] = (batch * queries * 2 // 3 + 1, batch * keys * 2 // 3 + 1)
+    shapes = {"q": (*scores[:3], size), "k": (batch, kv_heads, keys, size)}
+    kind = {"dtype": random.choice(["float16", "bfloat16"]), "layout": random.choice(["bhsd", "bshd"])}
+    return shapes | settings | kind
+
+
+def random_attention_features(random, op, large=False):
+    while True:
+        try:
+            return getattr(fe_tuner, op)(**random_attention_settings(random, op, large))
+        except fe_tuner.ArgumentError:
+            continue
