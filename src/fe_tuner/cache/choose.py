@@ -17,7 +17,7 @@ class Miss(NamedTuple):
 
 
 def _preference(entry: Entry) -> tuple[object, ...]:
-    return entry.restrictions.looseness, entry.result.effort.thoroughness, entry.created
+    return entry.restrictions.looseness, entry.result.effort.thoroughness, entry.created, len(entry.comparisons)
 
 
 def best(entries: Iterable[Entry]) -> Entry | None:

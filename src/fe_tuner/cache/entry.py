@@ -60,6 +60,14 @@ class Platform(NamedTuple):
         return (self.gpu, self.kind) == (other.gpu, other.kind)
 
 
+class Comparison(NamedTuple):
+    """The plan's GPU time beside that of a framework's own way, taken in turns."""
+
+    peer: str
+    plan_us: float
+    peer_us: float
+
+
 class Entry(NamedTuple):
     name: str  # a label for people, and no part of the identity
     problem: dict[str, Any]
@@ -67,6 +75,7 @@ class Entry(NamedTuple):
     restrictions: Restrictions
     result: Result
     created: float
+    comparisons: tuple[Comparison, ...] = ()
 
     @property
     def key(self) -> str:
@@ -92,6 +101,7 @@ class Entry(NamedTuple):
             "error": result.error,
             "caveats": result.caveats,
             "trials": [trial._asdict() for trial in result.trials],
+            "comparisons": [comparison._asdict() for comparison in self.comparisons],
         }
 
     def encode(self) -> bytes:
@@ -133,4 +143,5 @@ def _from_json(data: dict[str, Any]) -> Entry:
     )
     platform = Platform(Gpu(**data["gpu"]), Software(**data["software"]), data["kind"])
     restrictions = Restrictions(**data["restrictions"])
-    return Entry(data["name"], data["problem"], platform, restrictions, result, data["created"])
+    comparisons = tuple(Comparison(**comparison) for comparison in data.get("comparisons", ()))
+    return Entry(data["name"], data["problem"], platform, restrictions, result, data["created"], comparisons)

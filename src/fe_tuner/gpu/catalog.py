@@ -44,7 +44,7 @@ def step_of(engine: int, knobs: dict[Any, int] | None) -> CudnnStep:
 
 
 def uids_of(graph: Graph) -> range:
-    return range(1, len(graph.cudnn_inputs + graph.outputs) + 1)
+    return range(1, len(graph.cudnn_inputs + graph.cudnn_outputs) + 1)
 
 
 class Exported(NamedTuple):

@@ -46,6 +46,8 @@ class Device:
             self._restore(previous)
         gpu = Gpu(facts["name"].decode(), f"{facts['major']}.{facts['minor']}", facts["multiProcessorCount"])
         self.platform = Platform(gpu, loader.software())
+        # Of the runtime that the frontend and PyTorch share. CuPy has a copy of its own.
+        self.forget_error = ctypes.CDLL(f"libcudart.so.{self.platform.software.cuda}").cudaGetLastError
 
     def _restore(self, context: int) -> None:
         if context:  # a thread that had none keeps ours

@@ -46,7 +46,7 @@ class Executable:
             self.workspace_bytes = self._offsets[-1] + nbytes
         buffers = names + [name for name, _ in program.temporaries]
 
-        own = [tensor.name for tensor in graph.cudnn_inputs + graph.outputs]
+        own = [tensor.name for tensor in graph.cudnn_inputs + graph.cudnn_outputs]
         self._steps = [
             (launch, _picker([buffers.index(name) for name in step.operands or own]))
             for step, launch in zip(program.steps, launches, strict=True)
@@ -97,12 +97,11 @@ class Executable:
 
     def warm_up(self) -> None:
         """Load the kernels now, without running them, so that the first call does not stall."""
-        with (
-            self.device.current(),
-            contextlib.suppress(RuntimeError),
-            self.captured(self._pretend[1:], self._pretend[0]),
-        ):
-            pass
+        with self.device.current():
+            with contextlib.suppress(RuntimeError), self.captured(self._pretend[1:], self._pretend[0]):
+                pass
+            # A copy to a pretended address fails, and PyTorch would report that after its next kernel.
+            self.device.forget_error()
 
 
 def assemble(

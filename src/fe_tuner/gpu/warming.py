@@ -7,7 +7,6 @@ cannot read is only loaded later.
 
 import ctypes
 import functools
-import os
 import re
 import threading
 from collections import deque
@@ -19,7 +18,7 @@ from . import loader
 from .device import Device, create_handle
 from .executor import pretend_addresses
 
-_THREADS = int(os.environ.get("X_THREADS", 4))  # more only queue for the driver's locks
+_THREADS = 4  # more only queue for the driver's locks
 _FEWEST_PLANS = 8  # to be worth a handle for each thread
 _MOST_OPERANDS = 8
 
@@ -28,6 +27,8 @@ _PLAN, _VARIANT_PACK = 5, 16
 _HANDLE, _JSON, _UIDS, _ADDRESSES, _WORKSPACE = (400, 0), (405, 24), (1000, 3), (1001, 6), (1003, 6)
 # A serialized plan is UBJSON. This is the key of cuDNN's own text, and that text's length.
 _BACKEND_TEXT = re.compile(rb"cudnn_backend_dataS(?:I(.{2})|l(.{4}))", re.DOTALL)
+
+_lock = threading.Lock()
 
 
 def backend_text(blob: bytes) -> bytes | None:
@@ -41,16 +42,13 @@ def backend_text(blob: bytes) -> bytes | None:
 def load_kernels(device: Device, plans: Iterable[tuple[bytes, int]]) -> None:
     """`plans` are serialized plans, each with the number of its operands."""
     waiting = deque((text, count) for blob, count in plans if count <= _MOST_OPERANDS and (text := backend_text(blob)))
-    if len(waiting) >= _FEWEST_PLANS and _THREADS:
+    if len(waiting) >= _FEWEST_PLANS:
         with _lock:
             threads = [threading.Thread(target=_work, args=(device, lane, waiting)) for lane in range(_THREADS)]
             for thread in threads:
                 thread.start()
-            for thread in threads if not os.environ.get("X_NOWAIT") else ():
+            for thread in threads:
                 thread.join()
-
-
-_lock = threading.Lock()
 
 
 @functools.cache  # never destroyed, since that would wait for the GPU

@@ -31,9 +31,14 @@ def record_misses(path: Path, requests: Iterable[tuple[Graph, Options]]) -> None
 
 def _line(graph: Graph, options: Options) -> tuple[bytes, bytes]:
     """A name that stands for the whole request, by which repeats are known, and the line."""
-    changed = {name: value for name, value in options._asdict().items() if value != Options._field_defaults[name]}
     name = f"{graph.op}-{digest([graph.key, options.restrictions])[:12]}"
-    return name.encode(), f"  - {json.dumps({'name': name, 'op': graph.op} | graph.arguments | changed)}\n".encode()
+    return name.encode(), f"{graph_line(name, graph, options)}\n".encode()
+
+
+def graph_line(name: str, graph: Graph, options: Options) -> str:
+    """An item of a file's `graphs`. JSON is YAML too, and keeps any name on its line."""
+    changed = {key: value for key, value in options._asdict().items() if value != Options._field_defaults[key]}
+    return f"  - {json.dumps({'name': name, 'op': graph.op} | graph.arguments | changed)}"
 
 
 def _append(path: Path, lines: dict[bytes, bytes]) -> str | None:

@@ -247,6 +247,9 @@ def _refuse_what_cudnn_lacks(graph: Attention) -> None:
         "dtype cannot be FP8 with mask, bias or alibi: cuDNN's FP8 attention has none": (
             graph.fp8 and (graph.mask or graph.bias or graph.alibi)
         ),
+        "dtype cannot be FP8 with dropout: cuDNN crashes when asked for the mask, so no plan could be checked": (
+            graph.fp8 and graph.dropout
+        ),
     }
     if fault := next((message for message, applies in faults.items() if applies), None):
         raise ArgumentError(fault)

@@ -60,5 +60,6 @@ def _fill_mask(memory: Memory, tensor: Tensor) -> None:
     memory.randomize(tensor, mean=1.2 * (tensor.dtype == "bool"))
     batch, heads, queries, keys = whole(tensor.shape)
     closed = [(batch[-1:], heads, queries[-1:], keys[: len(keys) // 2])] * (len(keys) > 1)
-    for axes in closed + [(batch[:1], heads, queries[1:2], keys)] * (len(queries) > 2):
+    closed += [(batch[:1], heads[:1], queries[:1], keys)] * (tensor.span > len(keys))
+    for axes in closed:
         memory.write(tensor, memory.xp.full([len(axis) for axis in axes], -np.inf), *mesh(axes)[0])

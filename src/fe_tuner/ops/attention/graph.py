@@ -191,6 +191,10 @@ class Attention(Graph):
     def cudnn_inputs(self) -> tuple[Tensor, ...]:
         return lowering.cudnn_inputs(self)
 
+    @property
+    def cudnn_outputs(self) -> tuple[Tensor, ...]:
+        return self.outputs + tuple(tensor for tensor in self.temporaries if tensor.name in kernels.LARGEST)
+
     def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         return lowering.geometry(self, tensor)
 

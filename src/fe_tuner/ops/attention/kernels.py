@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from .graph import Attention
 
 PROBABILITY_SCALE = 256.0  # for FP8: the largest power of two by which 1 still fits
+LARGEST = ("amax_dq'", "amax_dk'", "amax_dv'", "amax_ds'")  # FP8's backward pass must have somewhere to write them
 _THREADS = 128
 _C_TYPES = {"int32": "int", "int64": "i64", "float32": "float"}
 
@@ -29,17 +29,16 @@ def temporaries(graph: Attention) -> tuple[Tensor, ...]:
         tensors.append(packed("offsets_valid'", (1,), "int32"))
         tensors += [packed(f"{side}_len'", graph.q[:1], "int32") for side in ("q", "kv")[: 1 if graph.page_size else 2]]
         tensors += [packed(f"{tensor.name}_starts'", (graph.q[0] + 1,), "int64") for tensor in _ragged(graph)]
-    if graph.mask:
-        tensors.append(packed("bias'", tuple(map(max, graph.mask, graph.bias or graph.mask)), graph.dtype))
-    if graph.backward and (graph.lengths or graph.ragged or _mends_masks(graph)):
+    if given := [shape for shape in (graph.mask, graph.bias) if shape]:
+        batch, heads, queries, keys = map(max, zip(*given))
+        # cuDNN's backward pass gives wrong gradients when the queries share one row.
+        shape = (batch, heads, graph.q[2] if graph.backward else queries, keys)
+        tensors += [packed("bias'", shape, graph.dtype)] * bool(graph.mask or shape != graph.bias)
+    if graph.backward and (graph.lengths or graph.ragged):
         tensors.append(graph.tensors["stats"]._replace(name="stats'"))
     if graph.fp8:
-        tensors += map(scale_tensor, ("scale_p'", "descale_p'", *["descale_ds'"] * graph.backward))
+        tensors += map(scale_tensor, ("scale_p'", "descale_p'", *["descale_ds'", *LARGEST] * graph.backward))
     return tuple(tensors)
-
-
-def _mends_masks(graph: Attention) -> bool:
-    return bool(graph.mask or graph.bias) and not os.environ.get("X_NATIVE")
 
 
 def row_macro(strides: Iterable[int], indices: str = "bhs") -> str:
@@ -98,8 +97,7 @@ def prepare(graph: Attention) -> tuple[Kernel, ...]:
 
 
 def settle(graph: Attention) -> tuple[Kernel, ...]:
-    padded = bool(graph.lengths or graph.ragged)
-    if not padded and (graph.backward or not _mends_masks(graph)):
+    if not (graph.lengths or graph.ragged):
         return ()
     rows = max(math.prod(tensor.shape[:-1]) for tensor in graph.outputs)
     before, after = (graph.q[2] + graph.k[2] if bound is None else bound for bound in graph.band)
@@ -116,6 +114,5 @@ def settle(graph: Attention) -> tuple[Kernel, ...]:
         ALIBI=int(graph.alibi),
         PAGE_SIZE=graph.page_size or 1,
         PAGES=graph.pages or 0,
-        RECOMPUTES=int(padded and not (graph.backward or graph.dropout or graph.fp8)),
-        MENDS_MASKS=int(_mends_masks(graph)),
+        RECOMPUTES=int(not (graph.backward or graph.dropout or graph.fp8)),
     )

@@ -25,19 +25,21 @@ extern "C" __global__ void prepare_inputs(PARAMETERS) {
         *made_offsets_valid = __syncthreads_and(valid);
     }
 #endif
-#if HAS_MASK
+#if HAS_MADE_BIAS
     if (at < (i64)MASK_BATCH * MASK_HEADS * MASK_QUERIES * (KEYS / RUN)) {
         typedef Vector<unsigned short, RUN> Biases;
         const i64 row = at / (KEYS / RUN), j = at % (KEYS / RUN) * RUN;
         const int s = row % MASK_QUERIES, h = row / MASK_QUERIES % MASK_HEADS, b = row / MASK_QUERIES / MASK_HEADS;
-        const auto allowed = ((const Vector<unsigned char, RUN>*)mask)[(MASK_ROW(b, h, s) + j) / RUN];
         Biases values = {};
 #if HAS_BIAS
         values = ((const Biases*)bias)[(BIAS_ROW(b, h, s) + j) / RUN];
 #endif
+#if HAS_MASK
+        const auto allowed = ((const Vector<unsigned char, RUN>*)mask)[(MASK_ROW(b, h, s) + j) / RUN];
 #pragma unroll
         for (int i = 0; i < RUN; i++)
             if (!allowed.items[i]) store(values.items, DTYPE, i, MINUS_INFINITY);
+#endif
         ((Biases*)made_bias)[at] = values;
     }
 #endif

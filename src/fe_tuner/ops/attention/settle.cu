@@ -80,16 +80,11 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
         const int b = row.b, h = row.h, s = row.s;
         const bool sound = valid && IN_RANGE(b), stored = !ragged || (valid && s < Q_LEN(b));
         row.look(Q_LEN(b), KV_LEN(b));
-        bool empty = !sound || row.last <= row.first;
+        const bool empty = !sound || row.last <= row.first;
 #if HAS_DQ
         if (empty && stored) fill(dq, DQ_ROW(b, h, s), SIZE, sound);
 #else
         if (RECOMPUTES && !empty) spoilt = !all_finite<VALUE_SIZE>(o, O_ROW(b, h, s));
-        if (MENDS_MASKS && !empty && !isfinite((float)load(o, DTYPE, O_ROW(b, h, s)))) {
-            empty = true;
-            for (int j = row.first; j < row.last && empty; j++) empty = BIAS_AT(b, h, s, j) == MINUS_INFINITY;
-            spoilt &= !empty;
-        }
         if (empty && stored) fill(o, O_ROW(b, h, s), VALUE_SIZE, sound);
 #if HAS_STATS
         if (empty) stats[at] = sound ? MINUS_INFINITY : NOT_A_NUMBER;
