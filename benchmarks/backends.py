@@ -21,6 +21,8 @@ from turns import in_turns
 
 import fe_tuner
 from fe_tuner.cli.output import table
+from fe_tuner.gpu.device import open_device
+from fe_tuner.pytorch.comparing import example_inputs
 from fe_tuner.workload.expand import Item
 from fe_tuner.workload.reader import read_workloads
 
@@ -44,7 +46,7 @@ def prepare(cache: str, item: Item) -> Callable[[], Times]:
     graph, restrictions = item.graph, item.options.restrictions._asdict()
     if graph.compiles_every_plan:  # fills the driver's cache of compiled kernels
         fe_tuner.tune(graph, cache=f"{cache}/thrown away", **restrictions)
-    inputs = peer.example_inputs(graph)
+    inputs = example_inputs(graph, open_device())
     theirs = peer.warmed_calls(graph, inputs, compiling=True)
 
     def measure() -> Times:

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 import peer_attention
@@ -12,12 +11,11 @@ from torch.nn import functional
 
 import fe_tuner
 from fe_tuner.gpu.device import open_device
-from fe_tuner.gpu.inputs import fill_with_examples
-from fe_tuner.gpu.timer import timer
+from fe_tuner.pytorch import comparing, native, tensors
 
 Call = Callable[[], Any]
 
-_ROUNDS, _BURST_US = 21, 300
+_ROUNDS = 21
 
 
 def versions() -> str:
@@ -26,18 +24,10 @@ def versions() -> str:
 
 
 def gpu_times(calls: dict[str, Call]) -> dict[str, float]:
-    """Median us per call, by the timer that the search uses, with longer bursts and more rounds."""
-    clock, functions = timer(open_device()), list(calls.values())
-    for call in functions:
-        call()
-    slowest = max(time for [time] in clock.time(functions, [1] * len(calls), 1))
-    burst = max(1, min(16, round(_BURST_US / slowest)))
-    samples = clock.time(functions, [burst] * len(calls), _ROUNDS if slowest < 20_000 else 3)
-    return {name: median(times) for name, times in zip(calls, samples)}
+    return dict(zip(calls, comparing.gpu_times(open_device(), list(calls.values()), _ROUNDS)))
 
 
-def empty(tensor: Any) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.strides, dtype=getattr(torch, tensor.dtype), device="cuda")
+empty = functools.partial(tensors.empty, device="cuda")
 
 
 def random_inputs(graph: fe_tuner.Graph) -> list[torch.Tensor]:
@@ -49,30 +39,10 @@ def random_inputs(graph: fe_tuner.Graph) -> list[torch.Tensor]:
     ]
 
 
-def example_inputs(graph: fe_tuner.Graph) -> list[torch.Tensor]:
-    """Those that a search uses, with realistic lengths, pages and masks."""
-    inputs = [empty(tensor) for tensor in graph.inputs]
-    fill_with_examples(graph, [tensor.data_ptr() for tensor in inputs], open_device())
-    return inputs
-
-
 def convolution(graph: Any, inputs: list[torch.Tensor]) -> Call:
-    rank = len(graph.stride)
-    padding = [before for before, _ in graph.padding]
     if any(before != after for before, after in graph.padding):
         raise NotImplementedError("PyTorch has no uneven padding")
-    x, w, bias = *inputs[:2], inputs[2] if graph.epilogue.bias else None
-    if graph.op == "conv":
-        forward = getattr(functional, f"conv{rank}d")
-        return lambda: forward(x, w, bias, graph.stride, padding, graph.dilation, graph.groups)
-    if graph.op == "conv_transpose":
-        forward = getattr(functional, f"conv_transpose{rank}d")
-        return lambda: forward(x, w, bias, graph.stride, padding, graph.output_padding, graph.groups, graph.dilation)
-    like = empty(graph.outputs[0])  # gives only the shape and the layout
-    dgrad = graph.op == "conv_dgrad"
-    dy, x, w = (inputs[0], like, inputs[1]) if dgrad else (inputs[1], inputs[0], like)
-    geometry = (None, graph.stride, padding, graph.dilation, False, [0] * rank, graph.groups, [dgrad, not dgrad, False])
-    return lambda: torch.ops.aten.convolution_backward.default(dy, x, w, *geometry)[0 if dgrad else 1]
+    return native.prepared_call(graph, inputs[: 2 + graph.epilogue.bias])
 
 
 def fused(graph: Any, inputs: list[torch.Tensor]) -> Call:

@@ -21,6 +21,7 @@ ORDER = [
     "workers",
     TOP,
     "batch",
+    "pytorch",
     "report",
     "cli",
     "__main__",
@@ -59,6 +60,8 @@ def faults(module, source):
                 yield f"{module} imports {name}, which is below it"
         elif library in ("cudnn", "cupy", "cupyx", "cupy_backends") and part(module) != "gpu":
             yield f"{module} imports {name}, which only gpu may"
+        elif library == "torch" and part(module) != "pytorch":
+            yield f"{module} imports {name}, which only pytorch may"
         elif part(module) == "cache" and library not in sys.stdlib_module_names:
             yield f"{module} imports {name}, which is not in the standard library"
 
@@ -87,6 +90,7 @@ def test_every_folder_has_a_place_in_the_order():
         ("fe_tuner.ops.graph", "def other():\n from ..gpu.loader import frontend", "below it"),
         ("fe_tuner.plan", "importlib.import_module('cupy')", "only gpu may"),
         ("fe_tuner.ops.graph", "from cudnn import pygraph", "only gpu may"),
+        ("fe_tuner.gpu.arrays", "import torch", "only pytorch may"),
         ("fe_tuner.cache.store", "import yaml", "not in the standard library"),
     ],
 )

@@ -21,7 +21,7 @@ from .ops import Computation, Graph, describe
 from .plan import GraphPlan, Plan, PygraphPlan, Source
 from .search.bench import Bench
 from .search.options import Options
-from .tuning import searched, stored_or_searched
+from .tuning import Tuned, searched, stored_or_searched
 
 log = logging.getLogger("fe_tuner")
 
@@ -73,7 +73,7 @@ class Subject(ABC):
         except Failure as failure:
             return Miss(f"the stored plan, {entry.result.program}, cannot be built: {failure}")
 
-    def tuned(self, inputs: Any = None, force: bool = False) -> Plan:
+    def searched(self, inputs: Any = None, force: bool = False) -> Tuned:
         def bench() -> contextlib.AbstractContextManager[Bench]:
             return self._open_bench(self._given({} if inputs is None else inputs))
 
@@ -81,9 +81,11 @@ class Subject(ABC):
             self._given(inputs)  # a mistake in them must not depend on the cache to be seen
         options, platform = self.options._replace(force=force or self.options.force), self.device.platform
         if self.storable:
-            entry, fresh, _ = stored_or_searched(self.graph, options, platform, bench, self.store, self.name)
-        else:
-            entry, fresh = searched(self.graph, options, platform, bench, self.name), True
+            return stored_or_searched(self.graph, options, platform, bench, self.store, self.name)
+        return Tuned(searched(self.graph, options, platform, bench, self.name), fresh=True, stored=False)
+
+    def tuned(self, inputs: Any = None, force: bool = False) -> Plan:
+        entry, fresh, _ = self.searched(inputs, force)
         plan = self._serve(entry, "tuned" if fresh else "cache")
         if isinstance(plan, Plan):
             return plan

@@ -15,6 +15,7 @@ from .race import race, ranking, retime
 log = logging.getLogger("fe_tuner")
 
 _FINALISTS = 8
+NONE_IS_RIGHT = "no plan is right on very negative attention scores"
 
 
 class Result(NamedTuple):
@@ -121,7 +122,7 @@ def _first_to_survive(ledger: Ledger, ranked: list[Program], label: str) -> tupl
     # Wrong values on rare inputs can be lived with, if there is no choice. A crash or a stray write cannot.
     for program, trial in failed.items():
         if trial.outcome in ("wrong", "memory"):
-            caveat = f"no plan is right on very negative attention scores ({trial.reason})"
+            caveat = f"{NONE_IS_RIGHT} ({trial.reason})"
             log.warning("%s: %s", label, caveat)
             return program, (caveat,)
     raise no_plan_error(f"{label} on very negative scores", failed.values())

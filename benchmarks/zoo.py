@@ -1,0 +1,98 @@
+"""Models from torchvision, timm and transformers, with random weights, and one step of each."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+DTYPE = torch.bfloat16
+
+
+def _torchvision(name: str) -> torch.nn.Module:
+    import torchvision
+
+    return torchvision.models.get_model(name).to(memory_format=torch.channels_last)
+
+
+def _timm(name: str) -> torch.nn.Module:
+    import timm
+
+    return timm.create_model(name).to(memory_format=torch.channels_last)
+
+
+def _whisper_encoder() -> torch.nn.Module:
+    from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
+
+    small = WhisperConfig(d_model=768, encoder_layers=12, encoder_attention_heads=12, encoder_ffn_dim=3072)
+    return WhisperEncoder(small)
+
+
+def _llama() -> torch.nn.Module:
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
+    return LlamaModel(LlamaConfig(num_hidden_layers=4, **sizes))
+
+
+def _images(batch: int) -> torch.Tensor:
+    return torch.randn(batch, 224, 224, 3).permute(0, 3, 1, 2)
+
+
+class Model(NamedTuple):
+    build: Callable[[], torch.nn.Module]
+    example: Callable[[int], torch.Tensor] = _images
+    large_batch: int = 64
+    convolutional: bool = True
+
+
+MODELS = {
+    "ResNet-50": Model(lambda: _torchvision("resnet50")),
+    "ResNeXt-50": Model(lambda: _torchvision("resnext50_32x4d")),
+    "ConvNeXt-T": Model(lambda: _timm("convnext_tiny")),
+    "MobileNetV3": Model(lambda: _timm("mobilenetv3_large_100")),
+    "ViT-B/16": Model(lambda: _timm("vit_base_patch16_224"), convolutional=False),
+    "Whisper encoder": Model(_whisper_encoder, lambda batch: torch.randn(batch, 80, 3000), 8, False),
+    "Llama": Model(_llama, lambda batch: torch.randint(32000, (batch, 1024)), 8, False),
+}
+
+
+def output_of(model: Callable[[torch.Tensor], object], x: torch.Tensor) -> torch.Tensor:
+    result = model(x)
+    return getattr(result, "last_hidden_state", result)
+
+
+class Job(NamedTuple):
+    """Inference is in bfloat16. Training is under autocast, with SGD."""
+
+    name: str
+    training: bool
+    batch: int
+
+    def __str__(self) -> str:
+        return f"{self.name}, {'training' if self.training else 'inference'}, batch {self.batch}"
+
+    def make(self, built: torch.nn.Module | None = None) -> tuple[torch.nn.Module, torch.Tensor]:
+        with torch.device("cuda"):
+            model = copy.deepcopy(built) if built else MODELS[self.name].build()
+            x = MODELS[self.name].example(self.batch)
+        if self.training:
+            return model.train(), x
+        return model.eval().to(DTYPE), x.to(DTYPE) if x.is_floating_point() else x
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cuda", DTYPE, enabled=self.training)
+
+    def step(self, model: torch.nn.Module, x: torch.Tensor) -> Callable[[], object]:
+        if not self.training:
+            return torch.no_grad()(lambda: output_of(model, x))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, fused=True)
+
+        def train() -> None:
+            optimizer.zero_grad()
+            with self.autocast():
+                loss = output_of(model, x).float().square().mean()
+            loss.backward()
+            optimizer.step()
+
+        return train

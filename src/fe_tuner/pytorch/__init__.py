@@ -1,0 +1,13 @@
+"""Runs a PyTorch model's convolutions and attention on stored plans. docs/pytorch.md is the manual."""
+
+import importlib.util
+
+from ..errors import SetupError
+
+if not importlib.util.find_spec("torch"):
+    raise SetupError("fe_tuner.pytorch needs PyTorch 2.9 or later. Run: pip install torch")
+
+from .acceleration import accelerate, summary, undo
+from .tracing import trace
+
+__all__ = ["accelerate", "summary", "trace", "undo"]

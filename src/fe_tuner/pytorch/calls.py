@@ -1,0 +1,151 @@
+"""From the arguments of a call to PyTorch, to the graphs that compute the same. It reads no tensor's data."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from ..arguments import is_sequence
+from ..errors import ArgumentError
+from ..ops import BUILDERS, Graph
+from .switches import Switches
+
+_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
+_ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+
+
+class Function(NamedTuple):
+    name: str
+    original: Callable[..., torch.Tensor]
+    op: str
+    parameters: tuple[str, ...]
+    rank: int  # of its tensors, with a batch
+
+
+_KINDS = {
+    **{f"conv{n}d": ("conv", _CONVOLUTION, n + 2) for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": ("conv_transpose", _TRANSPOSED, n + 2) for n in (1, 2, 3)},
+    "scaled_dot_product_attention": ("sdpa", _ATTENTION, 4),
+}
+FUNCTIONS = {name: Function(name, getattr(functional, name), *kind) for name, kind in _KINDS.items()}
+NAMES = {function.original: name for name, function in FUNCTIONS.items()}
+
+
+class Call(NamedTuple):
+    """The function's first parameters are the forward graph's inputs."""
+
+    function: Function
+    graphs: dict[str, Graph]  # by pass: "forward", and of "dgrad", "wgrad" and "backward" those that are needed
+    device: torch.device
+    added_dimensions: int  # where the call has no batch
+
+
+def describe(function: Function, args: Any, kwargs: Any, switches: Switches, casts: bool = True) -> Call:
+    """Raises ArgumentError with the reason, if there are no such graphs.
+
+    `casts` is False where the tensors stand for some that autocast would have made in its own dtype.
+    """
+    given = dict(zip(function.parameters, args)) | kwargs
+    if len(given) != len(args) + len(kwargs) or not given.keys() <= set(function.parameters):
+        raise ArgumentError("it has unknown arguments")
+    required = 3 if function.op == "sdpa" else 2
+    tensors = [given.pop(name, None) for name in function.parameters[: required + 1]]
+    tensors = tensors[:required] if tensors[required] is None else tensors
+    if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided and not t.is_nested for t in tensors):
+        raise ArgumentError("it has an operand that is not a dense tensor")
+    first = tensors[0]
+    dtypes = [_dtype(tensor, switches) for tensor in tensors]
+    if any(tensor.device != first.device for tensor in tensors) or len(set(dtypes[:required])) > 1:
+        raise ArgumentError("its operands differ in their device or dtype")
+    if dtypes[-1] not in (dtypes[0], *[torch.bool] * (function.op == "sdpa")):
+        raise ArgumentError(f"its {function.parameters[required]} has another dtype than its {function.parameters[0]}")
+    added = function.rank - first.ndim
+    if not 0 <= added <= 1:
+        raise ArgumentError(f"its {function.parameters[0]} has {first.ndim} dimensions")
+    grads = [switches.grad and tensor.requires_grad for tensor in tensors]
+    if function.op == "sdpa":
+        graphs = _attention(tensors, given, dtypes[0], grads, casts)
+    else:
+        graphs = _convolution(function, tensors, given, dtypes[0], grads)
+    return Call(function, graphs, first.device, added)
+
+
+def _dtype(tensor: torch.Tensor, switches: Switches) -> torch.dtype:
+    follows_autocast = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return switches.autocast if switches.autocast and follows_autocast else tensor.dtype
+
+
+def _shape(tensor: torch.Tensor, rank: int) -> list[int]:
+    return [1] * (rank - tensor.ndim) + list(tensor.shape)
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    """PyTorch's own rule, by which a tensor that could be either is not."""
+    if tensor.ndim < 4 or not (least := tensor.stride(1)):
+        return False
+    for axis in (1, *range(tensor.ndim - 1, 1, -1), 0):
+        if tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
+            return False
+        least = tensor.stride(axis) * tensor.shape[axis]
+    return True
+
+
+def _convolution(
+    function: Function, tensors: list[torch.Tensor], given: dict[str, Any], dtype: torch.dtype, grads: list[bool]
+) -> dict[str, Graph]:
+    x, w, *bias = tensors
+    last = _is_channels_last(w) or (x.ndim == w.ndim and _is_channels_last(x))
+    settings = {name: value[0] if is_sequence(value) and len(value) == 1 else value for name, value in given.items()}
+    settings |= {"w": _shape(w, 0), "dtype": dtype, "layout": "nhwc" if last else "nchw"}
+    forward = BUILDERS[function.op](_shape(x, function.rank), bias=bool(bias), **settings)
+    if bias and bias[0].shape != forward.inputs[2].shape:
+        raise ArgumentError("its bias has the wrong shape")
+    # A transposed convolution's gradients are passes of the convolution that it transposes.
+    transposed = function.op == "conv_transpose"
+    image = (forward.outputs if transposed else forward.inputs)[0].shape
+    settings.pop("output_padding", None)
+    passes = {"dgrad": "conv" if transposed else "conv_dgrad", "wgrad": "conv_wgrad"}
+    graphs = {name: BUILDERS[op](image, **settings) for (name, op), needed in zip(passes.items(), grads) if needed}
+    if transposed and graphs and BUILDERS["conv"](image, **settings).outputs[0].shape != forward.inputs[0].shape:
+        raise ArgumentError("its gradients need an output_padding below the stride")
+    return {"forward": forward} | graphs
+
+
+def _attention_strides(tensor: torch.Tensor, compacted: bool) -> list[int]:
+    """A cast keeps the order of the dimensions, and closes the gaps."""
+    strides, step = list(tensor.stride()), 1
+    for axis in sorted(range(tensor.ndim), key=tensor.stride) if compacted else ():
+        strides[axis], step = step, step * tensor.shape[axis]
+    return [0] * (4 - tensor.ndim) + strides
+
+
+def _attention(
+    tensors: list[torch.Tensor], given: dict[str, Any], dtype: torch.dtype, grads: list[bool], casts: bool
+) -> dict[str, Graph]:
+    settings = {"dtype": dtype, "scale": given.get("scale"), "dropout": given.get("dropout_p", 0.0)}
+    for name, tensor in zip("qkv", tensors):
+        if tensor.ndim != tensors[0].ndim:
+            raise ArgumentError("its operands differ in their number of dimensions")
+        strides = _attention_strides(tensor, casts and tensor.dtype != dtype)
+        settings |= {name: _shape(tensor, 4), f"{name}_strides": strides}
+        if min(settings[name][1:3]) > 1:  # otherwise both layouts are the same memory
+            settings.setdefault("layout", "bshd" if strides[1] < strides[2] else "bhsd")
+    if settings["q"][1] != settings["k"][1] and not given.get("enable_gqa"):
+        raise ArgumentError("its query and key differ in their heads, without enable_gqa")
+    if given.get("is_causal"):
+        settings["causal"] = "top_left"
+    for mask in tensors[3:]:
+        if given.get("is_causal") or not 2 <= mask.ndim <= tensors[0].ndim:
+            raise ArgumentError("its attn_mask comes with is_causal, or has the wrong number of dimensions")
+        shape, full = _shape(mask, 4), settings["q"][:3]
+        repeated = [
+            stride == 0 and size == own for stride, size, own in zip(_attention_strides(mask, False), shape, full)
+        ]
+        once = [1 if repeats else size for repeats, size in zip(repeated, shape)]
+        settings["mask" if mask.dtype == torch.bool else "bias"] = [*once, shape[3]]
+    if not any(grads):
+        return {"forward": BUILDERS["sdpa"](**settings)}
+    backward = BUILDERS["sdpa_backward"](bias_grad=any(grads[3:]), **settings)
+    return {"forward": BUILDERS["sdpa"](stats=True, **settings), "backward": backward}

@@ -1,0 +1,67 @@
+"""Times a stored plan against PyTorch's own way, once, and stores the outcome beside the plan."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import torch
+
+from ..cache.entry import Comparison, Entry
+from ..gpu.arrays import native as library_and_array
+from ..gpu.calls import Runner
+from ..gpu.device import Device
+from ..gpu.planner import load_entry
+from ..ops import Graph
+from ..subjects import GraphSubject
+from ..tuning import keep
+from . import native
+from .tensors import empty
+
+_BURST_US, _LONGEST_BURST, _SLOW_US = 300, 16, 20_000
+_ROUNDS = 7
+
+
+def comparison(subject: GraphSubject, entry: Entry) -> Comparison:
+    plain = f"PyTorch {torch.__version__}"
+    searching = plain if subject.graph.op.startswith("sdpa") else f"{plain} with benchmark"
+    peer = searching if torch.backends.cudnn.benchmark else plain
+    for found in entry.comparisons:
+        if found.peer == peer or (found.peer == searching and found.plan_us <= found.peer_us):
+            return found
+    with ThreadPoolExecutor(1) as thread:  # a new thread has no autocast, no modes, and the default streams
+        found = Comparison(peer, *thread.submit(_measure, subject.graph, subject.device, entry).result())
+    keep(subject.store, entry._replace(comparisons=(*entry.comparisons, found)))
+    return found
+
+
+def _measure(graph: Graph, device: Device, entry: Entry) -> list[float]:
+    with contextlib.ExitStack() as stack:
+        # The backward pass must stay in this thread: PyTorch's own may be the one that waits for us.
+        for context in (device.current(), device.tuning_lock, torch.autograd.set_multithreading_enabled(False)):
+            stack.enter_context(context)
+        torch.cuda.synchronize()
+        inputs, outputs = example_inputs(graph, device), [empty(wanted, "cuda") for wanted in graph.outputs]
+        runner, library = Runner(load_entry(graph, device, entry)), library_and_array("", inputs[0])[0]
+        addresses = [tensor.data_ptr() for tensor in inputs + outputs]
+        return gpu_times(device, [lambda: runner.run(library, addresses), native.prepared_call(graph, inputs)], _ROUNDS)
+
+
+def example_inputs(graph: Graph, device: Device) -> list[torch.Tensor]:
+    """Those that a search uses. PyTorch's random numbers are left alone."""
+    from ..gpu.inputs import fill_with_examples
+
+    inputs = [empty(wanted, f"cuda:{device.ordinal}") for wanted in graph.inputs]
+    fill_with_examples(graph, [tensor.data_ptr() for tensor in inputs], device)
+    return inputs
+
+
+def gpu_times(device: Device, calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """Median µs per call, by the timer that the search uses, with longer bursts."""
+    from ..gpu.timer import timer
+
+    for call in calls:
+        call()
+    slowest = max(time for [time] in timer(device).time(calls, [1] * len(calls), 1))
+    bursts = [max(1, min(_LONGEST_BURST, round(_BURST_US / slowest)))] * len(calls)
+    return [median(times) for times in timer(device).time(calls, bursts, rounds if slowest < _SLOW_US else 3)]

@@ -1,0 +1,145 @@
+"""Chooses between a stored plan and PyTorch for each kind of call, and remembers the choice."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from ..cache import Store
+from ..cache.choose import Miss
+from ..errors import ArgumentError, CacheMiss, NoPlanError
+from ..gpu.device import open_device
+from ..gpu.planner import Failure
+from ..ops import Graph
+from ..search.options import Options
+from ..search.search import NONE_IS_RIGHT
+from ..subjects import GraphSubject
+from .calls import Call, Function, describe
+from .comparing import comparison
+from .routes import Choice, Route
+from .switches import Switches, is_transformed, is_watched, switches
+
+ON_MISS = {name: name for name in ("pytorch", "tune", "error")}
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+_MOST_KINDS = 4096
+# PyTorch's time over the plan's, from which the plan is taken. A convolution's plan wins a tie: it costs the host
+# less, and spares cudnn.benchmark's search. PyTorch's attention starts as quickly as ours.
+_CONVOLUTION_BAR, _ATTENTION_BAR = 0.98, 1.03
+
+
+@dataclass
+class Kind:
+    """Calls that have the same arguments, but for their tensors' contents."""
+
+    route: Route | None
+    passes: list[tuple[str, Choice]]  # each in words
+    calls: int = 0
+
+
+class Router:
+    by_number: ClassVar[weakref.WeakValueDictionary[int, "Router"]] = weakref.WeakValueDictionary()
+    _numbers = itertools.count()
+
+    def __init__(self, options: Options, store: Store, on_miss: str) -> None:
+        self._options, self._store, self._on_miss = options, store, on_miss
+        self.kinds: dict[Hashable, Kind] = {}
+        self._lock = threading.RLock()
+        self.number = next(self._numbers)  # by which compiled code knows it
+        self.by_number[self.number] = self
+
+    def __call__(self, function: Function, args: Any, kwargs: Any) -> torch.Tensor:
+        if is_transformed() or is_watched():
+            return function.original(*args, **kwargs)
+        route = self.route(function, args, kwargs)
+        return route(args, kwargs) if route else function.original(*args, **kwargs)
+
+    def route(self, function: Function, args: Any, kwargs: Any, plain: Any = PLAIN_TENSORS) -> Route | None:
+        """None if PyTorch is to run the call. `plain` are the types of tensor whose memory a plan can use."""
+        try:
+            facts = [
+                (type(a), a.shape, a.stride(), a.dtype, a.device, a.requires_grad) if isinstance(a, torch.Tensor) else
+                tuple(a) if type(a) is list else a
+                for a in (*args, *kwargs.values())
+            ]  # fmt: skip
+            key = (function.name, switches(), *kwargs, *facts)
+            kind = self.kinds.get(key)
+        except (TypeError, RuntimeError):  # a symbolic size, or a tensor with no strides
+            return None
+        if kind is None:
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # choosing would break it
+                return None
+            with self._lock:
+                kind = self.kinds[key] = self.kinds.get(key) or self._kind(function, args, kwargs, plain)
+                if len(self.kinds) > _MOST_KINDS:
+                    del self.kinds[next(old for old, other in self.kinds.items() if not other.route or old == key)]
+        kind.calls += 1
+        return kind.route
+
+    def _kind(self, function: Function, args: Any, kwargs: Any, plain: Any) -> Kind:
+        settings, values = Switches(*switches()), (*args, *kwargs.values())
+        try:
+            call = describe(function, args, kwargs, settings)
+            _require_freedom(call, settings, all(type(v) in plain for v in values if isinstance(v, torch.Tensor)))
+        except ArgumentError as error:
+            shapes = ", ".join(str(list(value.shape)) for value in values if isinstance(value, torch.Tensor))
+            return Kind(None, [(f"{function.name}({shapes})", Choice(None, str(error)))])
+        groups = [call.graphs] if function.op == "sdpa" else [{name: graph} for name, graph in call.graphs.items()]
+        choices: dict[str, Choice] = {}
+        for group in groups:
+            choices |= zip(group, self._choose(list(group.values()), call.device.index, settings))
+        if miss := choices["forward"].miss:
+            raise miss
+        passes = [(repr(call.graphs[name]), choice) for name, choice in choices.items()]
+        needed = any(choice.plan or choice.miss for choice in choices.values())
+        return Kind(Route(call, choices, args, kwargs) if needed else None, passes)
+
+    def _choose(self, graphs: list[Graph], ordinal: int, settings: Switches) -> list[Choice]:
+        """All of them get a plan, or none: one side's backward pass cannot follow the other's attention."""
+
+        def none(reason: str, miss: CacheMiss | None = None) -> list[Choice]:
+            return [Choice(None, reason, miss)] * len(graphs)
+
+        if self._on_miss == "pytorch" and not all(self._store.paths(graph.key) for graph in graphs):
+            return none("no stored plan")  # at once, since shapes may change with every call
+        device = open_device(ordinal)
+        device.start_cublas()
+        subjects = [GraphSubject(g, settings.restrict(self._options, g), device, self._store, "error") for g in graphs]
+        entries = []
+        try:
+            for subject in subjects:
+                entry = subject.entry()
+                if isinstance(entry, Miss) and self._on_miss == "tune":
+                    entry = subject.searched().entry
+                if isinstance(entry, Miss):
+                    miss = CacheMiss(f"no stored plan for {subject.label}: {entry.reason}")
+                    return none(f"no stored plan: {entry.reason}", miss if self._on_miss == "error" else None)
+                if caveat := next((text for text in entry.result.caveats if text.startswith(NONE_IS_RIGHT)), None):
+                    return none(caveat)
+                entries.append(entry)
+            _, plan_us, peer_us = zip(*map(comparison, subjects, entries))
+        except (NoPlanError, Failure, torch.OutOfMemoryError) as error:
+            return none(" ".join(str(error).split()))
+        reasons = [f"{ours:.1f} us, and {theirs:.1f} in PyTorch" for ours, theirs in zip(plan_us, peer_us)]
+        if sum(peer_us) < sum(plan_us) * (_ATTENTION_BAR if graphs[0].op == "sdpa" else _CONVOLUTION_BAR):
+            return [Choice(None, f"the plan takes {reason}") for reason in reasons]
+        plans = [subject.stored(entry) for subject, entry in zip(subjects, entries)]
+        if failed := next((plan for plan in plans if isinstance(plan, Miss)), None):
+            return none(failed.reason)
+        return [Choice(plan, reason) for plan, reason in zip(plans, reasons) if not isinstance(plan, Miss)]
+
+
+def _require_freedom(call: Call, settings: Switches, plain: bool) -> None:
+    forward = call.graphs["forward"]
+    faults = {
+        "it is not on an NVIDIA GPU": call.device.type != "cuda" or not torch.version.cuda,
+        "it has a subclass of Tensor": not plain,
+        "cuDNN is switched off for it": not (settings.cudnn_attention if forward.op == "sdpa" else settings.cudnn),
+        "dropout must follow PyTorch's own random numbers": forward.arguments.get("dropout"),
+    }
+    if fault := next((reason for reason, applies in faults.items() if applies), None):
+        raise ArgumentError(fault)

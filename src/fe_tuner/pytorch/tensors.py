@@ -1,0 +1,33 @@
+"""Gives PyTorch's tensors the shape, dtype and strides that a graph takes."""
+
+import torch
+
+from ..ops.tensor import Tensor
+
+
+def empty(wanted: Tensor, device: torch.device | str) -> torch.Tensor:
+    return torch.empty_strided(wanted.shape, wanted.strides, dtype=getattr(torch, wanted.dtype), device=device)
+
+
+def fits(tensor: torch.Tensor, wanted: Tensor) -> bool:
+    same_kind = tensor.shape == wanted.shape and tensor.dtype == getattr(torch, wanted.dtype)
+    return same_kind and wanted.has_strides(tensor.stride())
+
+
+def copied(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
+    return empty(wanted, tensor.device).copy_(tensor)
+
+
+def laid_out(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
+    strides = tensor.stride()
+    return tensor if strides == wanted.strides or wanted.has_strides(strides) else copied(tensor, wanted)
+
+
+def fitted(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
+    """Does what autocast and PyTorch's own functions would do to an operand. Gradients flow through it."""
+    if tensor.shape != wanted.shape:  # it lacks a batch, or repeats its rows
+        tensor = tensor[(None,) * (len(wanted.shape) - tensor.ndim)][tuple(map(slice, wanted.shape))]
+    dtype = getattr(torch, wanted.dtype)
+    if tensor.dtype != dtype and tensor.requires_grad and not torch.is_grad_enabled():
+        tensor = torch.einsum("...", tensor)  # the identity, but by way of autocast's cache of weights
+    return laid_out(tensor if tensor.dtype == dtype else tensor.to(dtype=dtype), wanted)

@@ -1,0 +1,218 @@
+"""Tracing and accelerating need no GPU: the one gives exact graphs, and the other changes nothing."""
+
+import copy
+import inspect
+import io
+import itertools
+import threading
+
+import pytest
+from support import command_json
+
+import fe_tuner
+from fe_tuner import conv, conv_dgrad, conv_transpose, conv_wgrad, sdpa, sdpa_backward
+from fe_tuner.workload.reader import read_workloads
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
+from torch_cases import CALLS, Calling, gradients  # noqa: E402
+
+from fe_tuner.pytorch import accelerate, calls, compiled, summary, trace, undo  # noqa: E402
+from fe_tuner.pytorch.routes import Choice, Route  # noqa: E402
+from fe_tuner.pytorch.switches import Switches, switches  # noqa: E402
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(16, 48)
+
+    def forward(self, tokens):
+        q, k, v = self.qkv(tokens).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.Dropout(0.1))
+        self.grouped = nn.Conv2d(8, 8, 3, padding="same", groups=4)
+        self.up = nn.ConvTranspose2d(8, 16, 3, stride=2, padding=1, output_padding=1, bias=False)
+        self.mixer = Mixer()
+        self.filter = nn.Parameter(torch.randn(4, 16, 5))
+
+    def forward(self, images, scale=1.0):
+        x = self.up(self.grouped(self.grouped(self.stem(images))))
+        return imported_by_name(self.mixer(x.flatten(2).mT).mT, weight=self.filter, dilation=2) * scale
+
+
+def expected_graphs(dtype, layout, backward):
+    kind = {"dtype": dtype, "layout": layout}
+    stem = {"x": (2, 3, 8, 8), "w": (8, 3, 3, 3), "stride": 2, "padding": 1, **kind}
+    grouped = {"x": (2, 8, 4, 4), "w": (8, 2, 3, 3), "padding": 1, "groups": 4, **kind}
+    up = {"w": (8, 16, 3, 3), "stride": 2, "padding": 1, **kind}
+    last = {"x": (2, 16, 64), "w": (4, 16, 5), "dilation": 2, "dtype": dtype}
+    mixer = {"q": (2, 2, 64, 8), "causal": True, "dtype": dtype, "layout": "bshd"}
+    mixer |= {f"{name}_strides": (3072, 8, 48, 1) for name in "qkv"}
+    forward = {
+        "stem.0": conv(**stem),
+        "grouped": conv(**grouped, bias=True),
+        "up": conv_transpose((2, 8, 4, 4), output_padding=1, **up),
+        "mixer": sdpa(**mixer, stats=backward),
+        "Small": conv(**last),
+    }
+    gradients = {
+        "stem.0[pass=wgrad]": conv_wgrad(**stem),  # the images need no gradient
+        "grouped[pass=dgrad]": conv_dgrad(**grouped),
+        "grouped[pass=wgrad]": conv_wgrad(**grouped),
+        "up[pass=dgrad]": conv((2, 16, 8, 8), **up),
+        "up[pass=wgrad]": conv_wgrad((2, 16, 8, 8), **up),
+        "mixer[pass=backward]": sdpa_backward(**mixer),
+        "Small[pass=dgrad]": conv_dgrad(**last),
+        "Small[pass=wgrad]": conv_wgrad(**last),
+    }
+    return forward | (gradients if backward else {})
+
+
+@pytest.mark.parametrize(
+    ("device", "layout", "autocast", "training"),
+    list(itertools.product(["cpu", "meta"], ["nchw", "nhwc"], [False, True], [False, True])),
+)
+def test_a_trace_has_exactly_the_models_graphs(device, layout, autocast, training):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model = Small().to(device, dtype).train(training)
+    model.stem.to(memory_format=torch.channels_last if layout == "nhwc" else torch.contiguous_format)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        traced = trace(model, torch.randn(2, 3, 8, 8, device=device, dtype=dtype), scale=2.0)
+    assert traced.graphs == expected_graphs("bfloat16", layout, training)
+    assert traced.counts == {name: 2 if name.startswith("grouped") else 1 for name in traced.graphs}
+    assert traced.skipped == []
+
+
+def test_a_saved_trace_is_a_workload_with_pytorchs_switches_and_what_was_skipped(tmp_path):
+    model, path = nn.ModuleDict({'a "b"\n- c: #': Small()}).eval(), tmp_path / "model.yaml"
+    model.forward = lambda x: [part(x) for part in model.values()]
+    with torch.backends.cudnn.flags(deterministic=True, allow_tf32=False):
+        traced = trace(model, torch.randn(2, 3, 8, 8), backward=True)
+    traced.save(path)
+    assert {row["name"]: row["key"] for row in command_json("check", path)} == {
+        name: graph.key for name, graph in traced.graphs.items()
+    }
+    assert {(item.options.deterministic, item.options.tf32) for item in read_workloads([path])} == {(True, False)}
+    [skipped] = traced.skipped
+    assert skipped.module.endswith(".mixer") and "not float32" in skipped.reason
+    assert "# calls: 2" in path.read_text() and "not float32" in path.read_text()
+    with pytest.raises(fe_tuner.ArgumentError, match="not a file"):
+        traced.save(tmp_path)
+
+
+def test_tracing_leaves_the_model_and_the_random_numbers_alone():
+    model, x = Small(), torch.randn(2, 3, 8, 8)
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    trace(model, x)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.get_rng_state().equal(state) and functional.conv2d is torch.conv2d
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_trace_sees_calls_inside_pytorchs_own_layers_and_under_any_name():
+    layer = nn.TransformerEncoderLayer(32, 2, dropout=0.0, batch_first=True).bfloat16()
+    assert [graph.q for graph in trace(layer.eval(), torch.zeros(3, 5, 32).bfloat16()).graphs.values()] == [
+        (3, 2, 5, 16)
+    ]
+    twice = Calling(lambda x, w, f=torch.conv2d: f(f(x, w), w))
+    assert list(trace(twice, torch.zeros(1, 2, 9, 9), torch.zeros(2, 2, 3, 3)).graphs) == ["Calling", "Calling/2"]
+
+
+def test_an_accelerated_model_on_the_cpu_runs_unchanged():
+    model, x = Small(), torch.randn(2, 3, 8, 8)
+    ours = accelerate(copy.deepcopy(model), on_miss="error")
+    seen = []
+    ours.grouped.register_forward_hook(lambda *_: seen.append(1))
+    results = []
+    for each in (model, ours):
+        torch.manual_seed(0)
+        y = each(x, scale=2.0)
+        results.append((y, torch.autograd.grad(y.sum(), list(each.parameters())), each.state_dict()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert len(seen) == 2 and inspect.signature(ours.forward) == inspect.signature(model.forward)
+    rows = summary(ours)
+    assert [(row.runs_on, row.calls) for row in rows] == [("PyTorch", calls) for calls in (1, 2, 1, 1, 1)]
+    assert rows[0].reason == "it is not on an NVIDIA GPU" and "0 of 5 graphs" in str(rows)
+
+
+def test_copies_use_their_own_weights_and_undo_restores_everything():
+    model, x = accelerate(Small().eval()), torch.randn(2, 3, 8, 8)
+    twin, file = copy.deepcopy(model), io.BytesIO()
+    twin.filter.data.zero_()
+    assert model(x).any() and not twin(x).any() and summary(twin)
+    torch.save(model, file)
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x).equal(model(x))
+
+    own = model.mixer.forward = lambda tokens: tokens
+    assert undo(accelerate(accelerate(model))).mixer.forward is own
+    assert [name for name, module in model.named_modules() if "forward" in str(vars(module).keys())] and not [
+        name for name, module in model.named_modules() if "forward" in vars(module) and name != "mixer"
+    ]
+    with pytest.raises(fe_tuner.ArgumentError, match="not accelerated"):
+        summary(model)
+
+
+def test_other_threads_and_errors_leave_pytorch_as_it_was():
+    def forward(x, w):
+        other = threading.Thread(target=lambda: functional.conv2d(x, w))
+        other.start()
+        other.join()
+        return functional.conv2d(x, w[:, :1])
+
+    model = accelerate(Calling(forward))
+    with pytest.raises(RuntimeError, match="channels"):
+        model(torch.zeros(1, 2, 9, 9), torch.zeros(2, 2, 3, 3))
+    assert len(summary(model)) == 1 and functional.conv2d is torch.conv2d and imported_by_name is torch.conv1d
+
+
+@pytest.mark.parametrize("arguments", [{"on_miss": "heuristic"}, {"search": "wide"}, {"cache": 3}])
+def test_bad_arguments_are_named(arguments):
+    with pytest.raises(fe_tuner.ArgumentError, match=next(iter(arguments))):
+        accelerate(Small(), **arguments)
+    with pytest.raises(fe_tuner.ArgumentError, match="torch.nn.Module"):
+        trace(torch.relu)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_an_accelerated_model_compiles_with_no_graph_break(whole):
+    model, x = Small().eval(), torch.randn(2, 3, 8, 8)
+    wanted = model(x)
+    accelerate(model)
+    (model if whole else model.stem[0]).compile(backend="aot_eager", fullgraph=True)
+    assert model(x).equal(wanted) and len(summary(model)) == 5
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "conv" in CALLS[name].function])
+@pytest.mark.parametrize("as_operator", [False, True])
+def test_a_routes_passes_add_up_to_the_calls_gradients(name, as_operator):
+    """Every pass is PyTorch's here, run on the graph that a plan would have."""
+    case = CALLS[name]
+    function, (tensors, settings) = calls.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
+    call = calls.describe(function, tensors, settings, Switches(*switches()))
+    route = Route(call, dict.fromkeys(call.graphs, Choice(None, "")), tensors, settings)
+    if as_operator:
+        arguments = (compiled.request_for(route), "forward", route.operands(tensors, settings))
+        leaves = [tensor.detach().requires_grad_() for tensor in arguments[2]]
+        torch.library.opcheck(compiled.run, (*arguments[:2], leaves))
+        result = compiled.run(*arguments)[0].squeeze(0) if call.added_dimensions else compiled.run(*arguments)[0]
+    else:
+        result = route(tensors, settings)
+    wanted = function.original(*tensors, **settings)
+    torch.testing.assert_close(gradients(result, tensors), gradients(wanted, tensors), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 1, 1), (2, 1, 1, 1), (1, 3, 1, 5), (2, 3, 1, 4, 1)])
+def test_the_layout_is_the_one_that_pytorch_would_take(shape):
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    for order in itertools.permutations(range(len(shape))):
+        tensor = torch.empty_permuted(shape, order)
+        assert calls._is_channels_last(tensor) == torch.ops.aten.is_strides_like_format(tensor, last)
