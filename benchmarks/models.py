@@ -162,7 +162,9 @@ def main() -> None:
         sides = [(job, ours) for job in jobs if job.batch > 1 and settings.compile for ours in (False, True)]
         sides.sort(key=lambda side: not side[0].training)  # spreads the slow ones over the processes
         torch.cuda.empty_cache()
-        for (job, _), time_ms in zip(sides, in_turns(functools.partial(prepare_compiled, cache), sides) if sides else ()):
+        for (job, _), time_ms in zip(
+            sides, in_turns(functools.partial(prepare_compiled, cache), sides) if sides else ()
+        ):
             results[job].setdefault("compiled", []).append(time_ms)
     report(results, on_plans)
 

@@ -154,9 +154,7 @@ def test_copies_use_their_own_weights_and_undo_restores_everything():
 
     own = model.mixer.forward = lambda tokens: tokens
     assert undo(accelerate(accelerate(model))).mixer.forward is own
-    assert [name for name, module in model.named_modules() if "forward" in str(vars(module).keys())] and not [
-        name for name, module in model.named_modules() if "forward" in vars(module) and name != "mixer"
-    ]
+    assert [name for name, module in model.named_modules() if "forward" in vars(module)] == ["mixer"]
     with pytest.raises(fe_tuner.ArgumentError, match="not accelerated"):
         summary(model)
 
@@ -182,13 +180,25 @@ def test_bad_arguments_are_named(arguments):
         trace(torch.relu)
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_an_accelerated_model_compiles_with_no_graph_break(whole):
+@pytest.mark.parametrize("part", ["", "stem.0"])
+def test_an_accelerated_model_compiles_with_no_graph_break(part):
     model, x = Small().eval(), torch.randn(2, 3, 8, 8)
     wanted = model(x)
-    accelerate(model)
-    (model if whole else model.stem[0]).compile(backend="aot_eager", fullgraph=True)
+    accelerate(model).get_submodule(part).compile(backend="aot_eager", fullgraph=True)
     assert model(x).equal(wanted) and len(summary(model)) == 5
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert model(x).equal(wanted) and functional.conv2d is torch.conv2d
+
+
+def test_a_models_own_graph_break_loses_no_call():
+    def forward(x, w):
+        x = functional.conv2d(x, w, None, [1, 1])
+        torch._dynamo.graph_break()
+        return functional.conv2d(x, w)
+
+    model, operands = accelerate(Calling(forward)), (torch.randn(1, 2, 9, 9), torch.randn(2, 2, 3, 3))
+    assert torch.compile(model, backend="aot_eager")(*operands).equal(forward(*operands))
+    assert len(summary(model)) == 2 and functional.conv2d is torch.conv2d
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if "conv" in CALLS[name].function])
@@ -198,19 +208,21 @@ def test_a_routes_passes_add_up_to_the_calls_gradients(name, as_operator):
     case = CALLS[name]
     function, (tensors, settings) = calls.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
     call = calls.describe(function, tensors, settings, Switches(*switches()))
-    route = Route(call, dict.fromkeys(call.graphs, Choice(None, "")), tensors, settings)
+    route = Route(call, dict.fromkeys(call.graphs, Choice(None, "")), tensors)
     if as_operator:
-        arguments = (compiled.request_for(route), "forward", route.operands(tensors, settings))
+        arguments = (compiled.request_for(route), "forward", route.fitted(tensors))
         leaves = [tensor.detach().requires_grad_() for tensor in arguments[2]]
         torch.library.opcheck(compiled.run, (*arguments[:2], leaves))
         result = compiled.run(*arguments)[0].squeeze(0) if call.added_dimensions else compiled.run(*arguments)[0]
     else:
-        result = route(tensors, settings)
+        result = route.apply(*tensors)
     wanted = function.original(*tensors, **settings)
     torch.testing.assert_close(gradients(result, tensors), gradients(wanted, tensors), atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 1, 1), (2, 1, 1, 1), (1, 3, 1, 5), (2, 3, 1, 4, 1)])
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 1, 1), (2, 1, 1, 1), (1, 3, 1, 5), (2, 3, 1, 4, 1)]
+)
 def test_the_layout_is_the_one_that_pytorch_would_take(shape):
     last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     for order in itertools.permutations(range(len(shape))):

@@ -12,8 +12,9 @@ from .. import arguments
 from ..cache import CachePath, open_store
 from ..errors import ArgumentError
 from ..search.options import Options
-from .interception import current, find_names, intercepted
+from .interception import current, find_names, intercepted, replace_in_dynamo
 from .router import ON_MISS, Router
+from .switches import is_watched
 
 _OWN_FORWARD = "_forward_before_fe_tuner"  # in the module, so that a deep copy gets a copy of it
 
@@ -57,11 +58,16 @@ def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:
         own = self.__dict__.get(_OWN_FORWARD)
         if own is None:
             own, args = type(self).forward, (self, *args)
-        if torch.compiler.is_dynamo_compiling():
-            from . import compiled
-
-            return compiled.intercepted(router.number, own, *args, **kwargs)
-        return own(*args, **kwargs) if current.handler else intercepted(router, own, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            if current.handler or is_watched():
+                return own(*args, **kwargs)
+            return intercepted(router, own, *args, **kwargs)
+        before = replace_in_dynamo(router.number)
+        try:  # after a graph break in here, dynamo leaves this function to Python, and compiles what it calls
+            return own(*args, **kwargs)
+        finally:
+            for file, alias, function in before:
+                setattr(file, alias, function)
 
     # Dynamo counts recompilations, and changes of shape, for each code object.
     forward.__code__ = forward.__code__.replace(co_name=f"{kind.__name__}_{router.number}")

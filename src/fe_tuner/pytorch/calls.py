@@ -9,6 +9,7 @@ from torch.nn import functional
 from ..arguments import is_sequence
 from ..errors import ArgumentError
 from ..ops import BUILDERS, Graph
+from .keys import Keyed, attention_key, convolution_key
 from .switches import Switches
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -22,12 +23,13 @@ class Function(NamedTuple):
     op: str
     parameters: tuple[str, ...]
     rank: int  # of its tensors, with a batch
+    key: Callable[..., Keyed]
 
 
-_KINDS = {
-    **{f"conv{n}d": ("conv", _CONVOLUTION, n + 2) for n in (1, 2, 3)},
-    **{f"conv_transpose{n}d": ("conv_transpose", _TRANSPOSED, n + 2) for n in (1, 2, 3)},
-    "scaled_dot_product_attention": ("sdpa", _ATTENTION, 4),
+_KINDS: dict[str, Any] = {
+    **{f"conv{n}d": ("conv", _CONVOLUTION, n + 2, convolution_key) for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": ("conv_transpose", _TRANSPOSED, n + 2, convolution_key) for n in (1, 2, 3)},
+    "scaled_dot_product_attention": ("sdpa", _ATTENTION, 4, attention_key),
 }
 FUNCTIONS = {name: Function(name, getattr(functional, name), *kind) for name, kind in _KINDS.items()}
 NAMES = {function.original: name for name, function in FUNCTIONS.items()}

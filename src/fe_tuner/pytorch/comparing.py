@@ -22,12 +22,14 @@ _BURST_US, _LONGEST_BURST, _SLOW_US = 300, 16, 20_000
 _ROUNDS = 7
 
 
+def peer_name(graph: Graph, benchmark: bool) -> str:
+    return f"PyTorch {torch.__version__}" + " with benchmark" * (benchmark and not graph.op.startswith("sdpa"))
+
+
 def comparison(subject: GraphSubject, entry: Entry) -> Comparison:
-    plain = f"PyTorch {torch.__version__}"
-    searching = plain if subject.graph.op.startswith("sdpa") else f"{plain} with benchmark"
-    peer = searching if torch.backends.cudnn.benchmark else plain
+    peer, at_its_best = (peer_name(subject.graph, benchmark) for benchmark in (torch.backends.cudnn.benchmark, True))
     for found in entry.comparisons:
-        if found.peer == peer or (found.peer == searching and found.plan_us <= found.peer_us):
+        if found.peer == peer or (found.peer == at_its_best and found.plan_us <= found.peer_us):
             return found
     with ThreadPoolExecutor(1) as thread:  # a new thread has no autocast, no modes, and the default streams
         found = Comparison(peer, *thread.submit(_measure, subject.graph, subject.device, entry).result())

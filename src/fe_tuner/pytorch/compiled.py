@@ -4,50 +4,28 @@ import functools
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.overrides import TorchFunctionMode
 
 from ..ops.graph import digest
-from .calls import FUNCTIONS, NAMES
-from .router import PLAIN_TENSORS, Router
+from .calls import FUNCTIONS
+from .interception import current
+from .router import Router
 from .routes import Route
-from .switches import is_transformed
 from .tensors import empty, laid_out
 
 _routes: dict[str, Route] = {}  # for good, since compiled code names them
 
 
-class Intercepting(TorchFunctionMode):  # type: ignore[misc]
-    """Dynamo follows this while it traces, so that it costs nothing afterwards."""
-
-    def __init__(self, router: int) -> None:
-        super().__init__()
-        self.router = router
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in NAMES:
-            return call(self.router, NAMES[func], *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
-
-
-def intercepted(router: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    modes = torch.overrides._get_current_function_mode_stack()
-    if torch.compiler.is_exporting() or any(isinstance(mode, Intercepting) for mode in modes):
-        return forward(*args, **kwargs)
-    with Intercepting(router):
-        return forward(*args, **kwargs)
-
-
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def call(router: int, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+def call(router: int | None, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Dynamo does not look inside. The compiler after it does, with the strides and dtypes that the call will have."""
-    function, chooser, route = FUNCTIONS[name], Router.by_number.get(router), None
-    if chooser and not is_transformed():
-        route = chooser.route(function, args, kwargs, (*PLAIN_TENSORS, FakeTensor, FunctionalTensor))
-    if route is None:
-        return function.original(*args, **kwargs)
-    result = run(request_for(route), "forward", route.operands(args, kwargs))[0]
+    chooser = current.handler if router is None else Router.by_number.get(router)
+    if isinstance(chooser, Router) and not torch.compiler.is_exporting():
+        return chooser(FUNCTIONS[name], args, kwargs, _as_operator)
+    return FUNCTIONS[name].original(*args, **kwargs)
+
+
+def _as_operator(route: Route, operands: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    result = run(request_for(route), "forward", route.fitted(operands))[0]
     return result[0] if route.call.added_dimensions else result
 
 

@@ -7,6 +7,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,37 +24,45 @@ class _Thread(threading.local):
 current = _Thread()
 _lock = threading.Lock()
 _users = 0
-_places: dict[tuple[str, str], tuple[dict[str, Any], str, Any, Any]] = {}  # globals, a name, its two values
+_places: list[tuple[ModuleType, str, str]] = []  # where, under which name, and which function
 
 
 def _stand_in(function: Function) -> Callable[..., torch.Tensor]:
     name, original = function.name, function.original
 
     def stand_in(*args: Any, **kwargs: Any) -> torch.Tensor:
-        handler: Any = current.handler
-        if handler is None:
-            return original(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():  # a part of the model is compiled on its own
             from . import compiled
 
-            return compiled.call(handler.number, name, *args, **kwargs)
+            return compiled.call(None, name, *args, **kwargs)
+        handler = current.handler
+        if handler is None:
+            return original(*args, **kwargs)
         return handler(function, args, kwargs)
 
     return functools.update_wrapper(stand_in, original, assigned=("__name__", "__doc__"))
 
 
-_STAND_INS = {id(function.original): _stand_in(function) for function in FUNCTIONS.values()}
+_ORIGINALS = {name: function.original for name, function in FUNCTIONS.items()}
+_STAND_INS = {name: _stand_in(function) for name, function in FUNCTIONS.items()}
+_NAMES = {id(function): name for functions in (_ORIGINALS, _STAND_INS) for name, function in functions.items()}
 
 
 def find_names(model: torch.nn.Module) -> None:
     """Notes where the model's code may look the functions up: it may have imported them under names of its own."""
     files = {kind.__module__ for module in model.modules() for kind in type(module).__mro__} | {"torch.nn.functional"}
     with _lock:
-        for file in files & sys.modules.keys():
-            names = vars(sys.modules[file])
-            for name, value in list(names.items()):
-                if id(value) in _STAND_INS:
-                    _places[file, name] = (names, name, value, _STAND_INS[id(value)])
+        for file in map(sys.modules.__getitem__, sorted(files & sys.modules.keys())):
+            found = [
+                (file, alias, _NAMES[id(value)]) for alias, value in list(vars(file).items()) if id(value) in _NAMES
+            ]
+            _places.extend([place for place in found if place not in _places])
+
+
+def _replace(old: dict[str, Any], new: dict[str, Any]) -> None:
+    for file, alias, name in _places:
+        if file.__dict__.get(alias) is old[name]:  # what others have put there stays
+            file.__dict__[alias] = new[name]
 
 
 def intercepted(handler: Handler, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -61,15 +70,23 @@ def intercepted(handler: Handler, forward: Callable[..., Any], /, *args: Any, **
     before, current.handler = current.handler, handler
     with _lock:
         _users += 1
-        for names, name, original, stand_in in _places.values():
-            if names.get(name) is original:  # what others have put there stays
-                names[name] = stand_in
+        _replace(_ORIGINALS, _STAND_INS)
     try:
         return forward(*args, **kwargs)
     finally:
         current.handler = before
         with _lock:
             _users -= 1
-            for names, name, original, stand_in in () if _users else _places.values():
-                if names.get(name) is stand_in:
-                    names[name] = original
+            if not _users:
+                _replace(_STAND_INS, _ORIGINALS)
+
+
+def replace_in_dynamo(router: int) -> list[tuple[ModuleType, str, Any]]:
+    """Dynamo follows these assignments while it traces. Returns those that undo them."""
+    from . import compiled
+
+    before = [(file, alias, getattr(file, alias)) for file, alias, _ in _places]
+    for file, alias, name in _places:
+        if getattr(file, alias) is _ORIGINALS[name]:
+            setattr(file, alias, functools.partial(compiled.call, router, name))
+    return before

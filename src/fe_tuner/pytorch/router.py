@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from ..cache import Store
 from ..cache.choose import Miss
@@ -20,12 +21,13 @@ from ..search.search import NONE_IS_RIGHT
 from ..subjects import GraphSubject
 from .calls import Call, Function, describe
 from .comparing import comparison
+from .keys import hashable
 from .routes import Choice, Route
-from .switches import Switches, is_transformed, is_watched, switches
+from .switches import Switches, switches
 
 ON_MISS = {name: name for name in ("pytorch", "tune", "error")}
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MOST_KINDS = 4096
 # PyTorch's time over the plan's, from which the plan is taken. A convolution's plan wins a tie: it costs the host
 # less, and spares cudnn.benchmark's search. PyTorch's attention starts as quickly as ours.
@@ -48,45 +50,43 @@ class Router:
     def __init__(self, options: Options, store: Store, on_miss: str) -> None:
         self._options, self._store, self._on_miss = options, store, on_miss
         self.kinds: dict[Hashable, Kind] = {}
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self.number = next(self._numbers)  # by which compiled code knows it
         self.by_number[self.number] = self
 
-    def __call__(self, function: Function, args: Any, kwargs: Any) -> torch.Tensor:
-        if is_transformed() or is_watched():
-            return function.original(*args, **kwargs)
-        route = self.route(function, args, kwargs)
-        return route(args, kwargs) if route else function.original(*args, **kwargs)
-
-    def route(self, function: Function, args: Any, kwargs: Any, plain: Any = PLAIN_TENSORS) -> Route | None:
-        """None if PyTorch is to run the call. `plain` are the types of tensor whose memory a plan can use."""
+    def __call__(self, function: Function, args: Any, kwargs: Any, run: Any = None) -> torch.Tensor:
+        """`run` takes a route and the operands, where the route is not to be applied at once."""
         try:
-            facts = [
-                (type(a), a.shape, a.stride(), a.dtype, a.device, a.requires_grad) if isinstance(a, torch.Tensor) else
-                tuple(a) if type(a) is list else a
-                for a in (*args, *kwargs.values())
-            ]  # fmt: skip
-            key = (function.name, switches(), *kwargs, *facts)
-            kind = self.kinds.get(key)
-        except (TypeError, RuntimeError):  # a symbolic size, or a tensor with no strides
-            return None
+            key, operands = function.key(*args, **kwargs)
+            try:
+                kind = self.kinds.get((function.name, key))
+            except TypeError:
+                kind = self.kinds.get((function.name, key := hashable(key)))
+        except (AttributeError, TypeError, RuntimeError):  # a wrong call, a symbolic size, or a tensor with no strides
+            return function.original(*args, **kwargs)
         if kind is None:
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # choosing would break it
-                return None
-            with self._lock:
-                kind = self.kinds[key] = self.kinds.get(key) or self._kind(function, args, kwargs, plain)
-                if len(self.kinds) > _MOST_KINDS:
-                    del self.kinds[next(old for old, other in self.kinds.items() if not other.route or old == key)]
+                return function.original(*args, **kwargs)
+            plain = all(type(tensor) in _PLAIN_TENSORS or (run and is_fake(tensor)) for tensor in operands)
+            kind = self._remember((function.name, key), self._kind(function, args, kwargs, operands, plain))
         kind.calls += 1
-        return kind.route
+        if kind.route is None:
+            return function.original(*args, **kwargs)
+        return run(kind.route, operands) if run else kind.route.apply(*operands)
 
-    def _kind(self, function: Function, args: Any, kwargs: Any, plain: Any) -> Kind:
-        settings, values = Switches(*switches()), (*args, *kwargs.values())
+    def _remember(self, key: Hashable, kind: Kind) -> Kind:
+        with self._lock:
+            if len(self.kinds) >= _MOST_KINDS:  # those with no plan go first
+                del self.kinds[next((old for old, k in self.kinds.items() if not k.route), next(iter(self.kinds)))]
+            return self.kinds.setdefault(key, kind)
+
+    def _kind(self, function: Function, args: Any, kwargs: Any, operands: Any, plain: bool) -> Kind:
+        settings = Switches(*switches())
         try:
             call = describe(function, args, kwargs, settings)
-            _require_freedom(call, settings, all(type(v) in plain for v in values if isinstance(v, torch.Tensor)))
+            _require_freedom(call, settings, plain)
         except ArgumentError as error:
-            shapes = ", ".join(str(list(value.shape)) for value in values if isinstance(value, torch.Tensor))
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in operands)
             return Kind(None, [(f"{function.name}({shapes})", Choice(None, str(error)))])
         groups = [call.graphs] if function.op == "sdpa" else [{name: graph} for name, graph in call.graphs.items()]
         choices: dict[str, Choice] = {}
@@ -96,7 +96,7 @@ class Router:
             raise miss
         passes = [(repr(call.graphs[name]), choice) for name, choice in choices.items()]
         needed = any(choice.plan or choice.miss for choice in choices.values())
-        return Kind(Route(call, choices, args, kwargs) if needed else None, passes)
+        return Kind(Route(call, choices, operands) if needed else None, passes)
 
     def _choose(self, graphs: list[Graph], ordinal: int, settings: Switches) -> list[Choice]:
         """All of them get a plan, or none: one side's backward pass cannot follow the other's attention."""
@@ -138,6 +138,7 @@ def _require_freedom(call: Call, settings: Switches, plain: bool) -> None:
     faults = {
         "it is not on an NVIDIA GPU": call.device.type != "cuda" or not torch.version.cuda,
         "it has a subclass of Tensor": not plain,
+        "it runs under a function transform or a checkpoint": settings.transformed,
         "cuDNN is switched off for it": not (settings.cudnn_attention if forward.op == "sdpa" else settings.cudnn),
         "dropout must follow PyTorch's own random numbers": forward.arguments.get("dropout"),
     }

@@ -1,6 +1,7 @@
 """How one kind of call runs, pass by pass, and how its gradients follow from those passes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from ..errors import ArgumentError, CacheMiss
 from ..plan import Plan
 from . import native
 from .calls import Call
-from .switches import numerics
+from .switches import switches
 from .tensors import copied, fits, fitted, laid_out
 
 
@@ -21,31 +22,33 @@ class Choice(NamedTuple):
     miss: CacheMiss | None = None  # to raise if the pass is ever run
 
 
-Run = Callable[..., Any]  # takes the name of a pass, and its graph's inputs
+Run = Callable[..., Any]
 
 
 class Route:
     """A call of which at least one pass has a plan."""
 
-    def __init__(self, call: Call, choices: dict[str, Choice], args: Any, kwargs: Any) -> None:
-        self.call, self._choices, self._numerics = call, choices, numerics()
-        self._wanted = call.graphs["forward"].inputs
-        self._names = call.function.parameters[: len(self._wanted)]
-        self._unfit: list[int] = []
-        operands = self.operands(args, kwargs)
-        self._unfit = [place for place, pair in enumerate(zip(operands, self._wanted)) if not fits(*pair)]
-        self._differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-        self._attention = call.function.op == "sdpa"
+    def __init__(self, call: Call, choices: dict[str, Choice], operands: Sequence[torch.Tensor]) -> None:
+        self.call, self._choices, self._attention = call, choices, call.function.op == "sdpa"
+        self._dtype = operands[0].dtype
+        self._numerics = switches(self._dtype)[-3:]
+        wanted = call.graphs["forward"].inputs
+        self._unfit = [
+            (place, wanted[place]) for place, tensor in enumerate(operands) if not fits(tensor, wanted[place])
+        ]
+        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+        self._forward = partial(_Differentiable.apply, self) if differentiable else partial(self.run, "forward")
+        # Takes the call's operands, and gives its result.
+        self.apply: Run = self._fit_and_apply if self._unfit or call.added_dimensions else self._forward
 
-    def operands(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
-        tensors = [*args[: len(self._names)], *map(kwargs.get, self._names[len(args) :])]
-        for place in self._unfit:
-            tensors[place] = fitted(tensors[place], self._wanted[place])
+    def fitted(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = list(operands)
+        for place, wanted in self._unfit:
+            tensors[place] = fitted(tensors[place], wanted)
         return tensors
 
-    def __call__(self, args: Any, kwargs: Any) -> torch.Tensor:
-        tensors = self.operands(args, kwargs)
-        result = _Differentiable.apply(self, *tensors) if self._differentiable else self.run("forward", *tensors)
+    def _fit_and_apply(self, *operands: torch.Tensor) -> torch.Tensor:
+        result = self._forward(*self.fitted(operands))
         return result[0] if self.call.added_dimensions else result
 
     def run(self, name: str, *tensors: torch.Tensor) -> Any:
@@ -61,12 +64,12 @@ class Route:
 
     def run_later(self, name: str, *tensors: torch.Tensor) -> Any:
         """Where the switches may have changed since the choice, or the result is to be differentiated again."""
-        if self._attention or not (torch.is_grad_enabled() or numerics() != self._numerics):
+        if self._attention or not (torch.is_grad_enabled() or switches(self._dtype)[-3:] != self._numerics):
             return self.run(name, *tensors)
         return native.convolution(self.call.graphs[name], *tensors)
 
     def gradients(self, run: Run, saved: Sequence[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
-        """One for each operand. `saved` has the operands and, for attention, the forward pass's results."""
+        """One for each operand. `run` is like the method. `saved` has the operands, then attention's results."""
         graphs = self.call.graphs
         grad = laid_out(grad, graphs["forward"].outputs[0])
         if self._attention:

@@ -1,13 +1,23 @@
-"""PyTorch's global and per-thread settings that decide how a call runs."""
+"""PyTorch's settings that decide how a call runs. Its getters are used directly, since every call reads them."""
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import _C  # the getters behind torch.backends, whose properties are too slow to read at every call
+from torch import float32, get_autocast_dtype, is_autocast_enabled, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_cudnn_deterministic,
+    _get_cudnn_enabled,
+    _get_cudnn_sdp_enabled,
+    _get_deterministic_algorithms,
+    _get_fp32_precision_getter,
+)
 from torch.autograd import forward_ad
 
 from ..ops import Graph
 from ..search.options import Options
+
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Switches(NamedTuple):
@@ -15,49 +25,35 @@ class Switches(NamedTuple):
     autocast: Any  # a dtype, or False
     cudnn: bool
     cudnn_attention: bool
-    benchmark: bool
+    transformed: bool  # by vmap, jvp or the like, or by a checkpoint, which will run the call again without us
     deterministic: bool
     deterministic_convolutions: bool
-    precision: str
+    tf32: bool
 
     def restrict(self, options: Options, graph: Graph) -> Options:
         convolution = not graph.op.startswith("sdpa")
         return options._replace(
             deterministic=self.deterministic or (self.deterministic_convolutions and convolution),
-            tf32=self.precision == "tf32" or not graph.can_use_tf32,
+            tf32=self.tf32 or not graph.can_use_tf32,
         )
 
 
-def numerics() -> tuple[bool, bool, str]:
-    """The last three of the switches."""
+def switches(dtype: torch.dtype = float32) -> tuple[Any, ...]:
+    """The fields of `Switches`, for a call on this dtype."""
     return (
-        _C._get_deterministic_algorithms(),
-        _C._get_cudnn_deterministic(),
-        _C._get_fp32_precision_getter("cuda", "conv"),
+        grad := is_grad_enabled(),
+        is_autocast_enabled() and get_autocast_dtype("cuda"),
+        _get_cudnn_enabled(),
+        _get_cudnn_sdp_enabled(),
+        _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (grad and _saved_tensor_hooks(False) is not None),
+        _get_deterministic_algorithms(),
+        _get_cudnn_deterministic(),
+        dtype is not float32 or _get_fp32_precision_getter("cuda", "conv") == "tf32",
     )
-
-
-def switches(device_type: str = "cuda") -> tuple[Any, ...]:
-    """The fields of `Switches`."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
-        _C._get_cudnn_enabled(),
-        _C._get_cudnn_sdp_enabled(),
-        _C._get_cudnn_benchmark(),
-        *numerics(),
-    )
-
-
-def is_transformed() -> bool:
-    """Whether vmap, grad or forward-mode differentiation is under way, none of which can follow a plan."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_watched() -> bool:
-    """Whether something records PyTorch's operators, or, as checkpointing does, will run them again without us."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._get_tracing_state()
-        or torch._C._autograd._top_saved_tensors_default_hooks(False)
-    )
+    """Whether something records PyTorch's operators, and would miss a plan."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())

@@ -27,7 +27,4 @@ def fitted(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
     """Does what autocast and PyTorch's own functions would do to an operand. Gradients flow through it."""
     if tensor.shape != wanted.shape:  # it lacks a batch, or repeats its rows
         tensor = tensor[(None,) * (len(wanted.shape) - tensor.ndim)][tuple(map(slice, wanted.shape))]
-    dtype = getattr(torch, wanted.dtype)
-    if tensor.dtype != dtype and tensor.requires_grad and not torch.is_grad_enabled():
-        tensor = torch.einsum("...", tensor)  # the identity, but by way of autocast's cache of weights
-    return laid_out(tensor if tensor.dtype == dtype else tensor.to(dtype=dtype), wanted)
+    return laid_out(tensor.to(dtype=getattr(torch, wanted.dtype)), wanted)

@@ -87,7 +87,9 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         own = result.device.type
         kinds = ["cuda", "cpu"] if own == "meta" else [own, "cuda"]
         kind = next(filter(torch.is_autocast_enabled, kinds), "cuda")
-        settings = Switches(*switches(kind))
+        settings = Switches(*switches())._replace(
+            autocast=torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        )
         try:
             call = describe(function, args, kwargs, settings, casts=kind == own)
         except ArgumentError as error:

@@ -1,0 +1,248 @@
+"""Accelerated calls and models are as close to float64 as PyTorch's own, in each way that PyTorch runs them."""
+
+import copy
+import importlib.util
+
+import pytest
+from support import command, run_python
+
+import fe_tuner
+from fe_tuner.cache import open_store
+from fe_tuner.cache.entry import Comparison
+
+torch = pytest.importorskip("torch")
+
+import zoo  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
+
+from fe_tuner.pytorch import accelerate, compiled, summary, trace  # noqa: E402
+from fe_tuner.pytorch.comparing import peer_name  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+
+
+def store_plans(cache, traced, plan_us=1.0):
+    """Tunes, and stores that PyTorch takes 2 us, so that the choice does not depend on a timing."""
+    traced.save(cache.with_name("traced.yaml"))
+    plans = fe_tuner.preload(cache.with_name("traced.yaml"), on_miss="tune")
+    store = open_store(cache)
+    for plan in plans.values():
+        for entry in store.entries(plan.graph.key):
+            comparison = Comparison(peer_name(plan.graph, False), plan_us, 2.0)
+            store.add(entry.key, entry._replace(comparisons=(comparison,)).encode())
+
+
+def on_plans(model):
+    return [row.runs_on == "plan" for row in summary(model)]
+
+
+def error(found, exact):
+    assert found.shape == exact.shape
+    return ((found.double() - exact).norm() / exact.norm()).item()
+
+
+def assert_as_close(ours, theirs, exact):
+    for number, (our, their, wanted) in enumerate(zip(ours, theirs, exact, strict=True)):
+        assert our.dtype == their.dtype
+        assert error(our, wanted) <= 1.5 * error(their, wanted) + 2e-4, number
+
+
+def calling(case):
+    return Calling(lambda *tensors: getattr(nn.functional, case.function)(*tensors, **case.settings))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_kind_of_call_eager_compiled_and_as_an_operator(name, cache):
+    case, model = CALLS[name], calling(CALLS[name])
+
+    def run(module, dtype=torch.float16):
+        tensors, _ = case.arguments("cuda", dtype)
+        return gradients(module(*tensors), tensors)
+
+    theirs, exact = run(model), run(model, torch.float64)
+    store_plans(cache, trace(model, *case.arguments("meta", torch.float16)[0]))
+    accelerate(model, on_miss="error")
+    assert_as_close(run(model), theirs, exact)
+    assert all(on_plans(model)), summary(model)
+
+    known = set(compiled._routes)
+    assert_as_close(run(torch.compile(model, backend="aot_eager", fullgraph=True)), theirs, exact)
+    request = max(compiled._routes.keys() - known)
+    operands = compiled._routes[request].fitted(case.arguments("cuda", torch.float16)[0])
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in operands]
+    torch.library.opcheck(compiled.run, (request, "forward", leaves), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_row_that_has_only_the_lowest_value_spoils_no_other(dtype, cache):
+    model = calling(PADDING_MASK)
+
+    def run(dtype):
+        tensors, _ = PADDING_MASK.arguments("cuda", dtype)
+        return gradients(model(*tensors) * (torch.arange(48, device="cuda") != 5)[:, None], tensors)
+
+    theirs, exact = run(dtype), run(torch.float64)
+    store_plans(cache, trace(model, *PADDING_MASK.arguments("meta", dtype)[0]))
+    accelerate(model, on_miss="error")
+    assert_as_close(run(dtype), theirs, exact)
+    assert all(on_plans(model))
+
+
+def small(dtype=torch.float32):
+    torch.manual_seed(0)
+    layers = (nn.Conv2d(8, 32, 3, padding=1), nn.GELU(), nn.Conv2d(32, 32, 3, 2, groups=4, bias=False))
+    return nn.Sequential(*layers).to("cuda", dtype), torch.randn(4, 8, 20, 20, device="cuda").to(dtype)
+
+
+def results(model, x):
+    return gradients(model(x), list(model.parameters()))
+
+
+def exact_results(model, x):
+    return results(copy.deepcopy(model).double(), x.double())
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_autocast_streams_cuda_graphs_and_weight_updates(layout, cache):
+    model, x = small()
+    ours = copy.deepcopy(model.to(memory_format=layout))
+    with torch.autocast("cpu", torch.float16):
+        store_plans(cache, trace(copy.deepcopy(model).cpu(), x.cpu()))
+    accelerate(ours, on_miss="error")
+
+    def step(module):
+        module.zero_grad()
+        with torch.autocast("cuda"):
+            y = module(x)
+        y.float().square().sum().backward()
+        return [y.detach(), *(parameter.grad for parameter in module.parameters())]
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(ours)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(ours)
+    with torch.no_grad():
+        for parameter in (*model.parameters(), *ours.parameters()):
+            parameter.mul_(-0.5)
+    x.normal_()
+    graph.replay()
+    wanted = step(model)
+    assert max(error(found, their.double()) for found, their in zip(captured, wanted)) < 3e-3
+    assert captured[0].stride() == wanted[0].stride()
+    assert on_plans(ours) == [True] * 5 and {row.calls for row in summary(ours)} == {2}
+
+    with torch.no_grad(), torch.autocast("cuda"):
+        assert error(ours(x), wanted[0].double()) < 3e-3
+    with torch.inference_mode(), torch.autocast("cuda"):
+        assert error(copy.deepcopy(ours)(x), wanted[0].double()) < 3e-3
+
+
+def test_inductor_runs_the_plans_with_no_graph_break(cache):
+    model, x = small(torch.float16)
+    theirs, exact = results(model, x), exact_results(model, x)
+    store_plans(cache, trace(model, x))
+    fast = torch.compile(accelerate(model, on_miss="error"), fullgraph=True)
+    assert_as_close(results(fast, x), theirs, exact)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results(fast, x)
+    names = {event.name for event in profile.events()}
+    assert "fe_tuner::run" in names and not any("convolution" in name for name in names)
+
+
+def test_pytorchs_switches_are_honoured(cache):
+    model, x = small()
+    exact = exact_results(model, x)
+    accelerate(model, on_miss="tune")
+    results(model, x)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        store_plans(cache, trace(model, x))
+        accelerate(model, on_miss="error")
+        first, second = results(model, x), results(model, x)
+    assert all(on_plans(model)) and all(one.equal(other) for one, other in zip(first, second))
+    assert max(map(error, first, exact)) < 1e-5
+    with torch.backends.cudnn.flags(enabled=False):
+        model(x)
+    assert "switched off" in summary(model)[-1].reason
+
+
+def test_what_a_plan_cannot_follow_stays_with_pytorch(cache):
+    model, x = small()
+    store_plans(cache, trace(model, x.requires_grad_()))
+    ours = accelerate(copy.deepcopy(model), on_miss="error")
+
+    def unusual(module):
+        [dx] = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
+        second = torch.autograd.grad(dx.square().sum(), module[0].weight)
+        recomputed = torch.autograd.grad(checkpoint(module, x, use_reentrant=False).square().sum(), x)
+        return [*second, *recomputed, torch.func.jvp(module, (x,), (x,))[1], torch.vmap(module)(x[None])]
+
+    assert max(error(our, their.double()) for our, their in zip(unusual(ours), unusual(model))) < 5e-3
+
+
+def test_misses_and_the_stored_choice(cache, caplog):
+    model, x = small(torch.float16)
+    wanted = model(x)
+    assert accelerate(model)(x).equal(wanted) and not any(on_plans(model)) and not caplog.records
+    with pytest.raises(fe_tuner.CacheMiss, match="no stored plan for conv"):
+        accelerate(model, on_miss="error")(x)
+
+    trace(model.eval(), x).save(cache.with_name("model.yaml"))
+    command("tune", cache.with_name("model.yaml"))
+    y = accelerate(model, on_miss="error")(x)  # forward passes alone need no plan for a gradient
+    with pytest.raises(fe_tuner.CacheMiss, match="conv_dgrad"):
+        y.sum().backward()
+    assert sum(len(entry.comparisons) for entry in open_store(cache).entries()) == 2
+
+    files, before = open_store(cache).paths(), [row for row in summary(model) if "us, and" in row.reason]
+    printed = run_python(
+        """
+        import torch
+        from fe_tuner.pytorch import accelerate, summary
+        from gpu.test_pytorch import small
+        model, x = small(torch.float16)
+        accelerate(model)(x)
+        print(summary(model))
+        """
+    )
+    assert len(before) == 2 and all(row.reason in printed for row in before) and open_store(cache).paths() == files
+
+
+def test_where_pytorch_is_faster_it_keeps_the_call(cache):
+    model, x = small(torch.float16)
+    store_plans(cache, trace(model, x), plan_us=3.0)
+    accelerate(model, on_miss="error")(x)
+    assert {(row.runs_on, row.reason) for row in summary(model)} == {
+        ("PyTorch", "the plan takes 3.0 us, and 2.0 in PyTorch")
+    }
+
+
+@pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("torchvision", "timm", "transformers"))),
+    reason="needs torchvision, timm and transformers",
+)
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_whole_models(name, cache, record_property):
+    torch.manual_seed(0)
+    job = zoo.Job(name, True, 1 if name in ("Whisper encoder", "Llama") else 4)
+    model, x = job.make()
+    model.eval()  # a batch norm's own statistics would amplify rounding until all sides are equally far off
+
+    def run(module, x, autocast):
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            y = zoo.output_of(module, x)
+        y, *grads = gradients(y, list(module.parameters()))
+        return y, torch.cat([grad.flatten() for grad in grads])
+
+    exact = run(copy.deepcopy(model).double(), x.double() if x.is_floating_point() else x, False)
+    theirs = run(model, x, True)
+    with job.autocast():
+        store_plans(cache, trace(model, x, backward=True))
+    ours = run(accelerate(model, on_miss="error"), x, True)
+    errors = [f"{error(found, wanted):.2e}" for side in (ours, theirs) for found, wanted in zip(side, exact)]
+    record_property("errors", f"{name}: {errors}, {sum(on_plans(model))} of {len(summary(model))} on plans")
+    assert_as_close(ours, theirs, exact)
+    assert all(row.runs_on == "plan" or "very negative" in row.reason for row in summary(model)), summary(model)
