@@ -190,6 +190,12 @@ def test_an_accelerated_model_compiles_with_no_graph_break(part):
         assert model(x).equal(wanted) and functional.conv2d is torch.conv2d
 
 
+def test_symbolic_sizes_stay_with_pytorch():
+    model = accelerate(nn.Sequential(nn.Conv2d(2, 2, 3)))
+    fast = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert fast(torch.zeros(3, 2, 9, 9)).shape == (3, 2, 7, 7) and not summary(model)
+
+
 def test_a_models_own_graph_break_loses_no_call():
     def forward(x, w):
         x = functional.conv2d(x, w, None, [1, 1])

@@ -62,7 +62,7 @@ def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:
             if current.handler or is_watched():
                 return own(*args, **kwargs)
             return intercepted(router, own, *args, **kwargs)
-        before = replace_in_dynamo(router.number)
+        before = replace_in_dynamo(router.name)
         try:  # after a graph break in here, dynamo leaves this function to Python, and compiles what it calls
             return own(*args, **kwargs)
         finally:
@@ -70,7 +70,7 @@ def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:
                 setattr(file, alias, function)
 
     # Dynamo counts recompilations, and changes of shape, for each code object.
-    forward.__code__ = forward.__code__.replace(co_name=f"{kind.__name__}_{router.number}")
+    forward.__code__ = forward.__code__.replace(co_name=f"{kind.__name__}_{router.name}")
     functools.update_wrapper(forward, kind.forward, assigned=("__doc__",), updated=())  # libraries read its signature
     forward.router = router  # type: ignore[attr-defined]
     return forward

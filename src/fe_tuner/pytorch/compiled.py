@@ -16,9 +16,9 @@ _routes: dict[str, Route] = {}  # for good, since compiled code names them
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def call(router: int | None, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+def call(router: str | None, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Dynamo does not look inside. The compiler after it does, with the strides and dtypes that the call will have."""
-    chooser = current.handler if router is None else Router.by_number.get(router)
+    chooser = current.handler if router is None else Router.by_name.get(router)
     if isinstance(chooser, Router) and not torch.compiler.is_exporting():
         return chooser(FUNCTIONS[name], args, kwargs, _as_operator)
     return FUNCTIONS[name].original(*args, **kwargs)

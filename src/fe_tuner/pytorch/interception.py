@@ -81,7 +81,7 @@ def intercepted(handler: Handler, forward: Callable[..., Any], /, *args: Any, **
                 _replace(_STAND_INS, _ORIGINALS)
 
 
-def replace_in_dynamo(router: int) -> list[tuple[ModuleType, str, Any]]:
+def replace_in_dynamo(router: str) -> list[tuple[ModuleType, str, Any]]:
     """Dynamo follows these assignments while it traces. Returns those that undo them."""
     from . import compiled
 

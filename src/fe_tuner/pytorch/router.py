@@ -44,15 +44,15 @@ class Kind:
 
 
 class Router:
-    by_number: ClassVar[weakref.WeakValueDictionary[int, "Router"]] = weakref.WeakValueDictionary()
+    by_name: ClassVar[weakref.WeakValueDictionary[str, "Router"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
 
     def __init__(self, options: Options, store: Store, on_miss: str) -> None:
         self._options, self._store, self._on_miss = options, store, on_miss
         self.kinds: dict[Hashable, Kind] = {}
         self._lock = threading.Lock()
-        self.number = next(self._numbers)  # by which compiled code knows it
-        self.by_number[self.number] = self
+        self.name = str(next(self._numbers))  # for compiled code, in which a number could become symbolic
+        self.by_name[self.name] = self
 
     def __call__(self, function: Function, args: Any, kwargs: Any, run: Any = None) -> torch.Tensor:
         """`run` takes a route and the operands, where the route is not to be applied at once."""
