@@ -31,7 +31,7 @@ def store_plans(cache, traced, plan_us=1.0):
     for plan in plans.values():
         for entry in store.entries(plan.graph.key):
             comparison = Comparison(peer_name(plan.graph, False), plan_us, 2.0)
-            store.add(entry.key, entry._replace(comparisons=(comparison,)).encode())
+            store.add(entry.key, entry._replace(comparisons=(comparison,), created=entry.created + 1).encode())
 
 
 def on_plans(model):

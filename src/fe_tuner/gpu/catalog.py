@@ -20,7 +20,11 @@ _MOST_PLANS = 200
 
 def brief(error: BaseException) -> str:
     """The frontend's messages run to many lines of source code and paths, and on about engines that we do not use."""
-    text = re.sub(r"[;(] ?python engines (declined|that).*", "", " ".join(str(error).split()))
+    text = " ".join(str(error).split())
+    if "No valid engine configs" in text:  # each engine's reason, but for those that are for other GPUs
+        reasons = re.findall(r"NOT_SUPPORTED(?!_ARCH)\w*; Reason: ((?:(?!Reason:).)+?) at: ", text)
+        text = "; ".join(dict.fromkeys(reasons)) or text
+    text = re.sub(r"^no engine .*? declined: |[;(] ?python engines (declined|that).*", "", text)
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-250:]}"
 
 
@@ -44,7 +48,7 @@ def step_of(engine: int, knobs: dict[Any, int] | None) -> CudnnStep:
 
 
 def uids_of(graph: Graph) -> range:
-    return range(1, len(graph.cudnn_inputs + graph.cudnn_outputs) + 1)
+    return range(1, len(graph.cudnn_inputs + graph.outputs) + 1)
 
 
 class Exported(NamedTuple):

@@ -78,10 +78,6 @@ class Computation(ABC):
         return self.inputs
 
     @property
-    def cudnn_outputs(self) -> tuple[Tensor, ...]:
-        return self.outputs
-
-    @property
     def temporaries(self) -> tuple[Tensor, ...]:
         return ()
 
@@ -163,7 +159,7 @@ class Graph(Computation):
             for uid, tensor in enumerate(self.cudnn_inputs, 1)
         }
         results = self.lower(cudnn, pygraph, inputs, deterministic)
-        for uid, (tensor, result) in enumerate(zip(self.cudnn_outputs, results, strict=True), len(inputs) + 1):
+        for uid, (tensor, result) in enumerate(zip(self.outputs, results, strict=True), len(inputs) + 1):
             # cuDNN's own inference is wrong for grouped gradients, so nothing is left to it.
             shape, strides = self.cudnn_geometry(tensor)
             result.set_output(True).set_dim(shape).set_stride(strides).set_data_type(types[tensor.dtype])

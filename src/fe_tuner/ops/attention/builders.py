@@ -231,6 +231,7 @@ def _refuse_what_cudnn_lacks(graph: Attention) -> None:
         "q[2] and k[2] cannot both be 1: cuDNN has no backward pass for one query and one key": (
             graph.backward and queries == keys == 1
         ),
+        "dropout needs more than one query in cuDNN": graph.dropout and queries == 1,
         "alibi needs causal='top_left' in cuDNN": graph.alibi and graph.causal != "top_left",
         "causal='bottom_right' cannot be combined with mask, bias or dropout in cuDNN; put it into the mask": (
             bottom_right and (graph.mask or graph.bias or graph.dropout)

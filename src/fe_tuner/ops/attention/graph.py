@@ -178,6 +178,7 @@ class Attention(Graph):
             Need("FP8 attention", (9, 0), (9, 1)): self.fp8,
             Need("FP8 attention with causal='bottom_right'", (10, 0), (9, 7)): self.fp8 and bottom_right,
             Need("the backward pass of ragged FP8 attention", (10, 0)): self.fp8 and self.ragged and self.backward,
+            Need("FP8 attention with a single query", (10, 0)): self.fp8 and self.q[2] == 1,
             Need("ragged attention", (9, 0), (9, 5)): self.ragged,
             Need("paged attention", cudnn=(9, 5)): self.page_size,
         }
@@ -190,10 +191,6 @@ class Attention(Graph):
     @cached_property
     def cudnn_inputs(self) -> tuple[Tensor, ...]:
         return lowering.cudnn_inputs(self)
-
-    @property
-    def cudnn_outputs(self) -> tuple[Tensor, ...]:
-        return self.outputs + tuple(tensor for tensor in self.temporaries if tensor.name in kernels.LARGEST)
 
     def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         return lowering.geometry(self, tensor)

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from .graph import Attention
 
 PROBABILITY_SCALE = 256.0  # for FP8: the largest power of two by which 1 still fits
-LARGEST = ("amax_dq'", "amax_dk'", "amax_dv'", "amax_ds'")  # FP8's backward pass must have somewhere to write them
 _THREADS = 128
 _C_TYPES = {"int32": "int", "int64": "i64", "float32": "float"}
 
@@ -37,7 +36,7 @@ def temporaries(graph: Attention) -> tuple[Tensor, ...]:
     if graph.backward and (graph.lengths or graph.ragged):
         tensors.append(graph.tensors["stats"]._replace(name="stats'"))
     if graph.fp8:
-        tensors += map(scale_tensor, ("scale_p'", "descale_p'", *["descale_ds'", *LARGEST] * graph.backward))
+        tensors += map(scale_tensor, ("scale_p'", "descale_p'", *["descale_ds'"] * graph.backward))
     return tuple(tensors)
 
 

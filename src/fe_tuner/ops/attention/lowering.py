@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..tensor import DTYPES, Tensor
-from .kernels import LARGEST
 
 if TYPE_CHECKING:
     from .graph import Attention
 
-_OURS_ALONE = ("mask", "q_offsets", "kv_offsets", "offsets_valid'", *LARGEST)
+_OURS_ALONE = ("mask", "q_offsets", "kv_offsets", "offsets_valid'")
 
 
 def cudnn_inputs(graph: Attention) -> tuple[Tensor, ...]:
@@ -57,7 +56,7 @@ def lower(graph: Attention, cudnn: Any, pygraph: Any, inputs: dict[str, Any], de
     else:
         settings["generate_stats"] = graph.stats
     operation = getattr(pygraph, "sdpa" + "_fp8" * graph.fp8 + "_backward" * graph.backward)
-    results = list(operation(*map(given.get, names), **settings))[: len(graph.cudnn_outputs) - len(extra)] + extra
+    results = list(operation(*map(given.get, names), **settings))[: len(graph.outputs) - len(extra)] + extra
 
     for name, tensor in (given | dict(zip((output.name for output in graph.outputs), results))).items():
         if f"{name}_starts" in given:
