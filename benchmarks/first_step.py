@@ -1,4 +1,4 @@
-"""How soon a new process ends a model's first training step, with cudnn.benchmark=True: accelerated, and not.
+"""How soon a new process ends a model's first training step: with cudnn.benchmark=True, and accelerated instead.
 
     python benchmarks/first_step.py [--model ResNet-50] [--repeats 3] [--cache PATH]
 
@@ -20,7 +20,7 @@ def run_side(side: str, name: str, cache: str) -> list[float]:
     import torch
     from zoo import MODELS, Job
 
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = side == "PyTorch"
     job = Job(name, True, MODELS[name].large_batch)
     model, x = job.make()
     step = job.step(model, x)
@@ -55,7 +55,8 @@ def main() -> None:
             flags = ["--model", settings.model, "--cache", settings.cache or folder, "--side", side]
             return json.loads(subprocess.run([sys.executable, __file__, *flags], stdout=subprocess.PIPE).stdout)
 
-        run("accelerated")  # tunes, and runs PyTorch's own search to compare with
+        for side in SIDES:  # tunes, and fills the driver's cache
+            run(side)
         runs = [[run(side) for side in SIDES] for _ in range(settings.repeats)]
 
     (_, theirs), (imports, ours) = ([median(phase) for phase in zip(*side)] for side in zip(*runs))

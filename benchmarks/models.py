@@ -35,7 +35,7 @@ Step = Callable[[], object]
 Times = dict[str, list[float]]  # by way of running: PyTorch's milliseconds, then ours
 
 WAYS = ("eager", "CUDA graph", "compiled")
-_WARM_UP, _ROUNDS, _ROUND_S = 18, 9, 0.02
+_WARM_UP, _FEWEST_ROUNDS, _ROUND_S, _TIMING_S = 18, 3, 0.01, 0.4
 
 
 def wall_ms(steps: Sequence[Step], warm_up: int = 2) -> list[float]:
@@ -51,8 +51,9 @@ def wall_ms(steps: Sequence[Step], warm_up: int = 2) -> list[float]:
 
     for step in steps:
         run(step, warm_up)
-    count = max(1, round(_ROUND_S / run(steps[0], 1)))
-    rounds = [[run(step, count) for step in steps] for _ in range(_ROUNDS)]
+    step_s = run(steps[0], 1)
+    count = max(1, round(_ROUND_S / step_s))
+    rounds = [[run(step, count) for step in steps] for _ in range(max(_FEWEST_ROUNDS, int(_TIMING_S / step_s / count)))]
     return [1000 * median(times) for times in zip(*rounds)]
 
 
@@ -104,12 +105,15 @@ def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
     model, x = job.make(built(job.name))
     ours = fe_tuner.pytorch.accelerate(copy.deepcopy(model), cache=cache)
     steps = [job.step(model, x), job.step(ours, x)]
-    times = {"eager": wall_ms(steps, _WARM_UP)}
-    rows = fe_tuner.pytorch.summary(ours)
+    steps[0]()  # PyTorch's search, whose results both sides share
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # so that it need not search again, to compare
+        steps[1]()
+    times = {"eager": wall_ms(steps, _WARM_UP if job.batch == 1 else 2)}
     times["CUDA graph"] = wall_ms([captured(step) for step in steps])
+    rows = fe_tuner.pytorch.summary(ours)
     if verbose:
         print(job, times, rows, file=sys.stderr)
-    return times, f"{sum(row.runs_on == 'plan' for row in rows)} of {len(rows)}"
+    return times, f"{len({row.graph for row in rows if row.runs_on == 'plan'})} of {len({row.graph for row in rows})}"
 
 
 def prepare_compiled(cache: str, side: tuple[Job, bool]) -> Callable[[], float]:
@@ -119,7 +123,7 @@ def prepare_compiled(cache: str, side: tuple[Job, bool]) -> Callable[[], float]:
         fe_tuner.pytorch.accelerate(model, cache=cache)
     step = job.step(torch.compile(model, dynamic=False), x)
     step()
-    return lambda: wall_ms([step], _WARM_UP)[0]
+    return lambda: wall_ms([step])[0]
 
 
 def report(results: dict[Job, Times], on_plans: dict[Job, str]) -> None:

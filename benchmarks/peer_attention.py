@@ -84,13 +84,6 @@ def _flash_itself(graph: Any, inputs: Tensors) -> Forward:
     return forward
 
 
-def _cudnn_ragged(graph: Any, inputs: Tensors) -> Forward:
-    offsets = (inputs["q_offsets"], inputs["kv_offsets"], graph.q[2], graph.k[2])
-    return lambda q, k, v: torch.ops.aten._cudnn_attention_forward(
-        q, k, v, None, *offsets, q.requires_grad, graph.dropout, bool(graph.causal), scale=graph.scale
-    )[0]
-
-
 def _flex(graph: Any, inputs: Tensors) -> Forward:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -133,7 +126,7 @@ def backends(graph: Any, compiling: bool) -> dict[str, Callable[[Any, Tensors], 
     }
     only_a_band = not (graph.lengths or graph.page_size or graph.mask or graph.bias or graph.alibi)
     if graph.ragged:
-        found = {"cudnn": _cudnn_ragged} if only_a_band and not graph.window else {}
+        found = {}
     if (graph.ragged or graph.window) and only_a_band:
         found["flash"] = _flash_itself
     return found | ({"flex": _flex} if compiling and not graph.dropout else {})

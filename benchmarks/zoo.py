@@ -42,7 +42,7 @@ def _images(batch: int) -> torch.Tensor:
 class Model(NamedTuple):
     build: Callable[[], torch.nn.Module]
     example: Callable[[int], torch.Tensor] = _images
-    large_batch: int = 64
+    large_batch: int = 256
     convolutional: bool = True
 
 
@@ -51,7 +51,7 @@ MODELS = {
     "ResNeXt-50": Model(lambda: _torchvision("resnext50_32x4d")),
     "ConvNeXt-T": Model(lambda: _timm("convnext_tiny")),
     "MobileNetV3": Model(lambda: _timm("mobilenetv3_large_100")),
-    "ViT-B/16": Model(lambda: _timm("vit_base_patch16_224"), convolutional=False),
+    "ViT-B/16": Model(lambda: _timm("vit_base_patch16_224"), large_batch=64, convolutional=False),
     "Whisper encoder": Model(_whisper_encoder, lambda batch: torch.randn(batch, 80, 3000), 8, False),
     "Llama": Model(_llama, lambda batch: torch.randint(32000, (batch, 1024)), 8, False),
 }

@@ -44,6 +44,8 @@ def with_feature(op, feature, dtype):
     )
     if op == "sdpa":
         settings["stats"] = True
+    if op == "sdpa_backward" and dtype.startswith("float8"):  # which takes whole tiles of queries only
+        settings |= {name: tuple(160 if size == 150 else size for size in settings[name]) for name in "qk"}
     if op != "conv_transpose" and settings.get("residual") and dtype.startswith("float8"):
         settings["out_dtype"] = "bfloat16"
     return getattr(fe_tuner, op)(**settings, dtype=dtype)

@@ -21,8 +21,8 @@ from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
 from fe_tuner.pytorch import accelerate, calls, compiled, summary, trace, undo  # noqa: E402
-from fe_tuner.pytorch.routes import Choice, Route  # noqa: E402
-from fe_tuner.pytorch.switches import Switches, switches  # noqa: E402
+from fe_tuner.pytorch.choosing import Choice  # noqa: E402
+from fe_tuner.pytorch.routes import Route  # noqa: E402
 
 
 class Mixer(nn.Module):
@@ -144,6 +144,40 @@ def test_an_accelerated_model_on_the_cpu_runs_unchanged():
     assert rows[0].reason == "it is not on an NVIDIA GPU" and "0 of 5 graphs" in str(rows)
 
 
+def test_calls_are_told_apart_by_all_that_decides_their_route():
+    model = accelerate(Calling(lambda *args, **kwargs: functional.conv2d(*args, **kwargs)))
+    router, x, w, stride = model.forward.router, torch.zeros(2, 2, 4, 4), torch.zeros(2, 2, 3, 3), [1, 1]
+
+    def under(context):
+        with context:
+            model(x, w)
+
+    variations = [
+        lambda: model(x, w),
+        lambda: model(x, x),
+        lambda: model(x, w, torch.zeros(2)),
+        lambda: model(x, w, None, stride),
+        lambda: model(x, w, padding=1),
+        lambda: model(x.view(1, 2, 8, 4), w),
+        lambda: model(x.mT, w),
+        lambda: model(x.double(), w.double()),
+        lambda: model(x, nn.Parameter(w)),
+        lambda: under(torch.no_grad()),
+        lambda: under(torch.autocast("cpu")),
+        lambda: under(torch.backends.cudnn.flags(enabled=False)),
+        lambda: under(torch.backends.cudnn.flags(enabled=True, deterministic=True)),
+        lambda: under(torch.backends.cudnn.flags(enabled=True, allow_tf32=False)),
+        lambda: under(torch.autograd.forward_ad.dual_level()),
+        lambda: under(torch.autograd.graph.save_on_cpu()),
+        lambda: torch.vmap(model, (0, None))(x[None], w),
+    ]
+    for variation in variations * 2:
+        variation()
+    stride[0] = 2
+    model(x, w, None, stride)
+    assert sorted(calls for _, calls in router.counts()) == [1] + [2] * len(variations)
+
+
 def test_copies_use_their_own_weights_and_undo_restores_everything():
     model, x = accelerate(Small().eval()), torch.randn(2, 3, 8, 8)
     twin, file = copy.deepcopy(model), io.BytesIO()
@@ -213,7 +247,7 @@ def test_a_routes_passes_add_up_to_the_calls_gradients(name, as_operator):
     """Every pass is PyTorch's here, run on the graph that a plan would have."""
     case = CALLS[name]
     function, (tensors, settings) = calls.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
-    call = calls.describe(function, tensors, settings, Switches(*switches()))
+    call = calls.describe(function, tensors, ((), settings), None)
     route = Route(call, dict.fromkeys(call.graphs, Choice(None, "")), tensors)
     if as_operator:
         arguments = (compiled.request_for(route), "forward", route.fitted(tensors))

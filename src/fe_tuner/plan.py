@@ -128,6 +128,10 @@ class GraphPlan(Plan):
         with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
             return Binding(caller, library, inputs, out, stream).call
 
+    @property
+    def _caller(self) -> Caller:
+        return self._callers[self._device.ordinal]
+
     def example_inputs(self) -> Inputs:
         from .gpu.inputs import example_arrays
 

@@ -23,14 +23,14 @@ from fe_tuner.pytorch.comparing import peer_name  # noqa: E402
 pytestmark = pytest.mark.gpu
 
 
-def store_plans(cache, traced, plan_us=1.0):
-    """Tunes, and stores that PyTorch takes 2 us, so that the choice does not depend on a timing."""
+def store_plans(cache, traced, plan_us=500.0, pytorch_us=1000.0):
+    """Tunes, and stores times of our choosing, so that the choice does not depend on a timing."""
     traced.save(cache.with_name("traced.yaml"))
     plans = fe_tuner.preload(cache.with_name("traced.yaml"), on_miss="tune")
     store = open_store(cache)
     for plan in plans.values():
         for entry in store.entries(plan.graph.key):
-            comparison = Comparison(peer_name(plan.graph, False), plan_us, 2.0)
+            comparison = Comparison(peer_name(plan.graph, False), plan_us, pytorch_us)
             store.add(entry.key, entry._replace(comparisons=(comparison,), created=entry.created + 1).encode())
 
 
@@ -204,7 +204,7 @@ def test_misses_and_the_stored_choice(cache, caplog):
         from fe_tuner.pytorch import accelerate, summary
         from gpu.test_pytorch import small
         model, x = small(torch.float16)
-        accelerate(model)(x)
+        accelerate(model, on_miss="error")(x)
         print(summary(model))
         """
     )
@@ -213,11 +213,31 @@ def test_misses_and_the_stored_choice(cache, caplog):
 
 def test_where_pytorch_is_faster_it_keeps_the_call(cache):
     model, x = small(torch.float16)
-    store_plans(cache, trace(model, x), plan_us=3.0)
+    store_plans(cache, trace(model, x), plan_us=1100.0)
     accelerate(model, on_miss="error")(x)
-    assert {(row.runs_on, row.reason) for row in summary(model)} == {
-        ("PyTorch", "the plan takes 3.0 us, and 2.0 in PyTorch")
-    }
+    assert {row[1:3] for row in summary(model)} == {("PyTorch", "the plan takes 1100.0 us, and PyTorch 1000.0")}
+
+
+def test_short_calls_leave_autograd_to_pytorch_until_they_are_captured(cache):
+    model, x = small(torch.float16)
+    store_plans(cache, trace(model, x), 5.0, 10.0)
+    wanted = accelerate(model, on_miss="error")(x).detach()
+    assert len(summary(model)) == 5 and all("too short" in row.reason for row in summary(model))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = model(x)
+    graph.replay()
+    assert on_plans(model)[5:] == [True] * 5 and error(y, wanted.double()) < 3e-3
+
+
+@pytest.mark.parametrize("name", ["channels last", "misaligned", "packed heads", "repeated mask"])
+def test_inference_again_and_again(name, cache):
+    model, (tensors, _) = calling(CALLS[name]), CALLS[name].arguments("cuda", torch.float16)
+    with torch.no_grad():
+        wanted = model(*(tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors))
+        store_plans(cache, trace(model, *tensors, backward=False), 5.0, 10.0)
+        accelerate(model, on_miss="error")
+        assert max(error(model(*tensors), wanted) for _ in range(40)) < 1e-3
+    assert [row[1::2] for row in summary(model)] == [("plan", 40)]
 
 
 @pytest.mark.skipif(

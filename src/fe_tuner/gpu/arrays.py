@@ -181,13 +181,13 @@ def cupy_library() -> Library:
 
 
 @functools.cache
-def _torch_library() -> Library:
+def torch_library() -> Library:
     return _Torch(sys.modules["torch"])
 
 
 def library_of(array: Any) -> Library | None:
     if type(array) not in LIBRARIES:
-        for library in (cupy_library(), *([_torch_library()] if "torch" in sys.modules else [])):
+        for library in (cupy_library(), *([torch_library()] if "torch" in sys.modules else [])):
             if isinstance(array, library.array_type):
                 LIBRARIES[type(array)] = library
     return LIBRARIES.get(type(array))

@@ -43,7 +43,7 @@ class Binding:
                 executable.prepare_weights(self._addresses, self._weights, self._home)
             if self._held:  # they are still being written, and the calls may come on another stream
                 runtime.streamSynchronize(self._home)
-            if caller.short and self._home != _PER_THREAD_STREAM:
+            if caller.replays and self._home != _PER_THREAD_STREAM:
                 with contextlib.suppress(RuntimeError):  # a plan that cannot be captured is launched directly
                     self._graph = self._instantiate()
         results = self._result if isinstance(self._result, tuple) else (self._result,)

@@ -1,9 +1,6 @@
 """Calls an Executable on the user's arrays. Everything here is on the hot path."""
 
 import ctypes
-import functools
-import logging
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,13 +10,8 @@ from ..ops.host_values import HOST_ROLES, host_bytes
 from ..ops.tensor import Tensor
 from .arrays import ALIGNMENT, NOT_AN_ARRAY, Library, checked_address, library_of
 from .cuda_graphs import Replays, worth_replaying
-from .direct import direct_launch
 from .executor import Executable
-from .graph_nodes import Unknown
 
-log = logging.getLogger("fe_tuner")
-
-_CALLS_BEFORE_DIRECT = 4  # making a launch direct takes about a millisecond, which a start must not pay
 _HOST_TO_DEVICE = 1
 _MOST_REMEMBERED = 32
 
@@ -32,11 +24,9 @@ class Runner:
     So all plans share their workspace memory, and two streams or threads never hold the same piece.
     """
 
-    def __init__(self, executable: Executable, replay: bool = False, direct: bool = False) -> None:
+    def __init__(self, executable: Executable, replay: bool = False) -> None:
         self.executable, self.device = executable, executable.device
         self.replays = Replays(executable) if replay else None
-        self._until_direct = _CALLS_BEFORE_DIRECT * (direct and os.environ.get("FE_TUNER_DIRECT") != "0")
-        self.why = "?"
         self._runtime = self.device.cupy.cuda.runtime
         self._captured: list[Any] = []
 
@@ -51,32 +41,17 @@ class Runner:
             workspace = library.scratch_address(memory)
             if capturing and not library.follows_capture:
                 self._captured.append(memory)  # every launch of the caller's graph will use it
-        if self._until_direct and not capturing:
-            self._count_down(addresses, workspace)
         if self.replays and not capturing and not weights:
             self.replays.run(addresses, workspace, stream)
         else:
             executable.run(addresses, workspace, stream, weights)
-
-    def _count_down(self, addresses: list[Any], workspace: int) -> None:
-        with self.device.lock:
-            if self._until_direct == 1:
-                try:
-                    self.executable.improve(functools.partial(direct_launch, self.device), addresses, workspace)
-                    self.replays = None
-                    self.why = ""
-                except (Unknown, RuntimeError) as error:
-                    self.why = str(error)
-                    log.debug("a plan stays with cuDNN's own launch: %s", error)
-            self._until_direct = max(0, self._until_direct - 1)
 
 
 class Caller(Runner):
     """Checks a builder's arrays in full once per kind of array, and from then on by one look-up."""
 
     def __init__(self, graph: Graph, executable: Executable, time_us: float | None) -> None:
-        super().__init__(executable, worth_replaying(time_us), direct=True)
-        self.short = worth_replaying(time_us)
+        super().__init__(executable, worth_replaying(time_us))
         self._inputs: Wanted = [(tensor, set()) for tensor in graph.inputs]
         self._outputs: Wanted = [(tensor, set()) for tensor in graph.outputs]
         self._nbytes = [tensor.nbytes for tensor in graph.inputs + graph.outputs]
@@ -121,6 +96,24 @@ class Caller(Runner):
             else:
                 result = tuple(make() for make in makers)
                 addresses += map(address_of, result)
+            run(library, addresses)
+            return result
+
+        return call
+
+    def unchecked(self, library: Library, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        """For a caller that has checked all but the addresses itself. There must be one output."""
+        device, context, address_of, run = self.device, self.device.context, library.address, self.run
+        [make] = [library.maker(tensor) for tensor, _ in self._outputs]
+
+        def call(*arrays: Any) -> Any:
+            addresses = [*map(address_of, arrays)]
+            for address in addresses:
+                if address % ALIGNMENT or not address:
+                    return otherwise(*arrays)
+            if device.current_context() != context:
+                return otherwise(*arrays)
+            addresses.append(address_of(result := make()))
             run(library, addresses)
             return result
 

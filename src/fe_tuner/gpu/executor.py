@@ -52,7 +52,7 @@ class Executable:
             for step, launch in zip(program.steps, launches, strict=True)
         ]
         self._only_launch = launches[0] if len(launches) == 1 and not program.form else None
-        self._cudnn_position, first = program.steps.index(program.cudnn_step), program.steps[0]
+        first = program.steps[0]
         self.weights_bytes = 0  # of the rebuilt filter, if it may be kept between calls
         if isinstance(first, Kernel) and first.weights_only:
             self.weights_bytes = dict(program.temporaries)[first.operands[-1]]
@@ -81,44 +81,27 @@ class Executable:
             buffers[self._weights_position] = weights
         return buffers
 
-    def improve(self, better: Callable[[Launch, Any, int], Launch], addresses: list[Any], workspace: int) -> None:
-        """`better` takes the cuDNN step's launch, operands and workspace, and gives the launch to use from now on."""
-        with self.device.lock:
-            launch, pick = self._steps[self._cudnn_position]
-            launch = better(launch, pick(self._buffers(addresses, workspace, 0)), workspace)
-            self._steps[self._cudnn_position] = launch, pick
-            self._only_launch = self._only_launch and launch
-
-    def captured(
-        self, addresses: list[Any], workspace: int, weights: int = 0
-    ) -> contextlib.AbstractContextManager[int]:
-        return capture(self.device, lambda stream: self.run(addresses, workspace, stream, weights))
+    @contextlib.contextmanager
+    def captured(self, addresses: list[Any], workspace: int, weights: int = 0) -> Iterator[int]:
+        """The work as a CUDA graph. Raises RuntimeError if the plan cannot be captured."""
+        runtime, stream = self.device.cupy.cuda.runtime, self.device.capture_stream.ptr
+        with contextlib.ExitStack() as stack:
+            with self.device.lock:
+                runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+                try:
+                    self.run(addresses, workspace, stream, weights)
+                finally:
+                    graph = runtime.streamEndCapture(stream)
+                    stack.callback(runtime.graphDestroy, graph)
+            yield graph
 
     def warm_up(self) -> None:
         """Load the kernels now, without running them, so that the first call does not stall."""
-        with (
-            self.device.current(),
-            contextlib.suppress(RuntimeError),
-            self.captured(self._pretend[1:], self._pretend[0]),
-        ):
-            pass
-
-
-@contextlib.contextmanager
-def capture(device: Device, work: Callable[[int], None]) -> Iterator[int]:
-    """What `work` queues on the stream that it is given, as a CUDA graph. Raises RuntimeError if that fails."""
-    runtime, stream = device.cupy.cuda.runtime, device.capture_stream.ptr
-    with contextlib.ExitStack() as stack:
-        with device.lock:
-            device.cudnn.set_stream(device.handle, stream)
-            runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
-            try:
-                work(stream)
-            finally:
-                device.forget_error()  # of a copy to a pretended address, which PyTorch would report as its own
-                graph = runtime.streamEndCapture(stream)
-                stack.callback(runtime.graphDestroy, graph)
-        yield graph
+        with self.device.current():
+            with contextlib.suppress(RuntimeError), self.captured(self._pretend[1:], self._pretend[0]):
+                pass
+            # A copy to a pretended address fails, and PyTorch would report that after its next kernel.
+            self.device.forget_error()
 
 
 def assemble(

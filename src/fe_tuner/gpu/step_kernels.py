@@ -2,8 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from ..ops.kernel import Kernel
 from . import driver
@@ -13,12 +13,12 @@ from .device import Device
 # Takes the addresses of a step's operands, then the workspace's address and the stream.
 Launch = Callable[[Any, int, int], None]
 
-MAY_START_EARLY = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_MAY_START_EARLY = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _FIRST_DRIVER_TO_CAPTURE_IT = 12030
 
 
 class _Attribute(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_int), ("padding", ctypes.c_int), ("value", ctypes.c_ubyte * 64))
+    _fields_ = (("id", ctypes.c_int), ("padding", ctypes.c_int), ("value", ctypes.c_int64 * 8))
 
 
 class _Config(ctypes.Structure):
@@ -37,50 +37,24 @@ def address_array(count: int) -> tuple[Any, Callable[..., None]]:
     return (ctypes.c_uint64 * count)(), struct.Struct(f"{count}Q").pack_into
 
 
-class Shape(NamedTuple):
-    """All of a launch but its parameters and its stream."""
-
-    function: int
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int = 0
-    attributes: tuple[tuple[int, bytes], ...] = ()
-
-
-def shaped_launch(shape: Shape, places: Sequence[int]) -> Callable[[int], None]:
-    """Takes the stream. Through the driver itself, since CuPy cannot give a launch attributes.
-
-    `places` are where the parameters will be, on the host.
-    """
-    listed = [_Attribute(name, 0, tuple(value)) for name, value in shape.attributes]
-    attributes = (_Attribute * len(listed))(*listed)
-    config = _Config(shape.grid, shape.block, shape.shared_bytes, None, attributes, len(attributes))
-    reference, function = ctypes.byref(config), ctypes.c_void_p(shape.function)
-    parameters, launch_kernel = (ctypes.c_uint64 * len(places))(*places), driver.library().cuLaunchKernelEx
-
-    def send(stream: int) -> None:
-        config.stream = stream
-        if status := launch_kernel(reference, function, parameters, None):
-            raise RuntimeError(f"launching a kernel failed with CUDA error {status}")
-
-    return send
-
-
 def kernel_launch(device: Device, kernel: Kernel, cubin: bytes) -> Launch:
+    """Through the driver itself, since CuPy cannot give a launch attributes."""
+    function, count = ctypes.c_void_p(kernel_function(device, kernel, cubin)), len(kernel.operands)
+    array, fill = address_array(count)
+    parameters = (ctypes.c_uint64 * count)(*(ctypes.addressof(array) + 8 * position for position in range(count)))
     early = (
         "await_previous_kernel();" in kernel.source
         and float(device.platform.gpu.capability) >= 9
         and driver.driver_version() >= _FIRST_DRIVER_TO_CAPTURE_IT
     )
-    sizes, attributes = ((kernel.blocks, 1, 1), (kernel.threads, 1, 1)), ((MAY_START_EARLY, b"\1"),) * early
-    array, fill = address_array(len(kernel.operands))
-    send = shaped_launch(
-        Shape(kernel_function(device, kernel, cubin), *sizes, 0, attributes),
-        [ctypes.addressof(array) + 8 * position for position in range(len(array))],
-    )
+    attribute = ctypes.pointer(_Attribute(_MAY_START_EARLY, 0, (1,)))
+    config = _Config((kernel.blocks, 1, 1), (kernel.threads, 1, 1), 0, None, attribute, early)
+    reference, launch_kernel = ctypes.byref(config), driver.library().cuLaunchKernelEx
 
     def launch(addresses: Any, workspace: int, stream: int) -> None:
         fill(array, 0, *addresses)
-        send(stream)
+        config.stream = stream
+        if status := launch_kernel(reference, function, parameters, None):
+            raise RuntimeError(f"launching the kernel {kernel.name} failed with CUDA error {status}")
 
     return launch

@@ -12,8 +12,9 @@ from .. import arguments
 from ..cache import CachePath, open_store
 from ..errors import ArgumentError
 from ..search.options import Options
+from .choosing import ON_MISS, Chooser
 from .interception import current, find_names, intercepted, replace_in_dynamo
-from .router import ON_MISS, Router
+from .router import Router
 from .switches import is_watched
 
 _OWN_FORWARD = "_forward_before_fe_tuner"  # in the module, so that a deep copy gets a copy of it
@@ -34,7 +35,7 @@ def accelerate(
     A call with no stored plan stays with PyTorch, is tuned with `search` and `budget`, or raises CacheMiss.
     """
     options = Options().updated(search=search, budget=budget, max_workspace=max_workspace, forms=forms)
-    router = Router(options, open_store(cache), arguments.choice("on_miss", on_miss, ON_MISS))
+    router = Router(Chooser(options, open_store(cache), arguments.choice("on_miss", on_miss, ON_MISS)))
     undo(model)
     find_names(model)
     for module in {model, *_parts(model)}:
@@ -118,7 +119,7 @@ def summary(model: torch.nn.Module) -> Summary:
     if not routers:
         raise ArgumentError("the model is not accelerated")
     counts: Counter[tuple[str, str, str]] = Counter()
-    for kind in (kind for router in routers for kind in list(router.kinds.values())):
-        for graph, choice in kind.passes:
-            counts[graph, "plan" if choice.plan else "PyTorch", choice.reason] += kind.calls
+    for passes, calls in (count for router in routers for count in router.counts()):
+        for row in passes:
+            counts[row] += calls
     return Summary(Row(*row, calls) for row, calls in counts.items())

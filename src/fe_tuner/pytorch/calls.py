@@ -9,8 +9,6 @@ from torch.nn import functional
 from ..arguments import is_sequence
 from ..errors import ArgumentError
 from ..ops import BUILDERS, Graph
-from .keys import Keyed, attention_key, convolution_key
-from .switches import Switches
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -23,42 +21,53 @@ class Function(NamedTuple):
     op: str
     parameters: tuple[str, ...]
     rank: int  # of its tensors, with a batch
-    key: Callable[..., Keyed]
+    operands: int  # how many of its first parameters are tensors; the last of them may be None
 
 
-_KINDS: dict[str, Any] = {
-    **{f"conv{n}d": ("conv", _CONVOLUTION, n + 2, convolution_key) for n in (1, 2, 3)},
-    **{f"conv_transpose{n}d": ("conv_transpose", _TRANSPOSED, n + 2, convolution_key) for n in (1, 2, 3)},
-    "scaled_dot_product_attention": ("sdpa", _ATTENTION, 4, attention_key),
+_KINDS = {
+    **{f"conv{n}d": ("conv", _CONVOLUTION, n + 2, 3) for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": ("conv_transpose", _TRANSPOSED, n + 2, 3) for n in (1, 2, 3)},
+    "scaled_dot_product_attention": ("sdpa", _ATTENTION, 4, 4),
 }
 FUNCTIONS = {name: Function(name, getattr(functional, name), *kind) for name, kind in _KINDS.items()}
 NAMES = {function.original: name for name, function in FUNCTIONS.items()}
 
 
 class Call(NamedTuple):
-    """The function's first parameters are the forward graph's inputs."""
-
     function: Function
     graphs: dict[str, Graph]  # by pass: "forward", and of "dgrad", "wgrad" and "backward" those that are needed
     device: torch.device
     added_dimensions: int  # where the call has no batch
+    needs_grad: bool
 
 
-def describe(function: Function, args: Any, kwargs: Any, switches: Switches, casts: bool = True) -> Call:
+Settings = tuple[tuple[Any, ...], dict[str, Any]]  # the other arguments, by position and by name
+
+
+def split(function: Function, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], Settings]:
+    """The operands, which are the forward graph's inputs, and the rest."""
+    count = function.operands
+    if len(args) < count:
+        kwargs = dict(kwargs)
+        args = (*args, *[kwargs.pop(name, None) for name in function.parameters[len(args) : count]])
+    return args[: count - (args[count - 1] is None)], (args[count:], kwargs)
+
+
+def describe(
+    function: Function, tensors: Any, settings: Settings, autocast: torch.dtype | None, casts: bool = True
+) -> Call:
     """Raises ArgumentError with the reason, if there are no such graphs.
 
     `casts` is False where the tensors stand for some that autocast would have made in its own dtype.
     """
-    given = dict(zip(function.parameters, args)) | kwargs
-    if len(given) != len(args) + len(kwargs) or not given.keys() <= set(function.parameters):
+    required, names = function.operands - 1, function.parameters[function.operands :]
+    given = dict(zip(names, settings[0])) | settings[1]
+    if len(given) != sum(map(len, settings)) or not given.keys() <= set(names):
         raise ArgumentError("it has unknown arguments")
-    required = 3 if function.op == "sdpa" else 2
-    tensors = [given.pop(name, None) for name in function.parameters[: required + 1]]
-    tensors = tensors[:required] if tensors[required] is None else tensors
-    if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided and not t.is_nested for t in tensors):
+    if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         raise ArgumentError("it has an operand that is not a dense tensor")
     first = tensors[0]
-    dtypes = [_dtype(tensor, switches) for tensor in tensors]
+    dtypes = [_dtype(tensor, autocast) for tensor in tensors]
     if any(tensor.device != first.device for tensor in tensors) or len(set(dtypes[:required])) > 1:
         raise ArgumentError("its operands differ in their device or dtype")
     if dtypes[-1] not in (dtypes[0], *[torch.bool] * (function.op == "sdpa")):
@@ -66,17 +75,17 @@ def describe(function: Function, args: Any, kwargs: Any, switches: Switches, cas
     added = function.rank - first.ndim
     if not 0 <= added <= 1:
         raise ArgumentError(f"its {function.parameters[0]} has {first.ndim} dimensions")
-    grads = [switches.grad and tensor.requires_grad for tensor in tensors]
+    grads = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
     if function.op == "sdpa":
         graphs = _attention(tensors, given, dtypes[0], grads, casts)
     else:
         graphs = _convolution(function, tensors, given, dtypes[0], grads)
-    return Call(function, graphs, first.device, added)
+    return Call(function, graphs, first.device, added, any(grads))
 
 
-def _dtype(tensor: torch.Tensor, switches: Switches) -> torch.dtype:
+def _dtype(tensor: torch.Tensor, autocast: torch.dtype | None) -> torch.dtype:
     follows_autocast = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return switches.autocast if switches.autocast and follows_autocast else tensor.dtype
+    return autocast if autocast and follows_autocast else tensor.dtype
 
 
 def _shape(tensor: torch.Tensor, rank: int) -> list[int]:

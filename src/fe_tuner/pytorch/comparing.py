@@ -8,7 +8,7 @@ from statistics import median
 import torch
 
 from ..cache.entry import Comparison, Entry
-from ..gpu.arrays import native as library_and_array
+from ..gpu.arrays import torch_library
 from ..gpu.calls import Runner
 from ..gpu.device import Device
 from ..gpu.planner import load_entry
@@ -44,7 +44,7 @@ def _measure(graph: Graph, device: Device, entry: Entry) -> list[float]:
             stack.enter_context(context)
         torch.cuda.synchronize()
         inputs, outputs = example_inputs(graph, device), [empty(wanted, "cuda") for wanted in graph.outputs]
-        runner, library = Runner(load_entry(graph, device, entry)), library_and_array("", inputs[0])[0]
+        runner, library = Runner(load_entry(graph, device, entry)), torch_library()
         addresses = [tensor.data_ptr() for tensor in inputs + outputs]
         return gpu_times(device, [lambda: runner.run(library, addresses), native.prepared_call(graph, inputs)], _ROUNDS)
 

@@ -1,6 +1,6 @@
 """Plans under torch.compile, as the operator `fe_tuner::run`. Imported late, since dynamo loads slowly."""
 
-import functools
+import itertools
 from typing import Any
 
 import torch
@@ -13,14 +13,15 @@ from .routes import Route
 from .tensors import empty, laid_out
 
 _routes: dict[str, Route] = {}  # for good, since compiled code names them
+_numbers = itertools.count()
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call(router: str | None, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Dynamo does not look inside. The compiler after it does, with the strides and dtypes that the call will have."""
-    chooser = current.handler if router is None else Router.by_name.get(router)
-    if isinstance(chooser, Router) and not torch.compiler.is_exporting():
-        return chooser(FUNCTIONS[name], args, kwargs, _as_operator)
+    own = current.handler if router is None else Router.by_name.get(router)
+    if isinstance(own, Router) and not torch.compiler.is_exporting():
+        return own.compile(FUNCTIONS[name], args, kwargs, _as_operator)
     return FUNCTIONS[name].original(*args, **kwargs)
 
 
@@ -29,10 +30,9 @@ def _as_operator(route: Route, operands: tuple[torch.Tensor, ...]) -> torch.Tens
     return result[0] if route.call.added_dimensions else result
 
 
-@functools.cache
 def request_for(route: Route) -> str:
     """It holds the graphs' keys, so that compiled code that another process has cached can name no other graphs."""
-    request = f"{digest([graph.key for graph in route.call.graphs.values()])[:16]}-{len(_routes)}"
+    request = f"{digest([graph.key for graph in route.call.graphs.values()])[:16]}-{next(_numbers)}"
     _routes[request] = route
     return request
 

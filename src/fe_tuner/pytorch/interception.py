@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .calls import FUNCTIONS, Function
 
@@ -19,6 +20,7 @@ Handler = Callable[[Function, Any, Any], torch.Tensor]
 
 class _Thread(threading.local):
     handler: Handler | None = None
+    capturing = False  # whether the forward began in the capture of a CUDA graph
 
 
 current = _Thread()
@@ -31,7 +33,7 @@ def _stand_in(function: Function) -> Callable[..., torch.Tensor]:
     name, original = function.name, function.original
 
     def stand_in(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if torch.compiler.is_dynamo_compiling():  # a part of the model is compiled on its own
+        if is_dynamo_compiling():  # a part of the model is compiled on its own
             from . import compiled
 
             return compiled.call(None, name, *args, **kwargs)
@@ -68,6 +70,7 @@ def _replace(old: dict[str, Any], new: dict[str, Any]) -> None:
 def intercepted(handler: Handler, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     global _users
     before, current.handler = current.handler, handler
+    current.capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     with _lock:
         _users += 1
         _replace(_ORIGINALS, _STAND_INS)

@@ -2,25 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..errors import ArgumentError, CacheMiss
-from ..plan import Plan
+from ..errors import ArgumentError
+from ..gpu.arrays import torch_library
 from . import native
 from .calls import Call
-from .switches import switches
+from .choosing import Choice
+from .switches import numerics
 from .tensors import copied, fits, fitted, laid_out
-
-
-class Choice(NamedTuple):
-    """For one graph."""
-
-    plan: Plan | None
-    reason: str
-    miss: CacheMiss | None = None  # to raise if the pass is ever run
-
 
 Run = Callable[..., Any]
 
@@ -30,15 +22,17 @@ class Route:
 
     def __init__(self, call: Call, choices: dict[str, Choice], operands: Sequence[torch.Tensor]) -> None:
         self.call, self._choices, self._attention = call, choices, call.function.op == "sdpa"
-        self._dtype = operands[0].dtype
-        self._numerics = switches(self._dtype)[-3:]
+        self._numerics = numerics()
         wanted = call.graphs["forward"].inputs
         self._unfit = [
             (place, wanted[place]) for place, tensor in enumerate(operands) if not fits(tensor, wanted[place])
         ]
-        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-        self._forward = partial(_Differentiable.apply, self) if differentiable else partial(self.run, "forward")
-        # Takes the call's operands, and gives its result.
+        self._forward: Run = partial(self.run, "forward")
+        if call.needs_grad:
+            self._forward = partial(_Differentiable.apply, self)
+        elif plan := choices["forward"].plan:
+            self._forward = plan._caller.unchecked(torch_library(), self._forward)
+        # Takes operands that are known to be like these, and gives the call's result.
         self.apply: Run = self._fit_and_apply if self._unfit or call.added_dimensions else self._forward
 
     def fitted(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -52,7 +46,7 @@ class Route:
         return result[0] if self.call.added_dimensions else result
 
     def run(self, name: str, *tensors: torch.Tensor) -> Any:
-        plan, _, miss = self._choices[name]
+        plan, _, _, miss = self._choices[name]
         if miss:
             raise miss
         if plan is None:
@@ -64,7 +58,7 @@ class Route:
 
     def run_later(self, name: str, *tensors: torch.Tensor) -> Any:
         """Where the switches may have changed since the choice, or the result is to be differentiated again."""
-        if self._attention or not (torch.is_grad_enabled() or switches(self._dtype)[-3:] != self._numerics):
+        if self._attention or not (torch.is_grad_enabled() or numerics() != self._numerics):
             return self.run(name, *tensors)
         return native.convolution(self.call.graphs[name], *tensors)
 

@@ -1,31 +1,22 @@
-"""PyTorch's settings that decide how a call runs. Its getters are used directly, since every call reads them."""
+"""PyTorch's settings that decide how a call runs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import float32, get_autocast_dtype, is_autocast_enabled, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_cudnn_deterministic,
-    _get_cudnn_enabled,
-    _get_cudnn_sdp_enabled,
-    _get_deterministic_algorithms,
-    _get_fp32_precision_getter,
-)
+from torch import _C  # the getters behind torch.backends, whose properties are too slow to read at every call
 from torch.autograd import forward_ad
 
 from ..ops import Graph
 from ..search.options import Options
 
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
+_dual_level = partial(getattr, forward_ad, "_current_level")
+_saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 
-class Switches(NamedTuple):
-    grad: bool
-    autocast: Any  # a dtype, or False
-    cudnn: bool
-    cudnn_attention: bool
-    transformed: bool  # by vmap, jvp or the like, or by a checkpoint, which will run the call again without us
+class Numerics(NamedTuple):
     deterministic: bool
     deterministic_convolutions: bool
     tf32: bool
@@ -38,22 +29,35 @@ class Switches(NamedTuple):
         )
 
 
-def switches(dtype: torch.dtype = float32) -> tuple[Any, ...]:
-    """The fields of `Switches`, for a call on this dtype."""
-    return (
-        grad := is_grad_enabled(),
-        is_autocast_enabled() and get_autocast_dtype("cuda"),
-        _get_cudnn_enabled(),
-        _get_cudnn_sdp_enabled(),
-        _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or (grad and _saved_tensor_hooks(False) is not None),
-        _get_deterministic_algorithms(),
-        _get_cudnn_deterministic(),
-        dtype is not float32 or _get_fp32_precision_getter("cuda", "conv") == "tf32",
-    )
+def numerics() -> Numerics:
+    return Numerics(_C._get_deterministic_algorithms(), _C._get_cudnn_deterministic(), _precision() == "tf32")
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def cudnn_switch(op: str) -> Callable[[], bool]:
+    return _C._get_cudnn_sdp_enabled if op == "sdpa" else _C._get_cudnn_enabled
+
+
+def is_transformed() -> bool:
+    """Whether vmap, jvp or the like is under way, or a checkpoint, which will run the call again without us."""
+    checkpointed = torch.is_grad_enabled() and _saved_tensor_hooks() is not None
+    return bool(_C._are_functorch_transforms_active() or _dual_level() >= 0 or checkpointed)
 
 
 def is_watched() -> bool:
     """Whether something records PyTorch's operators, and would miss a plan."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+    return bool(_C._len_torch_dispatch_stack() or _C._get_tracing_state())
+
+
+def getters(op: str, dtype: torch.dtype) -> list[Callable[[], Any]]:
+    """Those that matter to a call just now, apart from what shows in a tensor's dispatch keys."""
+    found = [torch.is_grad_enabled, cudnn_switch(op), _C._get_deterministic_algorithms, _dual_level]
+    found += [_C._get_cudnn_deterministic] * (op != "sdpa")
+    if autocast_dtype("cuda"):
+        found.append(partial(torch.get_autocast_dtype, "cuda"))
+    elif dtype == torch.float32:
+        found.append(_precision)
+    return found + [lambda: _saved_tensor_hooks() is None] * torch.is_grad_enabled()

@@ -19,9 +19,9 @@ from ..output_file import write_output
 from ..search.options import Options
 from ..workload.misses import graph_line
 from .acceleration import require_module
-from .calls import FUNCTIONS, NAMES, Function, describe
+from .calls import FUNCTIONS, NAMES, Function, describe, split
 from .interception import find_names, intercepted
-from .switches import Switches, switches
+from .switches import autocast_dtype, numerics
 from .tensors import laid_out
 
 log = logging.getLogger("fe_tuner")
@@ -87,17 +87,14 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         own = result.device.type
         kinds = ["cuda", "cpu"] if own == "meta" else [own, "cuda"]
         kind = next(filter(torch.is_autocast_enabled, kinds), "cuda")
-        settings = Switches(*switches())._replace(
-            autocast=torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        )
         try:
-            call = describe(function, args, kwargs, settings, casts=kind == own)
+            call = describe(function, *split(function, args, kwargs), autocast_dtype(kind), casts=kind == own)
         except ArgumentError as error:
             if (skipped := Skipped(self.modules[-1], function.name, str(error))) not in self.trace.skipped:
                 self.trace.skipped.append(skipped)
             return result
         for name, graph in call.graphs.items():
-            self.trace._add(self.modules[-1], name, graph, settings.restrict(Options(), graph))
+            self.trace._add(self.modules[-1], name, graph, numerics().restrict(Options(), graph))
         # The calls that follow must see the layout that the GPU would give them.
         wanted = call.graphs["forward"].outputs[0]._replace(dtype=str(result.dtype).removeprefix("torch."))
         return laid_out(result[None], wanted)[0] if call.added_dimensions else laid_out(result, wanted)

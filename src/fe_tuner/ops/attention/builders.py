@@ -248,6 +248,12 @@ def _refuse_what_cudnn_lacks(graph: Attention) -> None:
         "dtype cannot be FP8 with mask, bias or alibi: cuDNN's FP8 attention has none": (
             graph.fp8 and (graph.mask or graph.bias or graph.alibi)
         ),
+        "dtype cannot be FP8 with ragged: cuDNN crashes on a sequence with no queries. Use lengths": (
+            graph.fp8 and graph.ragged
+        ),
+        "dtype can be FP8 in the backward pass only if q[2] is a multiple of 16: cuDNN gets dq's last rows wrong": (
+            graph.fp8 and graph.backward and queries % 16
+        ),
         "dtype cannot be FP8 with dropout: cuDNN crashes when asked for the mask, so no plan could be checked": (
             graph.fp8 and graph.dropout
         ),

@@ -177,7 +177,6 @@ class Attention(Graph):
             Need("attention", capability=(8, 0)): True,
             Need("FP8 attention", (9, 0), (9, 1)): self.fp8,
             Need("FP8 attention with causal='bottom_right'", (10, 0), (9, 7)): self.fp8 and bottom_right,
-            Need("the backward pass of ragged FP8 attention", (10, 0)): self.fp8 and self.ragged and self.backward,
             Need("FP8 attention with a single query", (10, 0)): self.fp8 and self.q[2] == 1,
             Need("ragged attention", (9, 0), (9, 5)): self.ragged,
             Need("paged attention", cudnn=(9, 5)): self.page_size,
