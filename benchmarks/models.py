@@ -1,12 +1,14 @@
 """Wall time of whole models, in PyTorch and accelerated: eager, as a CUDA graph, and under torch.compile.
 
-    python benchmarks/models.py [--deep 60] [--compile] [--cache PATH] [--only NAME...]
+    python benchmarks/models.py [--deep N] [--sides uncompiled compiled] [--cache PATH] [--only NAME...]
 
 Both sides have cudnn.benchmark=True. Each model is traced, and every graph gets a listed search. `--deep N` gives a
 deep search to the N graphs that lose the largest share of their step against the memory and arithmetic limits.
+torch.compile runs at the large batch only.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import subprocess
@@ -108,8 +110,11 @@ def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
     steps[0]()  # PyTorch's search, whose results both sides share
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # so that it need not search again, to compare
         steps[1]()
-    times = {"eager": wall_ms(steps, _WARM_UP if job.batch == 1 else 2)}
-    times["CUDA graph"] = wall_ms([captured(step) for step in steps])
+    times = {"eager": wall_ms(steps, _WARM_UP if job.batch == 1 else 1)}
+    try:
+        times["CUDA graph"] = wall_ms([captured(step) for step in steps], warm_up=1)
+    except RuntimeError as error:
+        print(f"{job} cannot be captured: {str(error)[:300]}", file=sys.stderr)
     rows = fe_tuner.pytorch.summary(ours)
     if verbose:
         print(job, times, rows, file=sys.stderr)
@@ -122,7 +127,9 @@ def prepare_compiled(cache: str, side: tuple[Job, bool]) -> Callable[[], float]:
     if accelerated:
         fe_tuner.pytorch.accelerate(model, cache=cache)
     step = job.step(torch.compile(model, dynamic=False), x)
-    step()
+    with contextlib.suppress(torch.OutOfMemoryError):  # other processes have it; then the warm-up compiles
+        step()
+    torch.cuda.empty_cache()
     return lambda: wall_ms([step])[0]
 
 
@@ -147,7 +154,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
     parser.add_argument("--deep", type=int, default=0, metavar="N")
     parser.add_argument("--budget", default="3s", help="of each deep search")
-    parser.add_argument("--compile", action="store_true", help="also under torch.compile, at the large batch")
+    parser.add_argument("--sides", nargs="+", choices=["uncompiled", "compiled"], default=["uncompiled", "compiled"])
+    parser.add_argument("--tuned", action="store_true", help="the cache has every plan already")
     parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
     parser.add_argument("--verbose", action="store_true", help="print where each graph went")
     settings = parser.parse_args()
@@ -159,11 +167,15 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         cache = settings.cache or folder
-        trace_and_tune(jobs, cache, settings.deep, settings.budget)
-        results, on_plans = {}, {}
-        for job in jobs:
+        if not settings.tuned:
+            trace_and_tune(jobs, cache, settings.deep, settings.budget)
+        results: dict[Job, Times] = {job: {} for job in jobs}
+        on_plans = dict.fromkeys(jobs, "")
+        for job in jobs if "uncompiled" in settings.sides else ():
             results[job], on_plans[job] = uncompiled(job, cache, settings.verbose)
-        sides = [(job, ours) for job in jobs if job.batch > 1 and settings.compile for ours in (False, True)]
+        sides = [
+            (job, ours) for job in jobs if job.batch > 1 and "compiled" in settings.sides for ours in (False, True)
+        ]
         sides.sort(key=lambda side: not side[0].training)  # spreads the slow ones over the processes
         torch.cuda.empty_cache()
         for (job, _), time_ms in zip(

@@ -172,10 +172,22 @@ def test_calls_are_told_apart_by_all_that_decides_their_route():
         lambda: torch.vmap(model, (0, None))(x[None], w),
     ]
     for variation in variations * 2:
+        router._idle.clear()
         variation()
     stride[0] = 2
+    router._idle.clear()
     model(x, w, None, stride)
     assert sorted(calls for _, calls in router.counts()) == [1] + [2] * len(variations)
+
+
+def test_a_forward_that_has_no_use_for_a_plan_is_seldom_looked_at():
+    looks = []
+    model = accelerate(nn.Sequential(nn.Conv2d(1, 1, 1), Calling(lambda x: looks.append(functional.conv2d))))
+    for _ in range(200):
+        model(torch.zeros(1, 1, 2, 2))
+    model(torch.zeros(2, 1, 2, 2))
+    looked = [number for number, function in enumerate(looks) if function is not torch.conv2d]
+    assert looked == [*range(9), 16, 32, 64, 128, 192, 200] and [row.calls for row in summary(model)] == [200, 1]
 
 
 def test_copies_use_their_own_weights_and_undo_restores_everything():

@@ -13,7 +13,7 @@ from ..cache import CachePath, open_store
 from ..errors import ArgumentError
 from ..search.options import Options
 from .choosing import ON_MISS, Chooser
-from .interception import current, find_names, intercepted, replace_in_dynamo
+from .interception import current, find_names, replace_in_dynamo
 from .router import Router
 from .switches import is_watched
 
@@ -62,7 +62,7 @@ def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             if current.handler or is_watched():
                 return own(*args, **kwargs)
-            return intercepted(router, own, *args, **kwargs)
+            return router.forward(self, own, args, kwargs)
         before = replace_in_dynamo(router.name)
         try:  # after a graph break in here, dynamo leaves this function to Python, and compiles what it calls
             return own(*args, **kwargs)

@@ -19,8 +19,8 @@ _numbers = itertools.count()
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call(router: str | None, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Dynamo does not look inside. The compiler after it does, with the strides and dtypes that the call will have."""
-    own = current.handler if router is None else Router.by_name.get(router)
-    if isinstance(own, Router) and not torch.compiler.is_exporting():
+    own = getattr(current.handler, "router", None) if router is None else Router.by_name.get(router)
+    if own and not torch.compiler.is_exporting():
         return own.compile(FUNCTIONS[name], args, kwargs, _as_operator)
     return FUNCTIONS[name].original(*args, **kwargs)
 

@@ -20,7 +20,6 @@ Handler = Callable[[Function, Any, Any], torch.Tensor]
 
 class _Thread(threading.local):
     handler: Handler | None = None
-    capturing = False  # whether the forward began in the capture of a CUDA graph
 
 
 current = _Thread()
@@ -70,7 +69,6 @@ def _replace(old: dict[str, Any], new: dict[str, Any]) -> None:
 def intercepted(handler: Handler, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     global _users
     before, current.handler = current.handler, handler
-    current.capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     with _lock:
         _users += 1
         _replace(_ORIGINALS, _STAND_INS)
@@ -82,6 +80,15 @@ def intercepted(handler: Handler, forward: Callable[..., Any], /, *args: Any, **
             _users -= 1
             if not _users:
                 _replace(_STAND_INS, _ORIGINALS)
+
+
+def left_alone(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Nothing is replaced, and the model's parts find a handler in place."""
+    before, current.handler = current.handler, lambda function, args, kwargs: function.original(*args, **kwargs)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        current.handler = before
 
 
 def replace_in_dynamo(router: str) -> list[tuple[ModuleType, str, Any]]:

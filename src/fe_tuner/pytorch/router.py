@@ -5,6 +5,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from operator import call as call_it
 from typing import Any, ClassVar
 
@@ -14,11 +15,12 @@ from torch._C._dynamo.guards import TensorGuards
 from ..errors import ArgumentError
 from .calls import Call, Function, describe, split
 from .choosing import Choice, Chooser
-from .interception import current
+from .interception import intercepted, left_alone
 from .routes import Route
 from .switches import autocast_dtype, cudnn_switch, getters, is_transformed, is_watched
 
 _MOST_KINDS = 4096
+_IDLE_FORWARDS, _LONGEST_REST = 8, 64
 # Autograd in Python costs the host about 0.1 ms more for each call. Passes that take the GPU this long hide that.
 _LONG_US = 250.0
 _TOO_SHORT = "too short to pay for autograd in Python, except in a CUDA graph or compiled"
@@ -53,6 +55,7 @@ class Router:
     def __init__(self, chooser: Chooser) -> None:
         self._chooser, self._lock = chooser, threading.Lock()
         self._kinds: dict[Hashable, tuple[Kind, ...]] = {}
+        self._idle: dict[Hashable, tuple[int, list[Kind]]] = {}  # how many forwards in a row, and their calls
         self._compiled: dict[Passes, None] = {}
         self.name = str(next(self._numbers))  # for compiled code, in which a number could become symbolic
         self.by_name[self.name] = self
@@ -63,10 +66,32 @@ class Router:
             eager = [(kind.passes, kind.calls) for kinds in self._kinds.values() for kind in kinds]
             return eager + [(passes, 0) for passes in self._compiled]
 
-    def __call__(self, function: Function, args: Any, kwargs: Any) -> torch.Tensor:
+    def forward(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A forward that has no use for a plan is looked at ever more seldom, since looking costs up to a tenth."""
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        inputs = [(a.shape, a.dtype) for a in (*args, *kwargs.values()) if _is_plain(a)]
+        key = (id(module), module.training, torch.is_grad_enabled(), autocast_dtype("cuda"), capturing, *inputs)
+        idle, seen = self._idle.get(key, (0, []))
+        if idle >= _IDLE_FORWARDS and idle & (idle - 1) and idle % _LONGEST_REST:
+            for kind in seen:
+                kind.calls += 1
+            result = left_alone(run, *args, **kwargs)
+        else:
+            handler: Any = partial(self._handle, capturing, seen := [])
+            handler.router = self
+            result = intercepted(handler, run, *args, **kwargs)
+        if self._compiled or any(kind.apply for kind in seen):
+            self._idle.pop(key, None)
+        else:
+            if len(self._idle) > _MOST_KINDS:
+                self._idle.clear()
+            self._idle[key] = idle + 1, seen
+        return result
+
+    def _handle(self, capturing: bool, seen: list[Kind], function: Function, args: Any, kwargs: Any) -> torch.Tensor:
         try:
             operands, settings = split(function, args, kwargs)
-            key = (function.name, len(operands), operands[0].numel(), operands[1].numel(), current.capturing)
+            key = (function.name, len(operands), operands[0].numel(), operands[1].numel(), capturing)
             for kind in self._kinds.get(key, ()):
                 if kind.fits(*operands) and kind.settings == settings and [*map(call_it, kind.getters)] == kind.state:
                     break
@@ -80,6 +105,7 @@ class Router:
             kind = Kind(function.op, operands, settings, *self._route(function, operands, settings, eager=True))
             self._remember(key, kind)
         kind.calls += 1
+        seen.append(kind)
         return kind.apply(*operands) if kind.apply else function.original(*args, **kwargs)
 
     def compile(self, function: Function, args: Any, kwargs: Any, run: Callable[..., torch.Tensor]) -> torch.Tensor:

@@ -55,6 +55,8 @@ def lower(graph: Attention, cudnn: Any, pygraph: Any, inputs: dict[str, Any], de
             settings |= {"max_total_seq_len_q": graph.ragged[0], "max_total_seq_len_kv": graph.ragged[1]}
     else:
         settings["generate_stats"] = graph.stats
+        if "kv_len" in given and graph.q[2] > 1 and not graph.fp8:  # as one node, it would not get Hopper's kernels
+            settings["implementation"] = cudnn.attention_implementation.COMPOSITE
     operation = getattr(pygraph, "sdpa" + "_fp8" * graph.fp8 + "_backward" * graph.backward)
     results = list(operation(*map(given.get, names), **settings))[: len(graph.outputs) - len(extra)] + extra
 
