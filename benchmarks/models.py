@@ -18,7 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import limits
 import peer
@@ -37,11 +37,11 @@ Step = Callable[[], object]
 Times = dict[str, list[float]]  # by way of running: PyTorch's milliseconds, then ours
 
 WAYS = ("eager", "CUDA graph", "compiled")
-_WARM_UP, _FEWEST_ROUNDS, _ROUND_S, _TIMING_S = 18, 3, 0.01, 0.4
+_WARM_UP, _FEWEST_ROUNDS, _ROUND_S, _TIMING_S = 18, 2, 0.01, 0.4
 
 
 def wall_ms(steps: Sequence[Step], warm_up: int = 2) -> list[float]:
-    """Median per step, in turns. A round is a few steps, and ends when the GPU has finished them."""
+    """Per step, in the fastest of some rounds, since a busy host only adds time. A round waits for the GPU."""
 
     def run(step: Step, count: int) -> float:
         torch.cuda.synchronize()
@@ -54,9 +54,9 @@ def wall_ms(steps: Sequence[Step], warm_up: int = 2) -> list[float]:
     for step in steps:
         run(step, warm_up)
     step_s = run(steps[0], 1)
-    count = max(1, round(_ROUND_S / step_s))
+    count = max(2, round(_ROUND_S / step_s))
     rounds = [[run(step, count) for step in steps] for _ in range(max(_FEWEST_ROUNDS, int(_TIMING_S / step_s / count)))]
-    return [1000 * median(times) for times in zip(*rounds)]
+    return [1000 * min(times) for times in zip(*rounds)]
 
 
 def captured(step: Step) -> Step:

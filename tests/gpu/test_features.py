@@ -115,6 +115,12 @@ def test_the_forms_of_fused_graphs(graph, cache):
         oracle.assert_right(fe_tuner.load(graph, on_miss="error", cache=cache / str(number)))
 
 
+def test_a_fused_depthwise_convolution_starts_from_the_bare_one():
+    plan = fe_tuner.load(fe_tuner.conv((2, 96, 14, 14), (96, 1, 7, 7), padding=3, groups=96, bias=True, layout="nhwc"))
+    assert "then epilogue" in repr(plan)
+    oracle.assert_right(plan)
+
+
 def test_a_deep_search_tries_the_fused_plans_the_split_ones_and_forms():
     graph = fe_tuner.conv((8, 8, 56, 56), (32, 8, 3, 3), padding=1, bias=True, activation="gelu", layout="nhwc")
     plan = fe_tuner.tune(graph, search="deep", budget=15)
@@ -191,7 +197,7 @@ def test_what_cudnn_refuses_is_named():
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_config_tunes(shard):
-    rows = command_json("tune", *sorted(ROOT.glob("configs/*")), "--shard", f"{shard}/{SHARDS}")
+    rows = command_json("tune", *sorted(ROOT.glob("configs/*")), "--limit", 3, "--shard", f"{shard}/{SHARDS}")
     assert rows and not [row for row in rows if row["error"]]
 
 

@@ -9,6 +9,7 @@ from support import command, run_python
 import fe_tuner
 from fe_tuner.cache import open_store
 from fe_tuner.cache.entry import Comparison
+from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
 
@@ -26,11 +27,11 @@ pytestmark = pytest.mark.gpu
 def store_plans(cache, traced, plan_us=500.0, pytorch_us=1000.0):
     """Tunes, and stores times of our choosing, so that the choice does not depend on a timing."""
     traced.save(cache.with_name("traced.yaml"))
-    plans = fe_tuner.preload(cache.with_name("traced.yaml"), on_miss="tune")
     store = open_store(cache)
-    for plan in plans.values():
-        for entry in store.entries(plan.graph.key):
-            comparison = Comparison(peer_name(plan.graph, False), plan_us, pytorch_us)
+    for _, graph, options, *_ in read_workloads([cache.with_name("traced.yaml")]):
+        fe_tuner.tune(graph, limit=3, **options.restrictions._asdict())
+        for entry in store.entries(graph.key):
+            comparison = Comparison(peer_name(graph, False), plan_us, pytorch_us)
             store.add(entry.key, entry._replace(comparisons=(comparison,), created=entry.created + 1).encode())
 
 
@@ -218,11 +219,11 @@ def test_where_pytorch_is_faster_it_keeps_the_call(cache):
     assert {row[1:3] for row in summary(model)} == {("PyTorch", "the plan takes 1100.0 us, and PyTorch 1000.0")}
 
 
-def test_short_calls_leave_autograd_to_pytorch_until_they_are_captured(cache):
+def test_slight_gains_leave_autograd_to_pytorch_until_they_are_captured(cache):
     model, x = small(torch.float16)
     store_plans(cache, trace(model, x), 5.0, 10.0)
     wanted = accelerate(model, on_miss="error")(x).detach()
-    assert len(summary(model)) == 5 and all("too short" in row.reason for row in summary(model))
+    assert len(summary(model)) == 5 and all("saves less" in row.reason for row in summary(model))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = model(x)
     graph.replay()

@@ -87,7 +87,10 @@ class GraphPlanner(Planner):
         return self._catalogs[graph]
 
     def listed(self) -> list[Program]:
-        """For a fused graph, every third is the bare product with a kernel after it."""
+        """For a fused graph, every third is the bare product with a kernel after it.
+
+        For a depthwise one those lead, since cuDNN's fused engines take 3 to 20 times as long.
+        """
         gpu, software, _ = self.device.platform
         for need in self.graph.needs:
             if fault := need.unmet(gpu.capability, software.cudnn):
@@ -95,7 +98,9 @@ class GraphPlanner(Planner):
         plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
         if not split:
             return [plain.with_plan(step) for step in self.catalog(None).listed()]
-        places = {2 * n + 1.5: split.with_plan(s) for n, s in enumerate(self.catalog(split.cudnn_step.graph).listed())}
+        first, gap = (-0.5, 0.5) if getattr(self.graph, "is_depthwise", False) else (1.5, 2)
+        bare = self.catalog(split.cudnn_step.graph).listed()
+        places = {first + gap * n + 0.1: split.with_plan(step) for n, step in enumerate(bare)}
         with contextlib.suppress(NoPlanError):
             places |= {n: plain.with_plan(step) for n, step in enumerate(self.catalog(None).listed())}
         return [places[place] for place in sorted(places)]

@@ -28,7 +28,7 @@ _TIE = 1.02
 class Choice(NamedTuple):
     plan: GraphPlan | None
     reason: str
-    pytorch_us: float = 0.0
+    saved_us: float = 0.0
     miss: CacheMiss | None = None  # to raise if the pass is ever run
 
 
@@ -91,5 +91,6 @@ class Chooser:
             if isinstance(plan, Miss):
                 return Choice(None, plan.reason)
             assert plan is None or isinstance(plan, GraphPlan)
-            choices.append(Choice(plan, f"the plan takes {plan_us:.1f} us, and PyTorch {pytorch_us:.1f}", pytorch_us))
+            reason = f"the plan takes {plan_us:.1f} us, and PyTorch {pytorch_us:.1f}"
+            choices.append(Choice(plan, reason, pytorch_us - plan_us if plan else 0.0))
         return choices

@@ -21,9 +21,8 @@ from .switches import autocast_dtype, cudnn_switch, getters, is_transformed, is_
 
 _MOST_KINDS = 4096
 _IDLE_FORWARDS, _LONGEST_REST = 8, 64
-# Autograd in Python costs the host about 0.1 ms more for each call. Passes that take the GPU this long hide that.
-_LONG_US = 250.0
-_TOO_SHORT = "too short to pay for autograd in Python, except in a CUDA graph or compiled"
+_AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, over PyTorch's own
+_SAVES_TOO_LITTLE = "the plan saves less than autograd in Python costs, except in a CUDA graph or compiled"
 
 Passes = tuple[tuple[str, str, str], ...]  # for each: what it computes, where it runs, and why
 
@@ -139,9 +138,9 @@ class Router:
         choices = self._chooser.choices(call, capturing)
         if miss := choices["forward"].miss:
             raise miss
-        short = sum(choice.pytorch_us for choice in choices.values()) < _LONG_US
-        if short and call.needs_grad and eager and not capturing and not any(c.miss for c in choices.values()):
-            choices = {name: Choice(None, _TOO_SHORT) if choice.plan else choice for name, choice in choices.items()}
+        slight = sum(choice.saved_us for choice in choices.values()) < _AUTOGRAD_US
+        if slight and call.needs_grad and eager and not capturing and not any(c.miss for c in choices.values()):
+            choices = {name: Choice(None, _SAVES_TOO_LITTLE) if choice.plan else choice for name, choice in choices.items()}
         passes = tuple((repr(call.graphs[n]), "plan" if c.plan else "PyTorch", c.reason) for n, c in choices.items())
         needed = any(choice.plan or choice.miss for choice in choices.values())
         return Route(call, choices, operands) if needed else None, passes

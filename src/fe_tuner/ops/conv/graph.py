@@ -71,6 +71,10 @@ class Convolution(Product):
         return self.filter_shape[0] // self.groups
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.channels == 1
+
+    @property
     def product_sizes(self) -> tuple[int, int, int]:
         taps, (first, second, *rest) = math.prod(self.filter_shape[2:]), self.outputs[0].shape
         if self.op == "conv_wgrad":
