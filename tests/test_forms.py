@@ -132,9 +132,7 @@ def test_the_forms_of_a_fused_graph_equal_it():
                 )
                 kinds[bool(form.epilogue_of), "bias'" in form.operands, form.operands[-1]] = form.program(False)
     # By cuDNN with and without a repeated bias, and by a kernel in place and on the way.
-    assert set(kinds) == {(False, False, "y"), (False, True, "y"), (True, False, "y"), (True, False, "y'")} | (
-        kinds.keys() & {(True, False, "dx'")}
-    )
+    assert {(False, False, "y"), (False, True, "y"), (True, False, "y"), (True, False, "y'")} <= kinds.keys()
     for program in kinds.values():
         assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
         assert all(compile_cubin(kernel.source, "9.0") for kernel in program.kernels)

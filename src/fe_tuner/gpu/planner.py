@@ -89,7 +89,7 @@ class GraphPlanner(Planner):
     def listed(self) -> list[Program]:
         """For a fused graph, every third is the bare product with a kernel after it.
 
-        For a depthwise one those lead, since cuDNN's fused engines take 3 to 20 times as long.
+        For a depthwise one those lead, since cuDNN's fused engines take up to 20 times as long.
         """
         gpu, software, _ = self.device.platform
         for need in self.graph.needs:

@@ -140,7 +140,9 @@ class Router:
             raise miss
         slight = sum(choice.saved_us for choice in choices.values()) < _AUTOGRAD_US
         if slight and call.needs_grad and eager and not capturing and not any(c.miss for c in choices.values()):
-            choices = {name: Choice(None, _SAVES_TOO_LITTLE) if choice.plan else choice for name, choice in choices.items()}
+            choices = {
+                name: Choice(None, _SAVES_TOO_LITTLE) if choice.plan else choice for name, choice in choices.items()
+            }
         passes = tuple((repr(call.graphs[n]), "plan" if c.plan else "PyTorch", c.reason) for n, c in choices.items())
         needed = any(choice.plan or choice.miss for choice in choices.values())
         return Route(call, choices, operands) if needed else None, passes
