@@ -56,7 +56,7 @@ def test_reference_with_features_equals_the_definition(op, budget):
 @pytest.mark.parametrize("op", ["conv", "matmul", "sdpa", "sdpa_backward"])
 def test_fp8_is_checked_with_its_scales_and_a_wrong_scale_is_caught(op):
     graph = with_feature(op, "alone", "float8_e4m3fn")
-    graph = getattr(fe_tuner, op)((2, 2, 40, 32), dtype="e4m3") if "sdpa" in op else graph
+    graph = getattr(fe_tuner, op)((2, 2, 48, 32), dtype="e4m3") if "sdpa" in op else graph
     memory = solved(graph)
     for sample in graph.reference(memory, True):
         assert sample.error(memory) < 1e-9 and 8 < abs(memory.arrays[sample.tensor.name]).max() < 448

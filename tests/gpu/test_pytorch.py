@@ -159,6 +159,10 @@ def test_pytorchs_switches_are_honoured(cache):
     exact = exact_results(model, x)
     accelerate(model, on_miss="tune")
     results(model, x)
+    with torch.no_grad():
+        for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float32):
+            with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+                assert model(x).dtype == dtype and error(model(x), exact[0]) < 0.01
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         store_plans(cache, trace(model, x))
         accelerate(model, on_miss="error")

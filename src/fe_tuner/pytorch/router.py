@@ -71,7 +71,7 @@ class Router:
         inputs = [(a.shape, a.dtype) for a in (*args, *kwargs.values()) if _is_plain(a)]
         key = (id(module), module.training, torch.is_grad_enabled(), autocast_dtype("cuda"), capturing, *inputs)
         idle, seen = self._idle.get(key, (0, []))
-        if idle >= _IDLE_FORWARDS and idle & (idle - 1) and idle % _LONGEST_REST:
+        if idle >= _IDLE_FORWARDS and idle & (idle - 1) and idle % _LONGEST_REST:  # not at a power of two
             for kind in seen:
                 kind.calls += 1
             result = left_alone(run, *args, **kwargs)
