@@ -48,9 +48,8 @@ def faulty_bench(graph, options):
 
 def test_an_illegal_access_and_a_hang_each_cost_one_candidate(cache):
     def open_bench(graph, options):
-        return open_worker_bench(
-            functools.partial(faulty_bench, graph, options), "faulty", deadlines=Deadlines(300, 10)
-        )
+        deadlines = Deadlines(300, 10 if graph == GRAPHS[1] else 120)  # a busy machine must not make a hang of a crash
+        return open_worker_bench(functools.partial(faulty_bench, graph, options), "faulty", deadlines=deadlines)
 
     items = [Item(str(number), graph, Options(limit=4)) for number, graph in enumerate(GRAPHS)]
     rows = list(tune_locally(jobs_for(items), [Machine(open_device().platform, open_bench)], open_store(cache)))
