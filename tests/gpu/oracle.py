@@ -147,7 +147,7 @@ def attention_of(graph, inputs):
 
 def expected(graph, inputs):
     arguments, real = graph.arguments, _real({tensor.name: value for tensor, value in zip(graph.inputs, inputs)})
-    # Autograd's own thread can abort a process that ends just after it has run (PyTorch's issue 190489).
+    # Autograd's own thread can abort a process that ends just after it has run (pytorch/pytorch#190489).
     with torch.backends.cudnn.flags(enabled=False), torch.autograd.set_multithreading_enabled(False):
         if graph.op in ("conv", "conv_transpose"):
             return [epilogue(arguments, convolution(arguments, real["x"], real["w"], graph.op != "conv"), real, 1)]
