@@ -7,7 +7,7 @@ import itertools
 import threading
 
 import pytest
-from support import command_json
+from support import command_json, run_python
 
 import fe_tuner
 from fe_tuner import conv, conv_dgrad, conv_transpose, conv_wgrad, sdpa, sdpa_backward
@@ -224,6 +224,19 @@ def test_bad_arguments_are_named(arguments):
         accelerate(Small(), **arguments)
     with pytest.raises(fe_tuner.ArgumentError, match="torch.nn.Module"):
         trace(torch.relu)
+
+
+@pytest.mark.parametrize(("version", "refused"), [("2.8.1+cu128", True), ("2.10.0a0+git1234", False)])
+def test_an_old_pytorch_is_named(version, refused):
+    code = """
+        import fe_tuner, torch
+        torch.__version__ = type(torch.__version__)(sys.argv[1])
+        try:
+            import fe_tuner.pytorch
+        except fe_tuner.SetupError as error:
+            print(error)
+        """
+    assert (f"2.9 or later, not {version}" in run_python(code, version)) == refused
 
 
 @pytest.mark.parametrize("part", ["", "stem.0"])
