@@ -26,6 +26,8 @@ from fe_tuner.workers.farm import Farm
 from fe_tuner.workload.expand import Item
 
 BATCH = """
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it as ignored
     import faults
     from fe_tuner.batch.local import tune_locally
     from fe_tuner.batch.work import jobs_for
