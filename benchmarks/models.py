@@ -1,10 +1,9 @@
 """Wall time of whole models, in PyTorch and accelerated: eager, as a CUDA graph, and under torch.compile.
 
-    python benchmarks/models.py [--deep N] [--sides uncompiled compiled] [--cache PATH] [--only NAME...]
+    python benchmarks/models.py [--budget 1] [--sides uncompiled compiled] [--cache PATH] [--only NAME...]
 
-Both sides have cudnn.benchmark=True. Each model is traced, and every graph gets a listed search. `--deep N` gives a
-deep search to the N graphs that lose the largest share of their step against the memory and arithmetic limits.
-torch.compile runs at the large batch only.
+Both sides have cudnn.benchmark=True. Each model is traced; its convolutions get a deep search, and its attention a
+listed one. A run that is cut short goes on from its cache.
 """
 
 import argparse
@@ -15,12 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-import limits
 import peer
 import torch
 from turns import in_turns
@@ -28,16 +25,19 @@ from zoo import MODELS, Job
 
 import fe_tuner.pytorch
 from fe_tuner.cache import open_store
-from fe_tuner.cache.choose import best
+from fe_tuner.cache.entry import Entry
 from fe_tuner.cli.output import table
+from fe_tuner.gpu.device import open_device
+from fe_tuner.pytorch.comparing import comparison
 from fe_tuner.search.options import Options
+from fe_tuner.subjects import GraphSubject
 from fe_tuner.workload.misses import graph_line
 
 Step = Callable[[], object]
 Times = dict[str, list[float]]  # by way of running: PyTorch's milliseconds, then ours
 
 WAYS = ("eager", "CUDA graph", "compiled")
-_WARM_UP, _FEWEST_ROUNDS, _ROUND_S, _TIMING_S = 18, 2, 0.01, 0.4
+_WARM_UP, _FEWEST_ROUNDS, _ROUND_S, _TIMING_S = 18, 3, 0.01, 0.5
 
 
 def wall_ms(steps: Sequence[Step], warm_up: int = 2) -> list[float]:
@@ -70,45 +70,42 @@ def captured(step: Step) -> Step:
 
 
 @functools.cache
-def built(name: str) -> torch.nn.Module:
-    with torch.device("cuda"):
+def built(name: str, device: str = "cuda") -> torch.nn.Module:
+    with torch.device(device):
         return MODELS[name].build()
 
 
-def tune(graphs: Sequence[fe_tuner.Graph], cache: str, *flags: str) -> None:
+def workload(jobs: Sequence[Job], budget: float) -> dict[fe_tuner.Graph, Options]:
+    graphs = []
+    for job in jobs:
+        with job.autocast("cpu"):
+            graphs += fe_tuner.pytorch.trace(*job.make(built(job.name, "meta"), "meta")).graphs.values()
+    return {g: Options() if g.op.startswith("sdpa") else Options(search="deep", budget=budget) for g in graphs}
+
+
+def tune(graphs: dict[fe_tuner.Graph, Options], cache: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "graphs.yaml")
-        file.write_text("\n".join(["graphs:", *(graph_line(graph.key[:12], graph, Options()) for graph in graphs)]))
-        command = [sys.executable, "-m", "fe_tuner", "tune", str(file), "--cache", cache, *flags]
-        print(*subprocess.run(command, capture_output=True, text=True).stdout.splitlines()[-2:], sep="\n")
+        file.write_text("\n".join(["graphs:", *(graph_line(g.key[:12], g, options) for g, options in graphs.items())]))
+        subprocess.run([sys.executable, "-m", "fe_tuner", "tune", file, "--cache", cache], stdout=sys.stderr)
 
 
-def trace_and_tune(jobs: Sequence[Job], cache: str, deep: int, budget: str) -> None:
+def compare_for_compiling(graphs: Iterable[fe_tuner.Graph], cache: str) -> None:
+    """Now, because the GPU will be busy while the models compile side by side."""
     torch.backends.cudnn.benchmark = False
-    traces = []
-    for job in jobs:
-        with job.autocast():
-            traces.append(fe_tuner.pytorch.trace(*job.make(built(job.name))))
-    tune(list({graph: None for trace in traces for graph in trace.graphs.values()}), cache)
-    losses: Counter[fe_tuner.Graph] = Counter()
-    for trace in traces if deep else ():
-        entries = {name: best(open_store(cache).entries(graph.key)) for name, graph in trace.graphs.items()}
-        times = {name: entry.result.default_time_us for name, entry in entries.items() if entry}
-        total = sum(times[name] * trace.counts[name] for name in times)
-        for name, time_us in times.items():
-            if not (graph := trace.graphs[name]).op.startswith("sdpa"):  # whose list is as good as its knobs
-                losses[graph] += (time_us - limits.least_time_us(graph)) * trace.counts[name] / total
-    if deep:
-        tune([graph for graph, _ in losses.most_common(deep)], cache, "--search", "deep", "--budget", budget)
+    for graph in graphs:
+        subject = GraphSubject(graph, Options(), open_device(), open_store(cache), "error")
+        if isinstance(entry := subject.entry(), Entry):
+            comparison(subject, entry, compiled=True)
 
 
 def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
     torch.backends.cudnn.benchmark = True
     model, x = job.make(built(job.name))
-    ours = fe_tuner.pytorch.accelerate(copy.deepcopy(model), cache=cache)
+    ours = fe_tuner.pytorch.accelerate(copy.deepcopy(model), on_miss="tune", cache=cache)
     steps = [job.step(model, x), job.step(ours, x)]
-    steps[0]()  # PyTorch's search, whose results both sides share
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # so that it need not search again, to compare
+    steps[0]()
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # or each comparison would search again
         steps[1]()
     times = {"eager": wall_ms(steps, _WARM_UP if job.batch == 1 else 1)}
     try:
@@ -121,16 +118,16 @@ def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
     return times, f"{len({row.graph for row in rows if row.runs_on == 'plan'})} of {len({row.graph for row in rows})}"
 
 
-def prepare_compiled(cache: str, side: tuple[Job, bool]) -> Callable[[], float]:
-    job, accelerated = side
+def prepare_compiled(cache: str, job: Job) -> Callable[[], list[float]]:
     model, x = job.make()
-    if accelerated:
-        fe_tuner.pytorch.accelerate(model, cache=cache)
-    step = job.step(torch.compile(model, dynamic=False), x)
-    with contextlib.suppress(torch.OutOfMemoryError):  # other processes have it; then the warm-up compiles
-        step()
-    torch.cuda.empty_cache()
-    return lambda: wall_ms([step])[0]
+    ours = fe_tuner.pytorch.accelerate(copy.deepcopy(model), cache=cache)
+    steps = [job.step(torch.compile(side, dynamic=False), x) for side in (model, ours)]
+    for step in steps:
+        with contextlib.suppress(torch.OutOfMemoryError):  # other processes have it; then the warm-up compiles
+            step()
+        torch.cuda.empty_cache()
+    print(f"{job} is compiled", file=sys.stderr)
+    return lambda: wall_ms(steps, _WARM_UP if job.batch == 1 else 2)
 
 
 def report(results: dict[Job, Times], on_plans: dict[Job, str]) -> None:
@@ -152,10 +149,8 @@ def report(results: dict[Job, Times], on_plans: dict[Job, str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
-    parser.add_argument("--deep", type=int, default=0, metavar="N")
-    parser.add_argument("--budget", default="3s", help="of each deep search")
+    parser.add_argument("--budget", type=float, default=1.0, help="seconds for each deep search")
     parser.add_argument("--sides", nargs="+", choices=["uncompiled", "compiled"], default=["uncompiled", "compiled"])
-    parser.add_argument("--tuned", action="store_true", help="the cache has every plan already")
     parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
     parser.add_argument("--verbose", action="store_true", help="print where each graph went")
     settings = parser.parse_args()
@@ -167,21 +162,18 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         cache = settings.cache or folder
-        if not settings.tuned:
-            trace_and_tune(jobs, cache, settings.deep, settings.budget)
+        graphs = workload(jobs, settings.budget)
+        tune(graphs, cache)
         results: dict[Job, Times] = {job: {} for job in jobs}
         on_plans = dict.fromkeys(jobs, "")
         for job in jobs if "uncompiled" in settings.sides else ():
             results[job], on_plans[job] = uncompiled(job, cache, settings.verbose)
-        sides = [
-            (job, ours) for job in jobs if job.batch > 1 and "compiled" in settings.sides for ours in (False, True)
-        ]
-        sides.sort(key=lambda side: not side[0].training)  # spreads the slow ones over the processes
-        torch.cuda.empty_cache()
-        for (job, _), time_ms in zip(
-            sides, in_turns(functools.partial(prepare_compiled, cache), sides) if sides else ()
-        ):
-            results[job].setdefault("compiled", []).append(time_ms)
+        if "compiled" in settings.sides:
+            compare_for_compiling(graphs, cache)
+            torch.cuda.empty_cache()
+            jobs.sort(key=lambda job: not job.training)  # spreads the slow ones over the processes
+            for job, pair in zip(jobs, in_turns(functools.partial(prepare_compiled, cache), jobs)):
+                results[job]["compiled"] = pair
     report(results, on_plans)
 
 

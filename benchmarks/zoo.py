@@ -72,16 +72,16 @@ class Job(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name}, {'training' if self.training else 'inference'}, batch {self.batch}"
 
-    def make(self, built: torch.nn.Module | None = None) -> tuple[torch.nn.Module, torch.Tensor]:
-        with torch.device("cuda"):
+    def make(self, built: torch.nn.Module | None = None, device: str = "cuda") -> tuple[torch.nn.Module, torch.Tensor]:
+        with torch.device(device):
             model = copy.deepcopy(built) if built else MODELS[self.name].build()
             x = MODELS[self.name].example(self.batch)
         if self.training:
             return model.train(), x
         return model.eval().to(DTYPE), x.to(DTYPE) if x.is_floating_point() else x
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast("cuda", DTYPE, enabled=self.training)
+    def autocast(self, device: str = "cuda") -> torch.autocast:
+        return torch.autocast(device, DTYPE, enabled=self.training)
 
     def step(self, model: torch.nn.Module, x: torch.Tensor) -> Callable[[], object]:
         if not self.training:

@@ -1,6 +1,7 @@
 """Tracing and accelerating need no GPU: the one gives exact graphs, and the other changes nothing."""
 
 import copy
+import functools
 import inspect
 import io
 import itertools
@@ -15,14 +16,18 @@ from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
 
+from functorch.compile import aot_function, make_boxed_func  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, calls, compiled, summary, trace, undo  # noqa: E402
+from fe_tuner.pytorch import accelerate, calls, compiled, native, summary, trace, undo  # noqa: E402
 from fe_tuner.pytorch.choosing import Choice  # noqa: E402
+from fe_tuner.pytorch.comparing import as_compiled  # noqa: E402
+from fe_tuner.pytorch.router import _pays_for_autograd  # noqa: E402
 from fe_tuner.pytorch.routes import Route  # noqa: E402
+from fe_tuner.pytorch.tensors import empty  # noqa: E402
 
 
 class Mixer(nn.Module):
@@ -267,22 +272,55 @@ def test_a_models_own_graph_break_loses_no_call():
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if "conv" in CALLS[name].function])
-@pytest.mark.parametrize("as_operator", [False, True])
-def test_a_routes_passes_add_up_to_the_calls_gradients(name, as_operator):
+@pytest.mark.parametrize("way", ["eager", "traced"])
+def test_a_routes_passes_add_up_to_the_calls_gradients(name, way):
     """Every pass is PyTorch's here, run on the graph that a plan would have."""
     case = CALLS[name]
     function, (tensors, settings) = calls.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
     call = calls.describe(function, tensors, ((), settings), None)
     route = Route(call, dict.fromkeys(call.graphs, Choice(None, "")), tensors)
-    if as_operator:
-        arguments = (compiled.request_for(route), "forward", route.fitted(tensors))
-        leaves = [tensor.detach().requires_grad_() for tensor in arguments[2]]
-        torch.library.opcheck(compiled.run, (*arguments[:2], leaves))
-        result = compiled.run(*arguments)[0].squeeze(0) if call.added_dimensions else compiled.run(*arguments)[0]
-    else:
-        result = route.apply(*tensors)
+    result = route.apply(*tensors) if way == "eager" else compiled.as_operators(route, tensors)
     wanted = function.original(*tensors, **settings)
     torch.testing.assert_close(gradients(result, tensors), gradients(wanted, tensors), atol=1e-3, rtol=1e-4)
+
+
+def with_stand_in_plans(call, tensors, passes):
+    """PyTorch runs what a plan would, so the operator can be tested with no GPU."""
+    plans = {name: functools.partial(native.convolution, call.graphs[name]) for name in passes}
+    return Route(call, {name: Choice(plans.get(name), "") for name in call.graphs}, tensors)
+
+
+@pytest.mark.parametrize("passes", [("forward", "dgrad", "wgrad"), ("wgrad",), ("forward",)])
+def test_only_the_passes_on_plans_are_hidden_from_the_compiler(passes):
+    tensors = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 6, 6), (8, 4, 3, 3), (8,))]
+    route = with_stand_in_plans(calls.describe(calls.FUNCTIONS["conv2d"], tensors, ((), {}), None), tensors, passes)
+    nodes = []
+    traced = aot_function(
+        lambda *operands: compiled.as_operators(route, operands),
+        lambda module, _: nodes.extend(module.graph.nodes) or make_boxed_func(module),
+    )
+    torch.testing.assert_close(gradients(traced(*tensors), tensors), gradients(functional.conv2d(*tensors), tensors))
+    assert sorted(node.args[1] for node in nodes if node.target is compiled.run) == sorted(passes)
+    assert sum("convolution" in str(node.target) for node in nodes) == 3 - len(passes)
+    assert {node.args[0] for node in nodes if node.target is compiled.run} == {compiled.request_for(route)}
+    for name, graph in route.call.graphs.items():
+        inputs = [empty(wanted, "cpu").normal_() for wanted in graph.inputs]
+        torch.library.opcheck(compiled.run, (compiled.request_for(route), name, inputs))
+
+
+def test_compiled_plans_are_measured_against_what_the_compiler_would_run():
+    image, line = {"x": (2, 4, 6, 6), "w": (8, 4, 3, 3)}, {"x": (2, 4, 6), "w": (4, 4, 3)}
+    assert as_compiled(conv(**image, bias=True)) == conv(**image, layout="nhwc")
+    assert as_compiled(conv_wgrad(**image)) == conv_wgrad(**image, layout="nhwc")
+    assert as_compiled(conv_transpose(**line, bias=True)) == conv_transpose(**line)
+    assert as_compiled(attention := sdpa((1, 2, 8, 8), bias=(1, 1, 8, 8))) == attention
+
+
+@pytest.mark.parametrize(
+    ("time_us", "saved_us", "pays"), [(20, 5, False), (20, 60, True), (200, 5, True), (200, 0, False), (200, -1, False)]
+)
+def test_eager_training_takes_plans_that_save_much_or_hide_the_host(time_us, saved_us, pays):
+    assert _pays_for_autograd([Choice(None, "", time_us, saved_us)] * 2) == pays
 
 
 @pytest.mark.parametrize(

@@ -128,10 +128,6 @@ class GraphPlan(Plan):
         with caller.device.current(), library.using_stream(stream, caller.device.ordinal):
             return Binding(caller, library, inputs, out, stream).call
 
-    @property
-    def _caller(self) -> Caller:
-        return self._callers[self._device.ordinal]
-
     def example_inputs(self) -> Inputs:
         from .gpu.inputs import example_arrays
 
@@ -178,6 +174,11 @@ class GraphPlan(Plan):
             return result
         convert = inputs[0].__array_namespace__().from_dlpack
         return tuple(map(convert, result)) if isinstance(result, tuple) else convert(result)
+
+
+def unchecked_call(plan: GraphPlan, library: Library, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """See `Caller.unchecked`. It is no method, since a plan's methods are public."""
+    return plan._callers[plan._device.ordinal].unchecked(library, otherwise)
 
 
 class PygraphPlan(Plan):

@@ -9,6 +9,7 @@ from support import command, run_python
 import fe_tuner
 from fe_tuner.cache import open_store
 from fe_tuner.cache.entry import Comparison
+from fe_tuner.gpu.device import open_device
 from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
@@ -19,7 +20,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
 
 from fe_tuner.pytorch import accelerate, compiled, summary, trace  # noqa: E402
-from fe_tuner.pytorch.comparing import peer_name  # noqa: E402
+from fe_tuner.pytorch.comparing import example_inputs, peer_name  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -31,8 +32,8 @@ def store_plans(cache, traced, plan_us=500.0, pytorch_us=1000.0):
     for _, graph, options, *_ in read_workloads([cache.with_name("traced.yaml")]):
         fe_tuner.tune(graph, limit=3, **options.restrictions._asdict())
         for entry in store.entries(graph.key):
-            comparison = Comparison(peer_name(graph, False), plan_us, pytorch_us)
-            store.add(entry.key, entry._replace(comparisons=(comparison,), created=entry.created + 1).encode())
+            times = tuple(Comparison(peer_name(graph, False) + way, plan_us, pytorch_us) for way in ("", ", compiled"))
+            store.add(entry.key, entry._replace(comparisons=times, created=entry.created + 1).encode())
 
 
 def on_plans(model):
@@ -70,10 +71,10 @@ def test_each_kind_of_call_eager_compiled_and_as_an_operator(name, cache):
 
     known = set(compiled._routes)
     assert_as_close(run(torch.compile(model, backend="aot_eager", fullgraph=True)), theirs, exact)
-    request = max(compiled._routes.keys() - known)
-    operands = compiled._routes[request].fitted(case.arguments("cuda", torch.float16)[0])
-    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in operands]
-    torch.library.opcheck(compiled.run, (request, "forward", leaves), atol=0.02, rtol=0.02)
+    [request] = compiled._routes.keys() - known
+    for pass_name, graph in compiled._routes[request].call.graphs.items():
+        arguments = (request, pass_name, example_inputs(graph, open_device()))
+        torch.library.opcheck(compiled.run, arguments, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -152,6 +153,14 @@ def test_inductor_runs_the_plans_with_no_graph_break(cache):
         results(fast, x)
     names = {event.name for event in profile.events()}
     assert "fe_tuner::run" in names and not any("convolution" in name for name in names)
+
+
+def test_a_compiled_call_is_timed_against_the_compilers_own_way(cache):
+    model, x = small(torch.float16)
+    theirs, exact = results(model, x), exact_results(model, x)
+    assert_as_close(results(torch.compile(accelerate(model, on_miss="tune"), fullgraph=True), x), theirs, exact)
+    peers = [found.peer for entry in open_store(cache).entries() for found in entry.comparisons]
+    assert len(peers) == 5 and all(peer.endswith(", compiled") for peer in peers)
 
 
 def test_pytorchs_switches_are_honoured(cache):

@@ -5,6 +5,7 @@ import logging
 import re
 import weakref
 from abc import ABC, abstractmethod
+from itertools import zip_longest
 from typing import Any, ClassVar
 
 from ..cache.entry import Entry
@@ -12,6 +13,7 @@ from ..errors import ArgumentError, Error, NoPlanError
 from ..forms.fusion import split_program
 from ..forms.program import CudnnStep, Program
 from ..ops import Computation, Graph, describe
+from ..ops.conv.graph import Convolution
 from ..ops.pygraph import UserGraph
 from ..search.bench import Outcome, Trial, no_plan_error
 from ..search.options import Restrictions
@@ -98,12 +100,12 @@ class GraphPlanner(Planner):
         plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
         if not split:
             return [plain.with_plan(step) for step in self.catalog(None).listed()]
-        first, gap = (-0.5, 0.5) if getattr(self.graph, "is_depthwise", False) else (1.5, 2)
-        bare = self.catalog(split.cudnn_step.graph).listed()
-        places = {first + gap * n + 0.1: split.with_plan(step) for n, step in enumerate(bare)}
+        bare, fused = [split.with_plan(step) for step in self.catalog(split.cudnn_step.graph).listed()], []
         with contextlib.suppress(NoPlanError):
-            places |= {n: plain.with_plan(step) for n, step in enumerate(self.catalog(None).listed())}
-        return [places[place] for place in sorted(places)]
+            fused = [plain.with_plan(step) for step in self.catalog(None).listed()]
+        depthwise = isinstance(self.graph, Convolution) and self.graph.is_depthwise
+        major, minor = (bare, fused) if depthwise else (fused, bare)
+        return [program for turn in zip_longest(major[::2], major[1::2], minor) for program in turn if program]
 
     def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
         if step not in self.precompiled:

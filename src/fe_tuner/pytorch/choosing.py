@@ -13,7 +13,6 @@ from ..gpu.planner import Failure
 from ..ops import Graph
 from ..plan import GraphPlan
 from ..search.options import Options
-from ..search.search import NONE_IS_RIGHT
 from ..subjects import GraphSubject
 from .calls import Call
 from .comparing import comparison
@@ -28,6 +27,7 @@ _TIE = 1.02
 class Choice(NamedTuple):
     plan: GraphPlan | None
     reason: str
+    time_us: float = 0.0  # on the side that was chosen, where both were timed
     saved_us: float = 0.0
     miss: CacheMiss | None = None  # to raise if the pass is ever run
 
@@ -38,35 +38,35 @@ Requests = tuple[tuple[Graph, Options], ...]
 class Chooser:
     def __init__(self, options: Options, store: Store, on_miss: str) -> None:
         self._options, self._store, self._on_miss = options, store, on_miss
-        self._made: dict[tuple[Requests, int], list[Choice]] = {}
+        self._made: dict[tuple[Requests, int, bool], list[Choice]] = {}
         self._lock = threading.Lock()
 
-    def choices(self, call: Call, capturing: bool) -> dict[str, Choice]:
+    def choices(self, call: Call, capturing: bool, compiled: bool) -> dict[str, Choice]:
         """By pass. Attention's go together, since one side's backward pass cannot follow the other's forward one."""
         groups = [call.graphs] if call.function.op == "sdpa" else [{name: g} for name, g in call.graphs.items()]
         choices: dict[str, Choice] = {}
         for group in groups:
             requests = tuple((graph, numerics().restrict(self._options, graph)) for graph in group.values())
-            choices |= zip(group, self._remembered(requests, call.device.index, capturing))
+            choices |= zip(group, self._remembered(requests, call.device.index, capturing, compiled))
         return choices
 
-    def _remembered(self, requests: Requests, ordinal: int, capturing: bool) -> list[Choice]:
+    def _remembered(self, requests: Requests, ordinal: int, capturing: bool, compiled: bool) -> list[Choice]:
         with self._lock:
-            if (requests, ordinal) in self._made:
-                return self._made[requests, ordinal]
+            if (requests, ordinal, compiled) in self._made:
+                return self._made[requests, ordinal, compiled]
             # Shapes may change with every call, so a plain miss must be quick, and leave nothing behind.
             if self._on_miss == "pytorch" and not all(self._store.paths(graph.key) for graph, _ in requests):
                 return [Choice(None, "no stored plan")] * len(requests)
             if capturing:  # which choosing would break
                 return [Choice(None, "it was captured in a CUDA graph before it had run once")] * len(requests)
-            choices = self._choose(requests, ordinal)
+            choices = self._choose(requests, ordinal, compiled)
             if isinstance(choices, Choice):
                 choices = [choices] * len(requests)
             if not choices[0].miss:  # the user may yet tune it
-                self._made[requests, ordinal] = choices
+                self._made[requests, ordinal, compiled] = choices
             return choices
 
-    def _choose(self, requests: Requests, ordinal: int) -> list[Choice] | Choice:
+    def _choose(self, requests: Requests, ordinal: int, compiled: bool) -> list[Choice] | Choice:
         device = open_device(ordinal)
         device.start_cublas()
         subjects, entries = [GraphSubject(*request, device, self._store, "error") for request in requests], []
@@ -78,10 +78,10 @@ class Chooser:
                 if isinstance(entry, Miss):
                     miss = CacheMiss(f"no stored plan for {subject.label}: {entry.reason}")
                     return Choice(None, entry.reason, miss=miss if self._on_miss == "error" else None)
-                if caveat := next((text for text in entry.result.caveats if text.startswith(NONE_IS_RIGHT)), None):
+                if caveat := entry.result.known_fault:
                     return Choice(None, caveat)
                 entries.append(entry)
-            times = list(map(comparison, subjects, entries))
+            times = [comparison(subject, entry, compiled) for subject, entry in zip(subjects, entries)]
         except (NoPlanError, Failure, torch.OutOfMemoryError) as error:
             return Choice(None, " ".join(str(error).split()))
         wins = sum(time.plan_us for time in times) <= _TIE * sum(time.peer_us for time in times)
@@ -92,5 +92,6 @@ class Chooser:
                 return Choice(None, plan.reason)
             assert plan is None or isinstance(plan, GraphPlan)
             reason = f"the plan takes {plan_us:.1f} us, and PyTorch {pytorch_us:.1f}"
-            choices.append(Choice(plan, reason, pytorch_us - plan_us if plan else 0.0))
+            time_us = plan_us if plan else pytorch_us
+            choices.append(Choice(plan, reason, time_us, pytorch_us - time_us))
         return choices

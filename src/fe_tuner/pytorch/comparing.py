@@ -12,11 +12,11 @@ from ..gpu.arrays import torch_library
 from ..gpu.calls import Runner
 from ..gpu.device import Device
 from ..gpu.planner import load_entry
-from ..ops import Graph
+from ..ops import BUILDERS, Graph
 from ..subjects import GraphSubject
 from ..tuning import keep
 from . import native
-from .tensors import empty
+from .tensors import empty, laid_out
 
 _BURST_US, _LONGEST_BURST, _SLOW_US = 300, 16, 20_000
 _ROUNDS = 7
@@ -26,18 +26,28 @@ def peer_name(graph: Graph, benchmark: bool) -> str:
     return f"PyTorch {torch.__version__}" + " with benchmark" * (benchmark and not graph.op.startswith("sdpa"))
 
 
-def comparison(subject: GraphSubject, entry: Entry) -> Comparison:
-    peer, at_its_best = (peer_name(subject.graph, benchmark) for benchmark in (torch.backends.cudnn.benchmark, True))
+def as_compiled(graph: Graph) -> Graph:
+    """What torch.compile leaves to PyTorch's kernel: it folds a bias into the next one, and takes channels last."""
+    if graph.op.startswith("sdpa"):
+        return graph
+    settings = {name: value for name, value in graph.arguments.items() if name != "bias"}
+    return BUILDERS[graph.op](**settings | ({"layout": "nhwc"} if len(settings["w"]) == 4 else {}))
+
+
+def comparison(subject: GraphSubject, entry: Entry, compiled: bool) -> Comparison:
+    graph, theirs = subject.graph, as_compiled(subject.graph) if compiled else subject.graph
+    suffix = ", compiled" * (theirs != graph)
+    peer, at_its_best = (peer_name(graph, benchmark) + suffix for benchmark in (torch.backends.cudnn.benchmark, True))
     for found in entry.comparisons:
         if found.peer == peer or (found.peer == at_its_best and found.plan_us <= found.peer_us):
             return found
     with ThreadPoolExecutor(1) as thread:  # a new thread has no autocast, no modes, and the default streams
-        found = Comparison(peer, *thread.submit(_measure, subject.graph, subject.device, entry).result())
+        found = Comparison(peer, *thread.submit(_measure, graph, theirs, subject.device, entry).result())
     keep(subject.store, entry._replace(comparisons=(*entry.comparisons, found)))
     return found
 
 
-def _measure(graph: Graph, device: Device, entry: Entry) -> list[float]:
+def _measure(graph: Graph, theirs: Graph, device: Device, entry: Entry) -> list[float]:
     with contextlib.ExitStack() as stack:
         # The backward pass must stay in this thread: PyTorch's own may be the one that waits for us.
         for context in (device.current(), device.tuning_lock, torch.autograd.set_multithreading_enabled(False)):
@@ -46,7 +56,8 @@ def _measure(graph: Graph, device: Device, entry: Entry) -> list[float]:
         inputs, outputs = example_inputs(graph, device), [empty(wanted, "cuda") for wanted in graph.outputs]
         runner, library = Runner(load_entry(graph, device, entry)), torch_library()
         addresses = [tensor.data_ptr() for tensor in inputs + outputs]
-        return gpu_times(device, [lambda: runner.run(library, addresses), native.prepared_call(graph, inputs)], _ROUNDS)
+        pytorch = native.prepared_call(theirs, list(map(laid_out, inputs, theirs.inputs)))
+        return gpu_times(device, [lambda: runner.run(library, addresses), pytorch], _ROUNDS)
 
 
 def example_inputs(graph: Graph, device: Device) -> list[torch.Tensor]:

@@ -1,18 +1,22 @@
 """Plans under torch.compile, as the operator `fe_tuner::run`. Imported late, since dynamo loads slowly."""
 
 import itertools
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..ops.graph import digest
+from . import native
 from .calls import FUNCTIONS
 from .interception import current
 from .router import Router
-from .routes import Route
+from .routes import Differentiable, Route
 from .tensors import empty, laid_out
 
 _routes: dict[str, Route] = {}  # for good, since compiled code names them
+_requests: dict[Hashable, str] = {}
 _numbers = itertools.count()
 
 
@@ -21,26 +25,40 @@ def call(router: str | None, name: str, *args: Any, **kwargs: Any) -> torch.Tens
     """Dynamo does not look inside. The compiler after it does, with the strides and dtypes that the call will have."""
     own = getattr(current.handler, "router", None) if router is None else Router.by_name.get(router)
     if own and not torch.compiler.is_exporting():
-        return own.compile(FUNCTIONS[name], args, kwargs, _as_operator)
+        return own.compile(FUNCTIONS[name], args, kwargs, as_operators)
     return FUNCTIONS[name].original(*args, **kwargs)
 
 
-def _as_operator(route: Route, operands: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    result = run(request_for(route), "forward", route.fitted(operands))[0]
+def as_operators(route: Route, operands: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """Autograd stays outside the operator, where the compiler resolves it once. Inside, it would cost every call."""
+    run_pass = partial(_trace_pass, route)
+    result = Differentiable.apply((route, run_pass, run_pass), *route.fitted(operands))
     return result[0] if route.call.added_dimensions else result
+
+
+def _trace_pass(route: Route, name: str, *tensors: torch.Tensor) -> Any:
+    graph, choice = route.call.graphs[name], route.choices[name]
+    # PyTorch's passes stay in the open, for the compiler to fuse. So do those that will be differentiated again.
+    if not (choice.plan or choice.miss) or torch.is_grad_enabled():
+        return native.convolution(graph, *tensors)
+    results = run(request_for(route), name, list(tensors))
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def request_for(route: Route) -> str:
     """It holds the graphs' keys, so that compiled code that another process has cached can name no other graphs."""
-    request = f"{digest([graph.key for graph in route.call.graphs.values()])[:16]}-{next(_numbers)}"
-    _routes[request] = route
+    keys = tuple(graph.key for graph in route.call.graphs.values())
+    identity = (keys, *route.choices.items(), route.numerics)
+    request = _requests.setdefault(identity, f"{digest(keys)[:16]}-{next(_numbers)}")
+    _routes.setdefault(request, route)
     return request
 
 
 def _run(request: str, name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    if torch.is_grad_enabled():  # never in compiled code
+        return torch.no_grad()(_run)(request, name, inputs)
     route = _routes[request]
-    with torch.no_grad():
-        result = route.run_later(name, *inputs)
+    result = route.run_later(name, *inputs)
     return list(result) if type(result) is tuple else [laid_out(result, route.call.graphs[name].outputs[0])]
 
 
@@ -48,28 +66,11 @@ def _fake(request: str, name: str, inputs: list[torch.Tensor]) -> list[torch.Ten
     return [empty(wanted, inputs[0].device) for wanted in _routes[request].call.graphs[name].outputs]
 
 
-def _save(ctx: Any, inputs: tuple[str, str, list[torch.Tensor]], output: list[torch.Tensor]) -> None:
-    ctx.request, ctx.name, operands = inputs
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*operands, *(output if len(output) > 1 else ()))
-
-
-def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[None, None, list[torch.Tensor | None]]:
-    def run_pass(name: str, *tensors: torch.Tensor) -> Any:
-        results = run(ctx.request, name, list(tensors))
-        return results[0] if len(results) == 1 else results
-
-    if ctx.name != "forward":
-        raise NotImplementedError("a compiled plan has no second derivative")
-    return None, None, _routes[ctx.request].gradients(run_pass, ctx.saved_tensors, grads[0])
-
-
-torch.library.define(
-    "fe_tuner::run",
-    "(str request, str name, Tensor[] inputs) -> Tensor[]",
+_library = torch.library.Library("fe_tuner", "DEF")
+_library.define(
+    "run(str request, str name, Tensor[] inputs) -> Tensor[]",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
 )
-torch.library.impl("fe_tuner::run", "default", _run)
-torch.library.register_fake("fe_tuner::run", _fake)
-torch.library.register_autograd("fe_tuner::run", _backward, setup_context=_save)
+_library.impl("run", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("fe_tuner::run", _fake, lib=_library)
 run = torch.ops.fe_tuner.run.default

@@ -4,7 +4,7 @@ import copy
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from operator import call as call_it
 from typing import Any, ClassVar
@@ -22,6 +22,7 @@ from .switches import autocast_dtype, cudnn_switch, getters, is_transformed, is_
 _MOST_KINDS = 4096
 _IDLE_FORWARDS, _LONGEST_REST = 8, 64
 _AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, over PyTorch's own
+_HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for so long leaves the host the time for that
 _SAVES_TOO_LITTLE = "the plan saves less than autograd in Python costs, except in a CUDA graph or compiled"
 
 Passes = tuple[tuple[str, str, str], ...]  # for each: what it computes, where it runs, and why
@@ -135,17 +136,22 @@ class Router:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in operands)
             return None, ((f"{function.name}({shapes})", "PyTorch", str(error)),)
         capturing = torch.cuda.is_current_stream_capturing()
-        choices = self._chooser.choices(call, capturing)
+        choices = self._chooser.choices(call, capturing, compiled=not eager)
         if miss := choices["forward"].miss:
             raise miss
-        slight = sum(choice.saved_us for choice in choices.values()) < _AUTOGRAD_US
-        if slight and call.needs_grad and eager and not capturing and not any(c.miss for c in choices.values()):
+        if call.needs_grad and eager and not capturing and not _pays_for_autograd(choices.values()):
             choices = {
                 name: Choice(None, _SAVES_TOO_LITTLE) if choice.plan else choice for name, choice in choices.items()
             }
         passes = tuple((repr(call.graphs[n]), "plan" if c.plan else "PyTorch", c.reason) for n, c in choices.items())
         needed = any(choice.plan or choice.miss for choice in choices.values())
         return Route(call, choices, operands) if needed else None, passes
+
+
+def _pays_for_autograd(choices: Collection[Choice]) -> bool:
+    saved_us, busy_us = sum(choice.saved_us for choice in choices), sum(choice.time_us for choice in choices)
+    least_us = 0.0 if busy_us >= _HIDES_THE_HOST_US else _AUTOGRAD_US
+    return saved_us > least_us or any(choice.miss for choice in choices)
 
 
 def _is_plain(tensor: Any, *other_types: type) -> bool:

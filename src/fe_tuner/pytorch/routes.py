@@ -8,6 +8,7 @@ import torch
 
 from ..errors import ArgumentError
 from ..gpu.arrays import torch_library
+from ..plan import unchecked_call
 from . import native
 from .calls import Call
 from .choosing import Choice
@@ -21,17 +22,17 @@ class Route:
     """A call of which at least one pass has a plan."""
 
     def __init__(self, call: Call, choices: dict[str, Choice], operands: Sequence[torch.Tensor]) -> None:
-        self.call, self._choices, self._attention = call, choices, call.function.op == "sdpa"
-        self._numerics = numerics()
+        self.call, self.choices, self._attention = call, choices, call.function.op == "sdpa"
+        self.numerics = numerics()
         wanted = call.graphs["forward"].inputs
         self._unfit = [
             (place, wanted[place]) for place, tensor in enumerate(operands) if not fits(tensor, wanted[place])
         ]
         self._forward: Run = partial(self.run, "forward")
         if call.needs_grad:
-            self._forward = partial(_Differentiable.apply, self)
+            self._forward = partial(Differentiable.apply, (self, self.run, self.run_later))
         elif plan := choices["forward"].plan:
-            self._forward = plan._caller.unchecked(torch_library(), self._forward)
+            self._forward = unchecked_call(plan, torch_library(), self._forward)
         # Takes operands that are known to be like these, and gives the call's result.
         self.apply: Run = self._fit_and_apply if self._unfit or call.added_dimensions else self._forward
 
@@ -46,7 +47,7 @@ class Route:
         return result[0] if self.call.added_dimensions else result
 
     def run(self, name: str, *tensors: torch.Tensor) -> Any:
-        plan, _, _, miss = self._choices[name]
+        plan, miss = (choice := self.choices[name]).plan, choice.miss
         if miss:
             raise miss
         if plan is None:
@@ -58,7 +59,7 @@ class Route:
 
     def run_later(self, name: str, *tensors: torch.Tensor) -> Any:
         """Where the switches may have changed since the choice, or the result is to be differentiated again."""
-        if self._attention or not (torch.is_grad_enabled() or numerics() != self._numerics):
+        if self._attention or not (torch.is_grad_enabled() or numerics() != self.numerics):
             return self.run(name, *tensors)
         return native.convolution(self.call.graphs[name], *tensors)
 
@@ -76,10 +77,13 @@ class Route:
         return [dx, dw, *(grad.sum((0, *range(2, grad.ndim))) if b.requires_grad else None for b in bias)]
 
 
-class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+class Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    """`ways` has the route, what runs its forward pass, and what runs the others."""
+
     @staticmethod
-    def forward(ctx: Any, route: Route, *tensors: torch.Tensor) -> torch.Tensor:
-        result, ctx.route = route.run("forward", *tensors), route
+    def forward(ctx: Any, ways: tuple[Route, Run, Run], *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.route, run, ctx.run_later = ways
+        result = run("forward", *tensors)
         results = result if type(result) is tuple else ()
         ctx.save_for_backward(*tensors, *results)
         return results[0] if results else result
@@ -89,8 +93,8 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         route = ctx.route
         if route.call.function.op == "sdpa" and torch.is_grad_enabled():
             return _backward_once(ctx, grad)
-        return None, *route.gradients(route.run_later, ctx.saved_tensors, grad)
+        return None, *route.gradients(ctx.run_later, ctx.saved_tensors, grad)
 
 
 # As with PyTorch's own fused attention, asking for a second derivative is an error.
-_backward_once = torch.autograd.function.once_differentiable(_Differentiable.backward)
+_backward_once = torch.autograd.function.once_differentiable(Differentiable.backward)

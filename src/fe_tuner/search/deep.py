@@ -47,25 +47,29 @@ class Explorer:
         self._leaders: dict[Lane, Program] = {}  # the fastest of each
         self._crashes: list[int] = []
         self._forms = [form.program(options.constant_weights) for form in (all_forms(graph) if options.forms else ())]
-        self.late: set[Program] = set()  # asked for by `prepare`, and still being compiled
+        self._late: set[Program] = set()  # asked for by `prepare`, and still being compiled
         self._wait_s, self._all_compiled = 0.0, False
 
     def fastest(self, count: int) -> list[Program]:
         timed = (program for program in self._ledger.trials if self._ledger.time_us(program) < math.inf)
         return heapq.nsmallest(count, timed, key=self._ledger.time_us)
 
-    def prepare(self) -> None:
-        """Where every plan must be compiled, compile those that the search will need first side by side."""
+    def prepare(self) -> frozenset[Program]:
+        """Where every plan must be compiled, compile those that the search will need first side by side.
+
+        Returns those that are not ready yet.
+        """
         if self._graph.compiles_every_plan:
             lists = [self._bench.candidates(), *map(self._first_look, self._forms)]
             ranks = itertools.zip_longest(*lists)
             awaited = list(dict.fromkeys(p for rank in ranks for p in rank if p and self._must_compile(p)))
             self._bench.start_compiling(awaited)
             self._compile_kernels()
-            self.late = set(awaited)
-            nothing_else = self.late.issuperset(lists[0])
-            while nothing_else and self.late and (wait_s := self._ledger.seconds_left() - _TRYING_S) > 0:
-                self.late.difference_update(self._bench.compiled(wait_s))
+            self._late = set(awaited)
+            nothing_else = self._late.issuperset(lists[0])
+            while nothing_else and self._late and (wait_s := self._ledger.seconds_left() - _TRYING_S) > 0:
+                self._late.difference_update(self._bench.compiled(wait_s))
+        return frozenset(self._late)
 
     def _must_compile(self, program: Program) -> bool:
         return (program.cudnn_step.graph or self._graph).compiles_every_plan
@@ -89,7 +93,7 @@ class Explorer:
             self._compile_kernels()
         for form in self._forms:
             if not ledger.out_of_time():
-                self._push(self._try(p for p in self._first_look(form) if p not in self.late), self._widen(form))
+                self._push(self._try(p for p in self._first_look(form) if p not in self._late), self._widen(form))
 
         compiling = self._compile(plain)
         while not ledger.out_of_time():
@@ -105,7 +109,7 @@ class Explorer:
 
     def _compile(self, plain: Program) -> Iterator[bool]:
         """Keeps the compiling processes fed, and tries what they deliver. Yields between pieces of work."""
-        yield from self._receive(self.late)
+        yield from self._receive(self._late)
         wave_s = 0.0
         for wave in self._waves(plain):
             if self._ledger.seconds_left() < wave_s:  # it would only slow the next search down

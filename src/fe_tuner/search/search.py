@@ -15,7 +15,7 @@ from .race import race, ranking, retime
 log = logging.getLogger("fe_tuner")
 
 _FINALISTS = 8
-NONE_IS_RIGHT = "no plan is right on very negative attention scores"
+_NONE_IS_RIGHT = "no plan is right on very negative attention scores"
 
 
 class Result(NamedTuple):
@@ -29,6 +29,11 @@ class Result(NamedTuple):
     effort: Effort
     caveats: tuple[str, ...] = ()
 
+    @property
+    def known_fault(self) -> str | None:
+        """The caveat that the winner is wrong on some inputs, if there is one."""
+        return next((caveat for caveat in self.caveats if caveat.startswith(_NONE_IS_RIGHT)), None)
+
 
 def search(
     bench: Bench,
@@ -40,14 +45,14 @@ def search(
 ) -> Result:
     """Find the fastest right plan. Earlier winners are tried first, on top of the limit."""
     label, ledger = name or describe(graph.problem), Ledger(bench, options, dangers)
-    explorer = None
+    explorer, late = None, frozenset[Program]()
     if options.search == "deep":
         from .deep import Explorer
 
         explorer = Explorer(ledger, cast(Graph, graph), options)
-        explorer.prepare()
+        late = explorer.prepare()
     earlier = [program for program in earlier_winners if _is_allowed(program, options) and ledger.works(program)]
-    candidates, late = list(dict.fromkeys(bench.candidates())), set(explorer.late if explorer else ())
+    candidates = list(dict.fromkeys(bench.candidates()))
     listed, exhausted = _check_listed(ledger, candidates, options.limit, late)
     runners, settled = list(dict.fromkeys(earlier + listed)), False
     if explorer:
@@ -94,7 +99,7 @@ def _is_allowed(program: Program, options: Options) -> bool:
 
 
 def _check_listed(
-    ledger: Ledger, candidates: list[Program], limit: int, late: set[Program]
+    ledger: Ledger, candidates: list[Program], limit: int, late: frozenset[Program]
 ) -> tuple[list[Program], bool]:
     """Go through cuDNN's list until enough plans work. Returns them, and whether the list ran out.
 
@@ -122,7 +127,7 @@ def _first_to_survive(ledger: Ledger, ranked: list[Program], label: str) -> tupl
     # Wrong values on rare inputs can be lived with, if there is no choice. A crash or a stray write cannot.
     for program, trial in failed.items():
         if trial.outcome in ("wrong", "memory"):
-            caveat = f"{NONE_IS_RIGHT} ({trial.reason})"
+            caveat = f"{_NONE_IS_RIGHT} ({trial.reason})"
             log.warning("%s: %s", label, caveat)
             return program, (caveat,)
     raise no_plan_error(f"{label} on very negative scores", failed.values())
