@@ -17,7 +17,8 @@ from fe_tuner import tuning
 from fe_tuner.batch.stale import stale_work
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss, look_up
-from fe_tuner.cache.entry import LARGEST_ENTRY_BYTES, decode
+from fe_tuner.cache.entry import LARGEST_ENTRY_BYTES, Comparison, decode
+from fe_tuner.search.bench import Trial
 from fe_tuner.search.options import Options, Restrictions
 
 ANYTHING = Restrictions()
@@ -45,6 +46,15 @@ def test_where_the_cache_lives(tmp_path, monkeypatch, cache):
 
 def test_an_entry_comes_back_as_it_was_stored(cache):
     assert stored(cache, entry(), entry(), entry(numbered(0))).entries(GRAPH.key) == [entry()]
+
+
+@pytest.mark.parametrize("text", ["", ', "trials": [', '], "comparisons": ', '\\"}], '])
+def test_trials_come_back_whatever_their_text(text):
+    trials = (Trial(text, "build", text), Trial("engine 1", "ok", time_us=2.0))[: len(text)]
+    written = entry(name=text, comparisons=(Comparison(text, 1.0, 2.0),))
+    written = written._replace(result=written.result._replace(trials=trials))
+    read = decode(written.encode())
+    assert read == written and tuple(read.result.trials) == trials and read.encode() == written.encode()
 
 
 def test_eight_writers_lose_nothing(cache, caplog):

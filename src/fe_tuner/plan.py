@@ -16,6 +16,7 @@ from .gpu.executor import Executable
 from .ops import Computation, Graph, describe
 from .ops.host_values import HOST_ROLES
 from .ops.pygraph import UserGraph
+from .search.bench import Trial
 
 Source = Literal["tuned", "cache", "heuristic"]
 
@@ -52,8 +53,11 @@ class Plan(ABC):
         self.check = result.built.check if result else "none"
         self.time_us = result.time_us if result else None
         self.default_time_us = result.default_time_us if result else None
-        self.trials = result.trials if result else ()
         self.workspace_bytes = executable.workspace_bytes
+
+    @property
+    def trials(self) -> tuple[Trial, ...]:
+        return tuple(self._result.trials) if self._result else ()
 
     @abstractmethod
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:

@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import json
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import CacheError
@@ -111,6 +113,36 @@ class Entry(NamedTuple):
         return json.dumps(header).encode() + b"\n" + body
 
 
+class _StoredTrials(Sequence[Trial]):
+    """Parsed when first read. They are most of a deep search's entry, and a plan runs without them."""
+
+    def __init__(self, text: bytes) -> None:
+        self._text = text
+
+    @cached_property
+    def _trials(self) -> tuple[Trial, ...]:
+        return tuple(Trial(*map(trial.get, Trial._fields)) for trial in json.loads(self._text))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._trials[index]
+
+    def __len__(self) -> int:
+        return len(self._trials)
+
+    def __eq__(self, other: object) -> bool:
+        return self._trials == other
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    """A quote inside a string is escaped, so these keys can only be the entry's own."""
+    head, first, rest = body.rpartition(b', "trials": [')
+    trials, second, tail = rest.partition(b'], "comparisons": ')
+    if first and second:
+        return json.loads(head + second[1:] + tail) | {"trials": _StoredTrials(b"[%b]" % trials)}
+    data = json.loads(body)
+    return data | {"trials": tuple(Trial(**trial) for trial in data["trials"])}
+
+
 def decode(data: bytes) -> Entry:
     header_line, _, body = data.partition(b"\n")
     try:
@@ -122,7 +154,7 @@ def decode(data: bytes) -> Entry:
     except _FAULTS as error:
         raise CacheError(f"is damaged: {type(error).__name__}: {error}") from None
     try:
-        return _from_json(json.loads(body))
+        return _from_json(_parse(body))
     except _FAULTS as error:  # it is as its writer left it, so the writer knew more
         raise NewerFormat(f"holds something that this fe_tuner does not know ({error}); upgrade it") from None
 
@@ -137,7 +169,7 @@ def _from_json(data: dict[str, Any]) -> Entry:
         default_time_us=data["default_time_us"],
         first_guess=data["first_guess"],
         error=data["error"],
-        trials=tuple(Trial(**trial) for trial in data["trials"]),
+        trials=data["trials"],
         effort=Effort(**data["effort"]),
         caveats=tuple(data["caveats"]),
     )
