@@ -10,13 +10,15 @@ import argparse
 import contextlib
 import copy
 import functools
+import math
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median, quantiles
+from typing import NamedTuple
 
 import peer
 import torch
@@ -34,29 +36,44 @@ from fe_tuner.subjects import GraphSubject
 from fe_tuner.workload.misses import graph_line
 
 Step = Callable[[], object]
-Times = dict[str, list[float]]  # by way of running: PyTorch's milliseconds, then ours
 
 WAYS = ("eager", "CUDA graph", "compiled")
-_WARM_UP, _FEWEST_ROUNDS, _ROUND_S, _TIMING_S = 18, 3, 0.01, 0.5
+_WARM_UP, _SAMPLE_S = 18, 0.005  # plans turn into CUDA graphs after 16 calls
+_FEWEST_PAIRS, _GOOD_ENOUGH, _LONGEST_S = 6, 0.005, 4.0
 
 
-def wall_ms(steps: Sequence[Step], warm_up: int = 2) -> list[float]:
-    """Per step, in the fastest of some rounds, since a busy host only adds time. A round waits for the GPU."""
+class Timing(NamedTuple):
+    pytorch_ms: float
+    ours_ms: float
+    gain: float
+    error: float  # the gain's standard error, as a share of it
 
-    def run(step: Step, count: int) -> float:
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(count):
-            step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - started) / count
 
-    for step in steps:
-        run(step, warm_up)
-    step_s = run(steps[0], 1)
-    count = max(2, round(_ROUND_S / step_s))
-    rounds = [[run(step, count) for step in steps] for _ in range(max(_FEWEST_ROUNDS, int(_TIMING_S / step_s / count)))]
-    return [1000 * min(times) for times in zip(*rounds)]
+Times = dict[str, Timing]  # by way of running
+
+
+def _sample(step: Step, count: int) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) / count
+
+
+def timing(steps: Sequence[Step], warm_up: int) -> Timing:
+    """A host's speed drifts by more than the gains. So the sides alternate, and the gain is their median ratio."""
+    for step in [*steps] * warm_up:
+        step_s = _sample(step, 1)
+    count, deadline = math.ceil(_SAMPLE_S / step_s), time.perf_counter() + _LONGEST_S
+    pairs: list[list[float]] = []
+    while True:
+        for order in (1, -1):
+            pairs.append([_sample(step, count) for step in steps[::order]][::order])
+        low, gain, high = quantiles(theirs / ours for theirs, ours in pairs)
+        error = 0.93 * (high - low) / gain / math.sqrt(len(pairs))  # of a median, by the normal law
+        if len(pairs) >= _FEWEST_PAIRS and (error < _GOOD_ENOUGH or time.perf_counter() > deadline):
+            return Timing(*(1000 * median(side) for side in zip(*pairs)), gain, error)
 
 
 def captured(step: Step) -> Step:
@@ -107,9 +124,9 @@ def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
     steps[0]()
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # or each comparison would search again
         steps[1]()
-    times = {"eager": wall_ms(steps, _WARM_UP if job.batch == 1 else 1)}
+    times = {"eager": timing(steps, _WARM_UP if job.batch == 1 else 2)}
     try:
-        times["CUDA graph"] = wall_ms([captured(step) for step in steps], warm_up=1)
+        times["CUDA graph"] = timing([captured(step) for step in steps], warm_up=2)
     except RuntimeError as error:
         print(f"{job} cannot be captured: {str(error)[:300]}", file=sys.stderr)
     rows = fe_tuner.pytorch.summary(ours)
@@ -118,7 +135,7 @@ def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
     return times, f"{len({row.graph for row in rows if row.runs_on == 'plan'})} of {len({row.graph for row in rows})}"
 
 
-def prepare_compiled(cache: str, job: Job) -> Callable[[], list[float]]:
+def prepare_compiled(cache: str, job: Job) -> Callable[[], Timing]:
     model, x = job.make()
     ours = fe_tuner.pytorch.accelerate(copy.deepcopy(model), cache=cache)
     steps = [job.step(torch.compile(side, dynamic=False), x) for side in (model, ours)]
@@ -127,12 +144,14 @@ def prepare_compiled(cache: str, job: Job) -> Callable[[], list[float]]:
             step()
         torch.cuda.empty_cache()
     print(f"{job} is compiled", file=sys.stderr)
-    return lambda: wall_ms(steps, _WARM_UP if job.batch == 1 else 2)
+    return lambda: timing(steps, _WARM_UP if job.batch == 1 else 2)
 
 
 def report(results: dict[Job, Times], on_plans: dict[Job, str]) -> None:
-    def cells(pair: list[float] | None) -> list[str]:
-        return [f"{pair[0]:.2f}", f"{pair[1]:.2f}", f"{pair[0] / pair[1]:.2f}x"] if pair else [""] * 3
+    def cells(found: Timing | None) -> list[str]:
+        if not found:
+            return [""] * 3
+        return [f"{found.pytorch_ms:.2f}", f"{found.ours_ms:.2f}", f"{found.gain:.3f}x ±{found.error:.1%}"]
 
     print(f"{peer.versions()}; ms per step")
     table(
@@ -140,7 +159,7 @@ def report(results: dict[Job, Times], on_plans: dict[Job, str]) -> None:
         ([job, on_plans[job], *(c for way in WAYS for c in cells(times.get(way)))] for job, times in results.items()),
     )
     for way in WAYS:
-        if gains := {job: times[way][0] / times[way][1] for job, times in results.items() if way in times}:
+        if gains := {job: times[way].gain for job, times in results.items() if way in times}:
             worst = min(gains, key=gains.__getitem__)
             mean = geometric_mean([gain for job, gain in gains.items() if MODELS[job.name].convolutional] or [1])
             print(f"{way}: {mean:.3f}x on the convolutional models; at worst {gains[worst]:.3f}x ({worst})")
@@ -172,8 +191,8 @@ def main() -> None:
             compare_for_compiling(graphs, cache)
             torch.cuda.empty_cache()
             jobs.sort(key=lambda job: not job.training)  # spreads the slow ones over the processes
-            for job, pair in zip(jobs, in_turns(functools.partial(prepare_compiled, cache), jobs)):
-                results[job]["compiled"] = pair
+            for job, found in zip(jobs, in_turns(functools.partial(prepare_compiled, cache), jobs)):
+                results[job]["compiled"] = found
     report(results, on_plans)
 
 

@@ -317,7 +317,7 @@ def test_compiled_plans_are_measured_against_what_the_compiler_would_run():
 
 
 @pytest.mark.parametrize(
-    ("time_us", "saved_us", "pays"), [(20, 5, False), (20, 60, True), (200, 5, True), (200, 0, False), (200, -1, False)]
+    ("time_us", "saved_us", "pays"), [(20, 5, False), (20, 60, True), (200, 5, True), (200, 1, False), (200, -1, False)]
 )
 def test_eager_training_takes_plans_that_save_much_or_hide_the_host(time_us, saved_us, pays):
     assert _pays_for_autograd([Choice(None, "", time_us, saved_us)] * 2) == pays

@@ -21,7 +21,7 @@ from .switches import numerics
 ON_MISS = {name: name for name in ("pytorch", "tune", "error")}
 
 # A plan wins a tie, since it costs the host less and needs no search or compilation.
-_TIE = 1.02
+TIE = 1.02
 
 
 class Choice(NamedTuple):
@@ -84,7 +84,7 @@ class Chooser:
             times = [comparison(subject, entry, compiled) for subject, entry in zip(subjects, entries)]
         except (NoPlanError, Failure, torch.OutOfMemoryError) as error:
             return Choice(None, " ".join(str(error).split()))
-        wins = sum(time.plan_us for time in times) <= _TIE * sum(time.peer_us for time in times)
+        wins = sum(time.plan_us for time in times) <= TIE * sum(time.peer_us for time in times)
         choices = []
         for subject, entry, (_, plan_us, pytorch_us) in zip(subjects, entries, times):
             plan = subject.stored(entry) if wins else None

@@ -14,7 +14,7 @@ from torch._C._dynamo.guards import TensorGuards
 
 from ..errors import ArgumentError
 from .calls import Call, Function, describe, split
-from .choosing import Choice, Chooser
+from .choosing import TIE, Choice, Chooser
 from .interception import intercepted, left_alone
 from .routes import Route
 from .switches import autocast_dtype, cudnn_switch, getters, is_transformed, is_watched
@@ -150,8 +150,8 @@ class Router:
 
 def _pays_for_autograd(choices: Collection[Choice]) -> bool:
     saved_us, busy_us = sum(choice.saved_us for choice in choices), sum(choice.time_us for choice in choices)
-    least_us = 0.0 if busy_us >= _HIDES_THE_HOST_US else _AUTOGRAD_US
-    return saved_us > least_us or any(choice.miss for choice in choices)
+    hidden_gain = busy_us >= _HIDES_THE_HOST_US and busy_us + saved_us > TIE * busy_us
+    return hidden_gain or saved_us > _AUTOGRAD_US or any(choice.miss for choice in choices)
 
 
 def _is_plain(tensor: Any, *other_types: type) -> bool:
