@@ -2,6 +2,8 @@
 
 import functools
 
+from feature_cases import fused
+
 import fe_tuner
 
 
@@ -33,6 +35,11 @@ def convolution(
             return getattr(fe_tuner, op)(x, (g * k, c, *filter), groups=g, **settings)
         except fe_tuner.ArgumentError:
             continue
+
+
+def depthwise(random, **settings):
+    graph = convolution(random, channels=[1], filters=[1], groups=[3, 8, 12, 72, 134], taps=[1, 2, 3, 5, 7])
+    return fused(random, getattr(fe_tuner, graph.op)(**graph.arguments | settings))
 
 
 def attention(random, keys):

@@ -200,6 +200,13 @@ def test_deep_search_finds_a_form_for_a_stem_unless_forms_are_off():
     assert all(trial.candidate.startswith("engine") for trial in recorded.search(search="deep", forms=False).trials)
 
 
+def test_listed_plans_that_are_slow_to_check_leave_time_for_forms():
+    recorded = Recorded("resnet_stem")
+    for program in recorded.listed:
+        recorded.answers[f"check {program}"][1] = 0.5
+    assert recorded.search(search="deep").program.form
+
+
 def test_deep_search_finds_settings_that_no_list_has():
     recorded = Recorded("resnet_3x3")
     result = recorded.search(search="deep", forms=False)

@@ -5,11 +5,12 @@ import importlib
 from random import Random
 
 import pytest
-from form_cases import CASES
+from form_cases import CASES, depthwise
 from support import run_python
 
 import fe_tuner
 from fe_tuner.cache import open_store
+from fe_tuner.forms.depthwise import direct_programs
 from fe_tuner.forms.rules import all_forms
 from fe_tuner.gpu.bench import open_graph_bench
 from fe_tuner.gpu.device import open_device
@@ -45,18 +46,25 @@ def cases(rule):
     return small[: 3 if "sdpa" in graphs[0].op else 10] + large
 
 
-def store_as_winner(graph, form, cache, constant_weights=False):
-    """The real search, on a bench that lists this form's plans only."""
-    options, device = Options(limit=1, constant_weights=constant_weights), open_device()
+def store_programs(graph, programs_for, cache, options):
+    """The real search, on a bench that lists these programs only."""
+    device = open_device()
 
     @contextlib.contextmanager
     def open_bench():
         with open_graph_bench(device, graph, options) as bench:
-            programs = [form.program(constant_weights).with_plan(step) for step in bench.listed(form.inner)]
+            programs = programs_for(bench)
             bench.candidates = lambda: programs
             yield bench
 
     return stored_or_searched(graph, options, device.platform, open_bench, open_store(cache)).entry
+
+
+def store_as_winner(graph, form, cache, constant_weights=False):
+    def programs_for(bench):
+        return [form.program(constant_weights).with_plan(step) for step in bench.listed(form.inner)]
+
+    return store_programs(graph, programs_for, cache, Options(limit=1, constant_weights=constant_weights))
 
 
 @pytest.mark.parametrize("rule", sorted(CASES))
@@ -76,6 +84,43 @@ def test_each_forms_winner_agrees_with_pytorch_in_a_new_process(rule, cache):
         rule,
     )
     assert printed.split() == ["True", "True"] * len(cases(rule))
+
+
+DEPTHWISE = [
+    fe_tuner.conv((9, 96, 57, 55), (96, 1, 7, 7), padding=3, groups=96, bias=True, dtype="bf16", layout="nhwc"),
+    fe_tuner.conv_dgrad((8, 72, 75, 75), (72, 1, 5, 5), stride=2, padding=2, groups=72),
+    fe_tuner.conv_wgrad((16, 200, 1001), (200, 1, 15), padding=7, groups=200, dtype="float32", layout="nhwc"),
+]
+
+
+def test_every_depthwise_kernel_passes_the_check():
+    seeded = Random(0)
+    for graph in [depthwise(seeded) for _ in range(16)]:
+        with open_graph_bench(open_device(), graph, Options(tf32=False)) as bench:
+            programs = list(direct_programs(graph))[::2]
+            assert {bench.check(program).outcome for program in programs} == {"ok"}, graph
+
+
+def test_a_depthwise_winner_is_deterministic_and_agrees_with_pytorch_in_a_new_process(cache):
+    for graph in DEPTHWISE:
+        result = store_programs(
+            graph, lambda _, graph=graph: list(direct_programs(graph)), cache, Options(limit=3)
+        ).result
+        assert all(result.built.blobs) and [trial.outcome for trial in result.trials] == ["ok"] * 3
+    printed = run_python(
+        """
+        import fe_tuner
+        from gpu import oracle, test_deep
+        for graph in test_deep.DEPTHWISE:
+            plan = fe_tuner.load(graph, on_miss="error", deterministic=True, tf32=False)
+            oracle.assert_right(plan)
+            inputs = oracle.random_inputs(graph)
+            print("depthwise kernel" in str(plan), all(plan(*inputs).equal(plan(*inputs)) for _ in range(20)))
+        """
+    )
+    assert printed.split() == ["True", "True"] * len(DEPTHWISE)
+    with pytest.raises(fe_tuner.CacheMiss, match="an equivalent form"):
+        fe_tuner.load(DEPTHWISE[0], on_miss="error", forms=False)
 
 
 def test_constant_weights_are_prepared_by_bind_and_only_by_bind(cache):

@@ -37,6 +37,10 @@ class Program(NamedTuple):
         return cls((*graph.first_kernels(), step, *graph.final_kernels()), temporaries)
 
     @property
+    def uses_cudnn(self) -> bool:
+        return any(isinstance(step, CudnnStep) for step in self.steps)
+
+    @property
     def cudnn_step(self) -> CudnnStep:
         return next(step for step in self.steps if isinstance(step, CudnnStep))
 
@@ -51,7 +55,9 @@ class Program(NamedTuple):
         return self._replace(steps=tuple(new if step is old else step for step in self.steps))
 
     def __str__(self) -> str:
-        return f"{self.form}, {self.cudnn_step}" if self.form else ", then ".join(map(str, self.steps))
+        if not self.form:
+            return ", then ".join(map(str, self.steps))
+        return f"{self.form}, {self.cudnn_step}" if self.uses_cudnn else self.form
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"steps": [_step_to_json(step) for step in self.steps]}

@@ -9,6 +9,7 @@ from ..ops.kernel import Kernel, cuda_source, dtype_code
 from ..ops.product import Product
 from .remap import Remap
 
+_REMAP, EPILOGUE = Path(__file__).with_name("remap.cu"), Path(__file__).with_name("epilogue.cu")
 _THREADS = 256
 _TYPES = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 # Below these many elements, more threads help more than wide stores or large tiles do.
@@ -87,24 +88,24 @@ struct {name} {{
 """
 
 
+def epilogue_constants(graph: Product) -> dict[str, object]:
+    epilogue, [result], axis = graph.epilogue, graph.outputs, graph.channel_axis
+    return {
+        "DTYPE": dtype_code(result.dtype),
+        "ITEM": _TYPES[result.itemsize],
+        "CHANNELS": result.shape[axis],
+        "CHANNEL_STRIDE": result.strides[axis],
+        "BIAS": int(epilogue.bias),
+        "RESIDUAL": int(epilogue.residual),
+        "ACTIVATION": "tanhf" if epilogue.activation == "tanh" else epilogue.activation or "",
+        "NEGATIVE_SLOPE": f"(float){epilogue.negative_slope!r}",
+    }
+
+
 def _source(epilogue_of: Product | None) -> str:
-    remapping = Path(__file__).with_name("remap.cu")
     if epilogue_of is None:
-        return cuda_source(remapping, THREADS=_THREADS)
-    epilogue, [result], axis = epilogue_of.epilogue, epilogue_of.outputs, epilogue_of.channel_axis
-    return cuda_source(
-        remapping,
-        remapping.with_name("epilogue.cu"),
-        THREADS=_THREADS,
-        DTYPE=dtype_code(result.dtype),
-        ITEM=_TYPES[result.itemsize],
-        CHANNELS=result.shape[axis],
-        CHANNEL_STRIDE=result.strides[axis],
-        BIAS=int(epilogue.bias),
-        RESIDUAL=int(epilogue.residual),
-        ACTIVATION="tanhf" if epilogue.activation == "tanh" else epilogue.activation or "",
-        NEGATIVE_SLOPE=f"(float){epilogue.negative_slope!r}",
-    )
+        return cuda_source(_REMAP, THREADS=_THREADS)
+    return cuda_source(_REMAP, EPILOGUE, THREADS=_THREADS, **epilogue_constants(epilogue_of))
 
 
 def remap_kernel(steps: Sequence[Remap], weights_only: bool = False, epilogue_of: Product | None = None) -> Kernel:

@@ -116,15 +116,19 @@ class GraphPlanner(Planner):
 
     def export(self, program: Program) -> tuple[tuple[bytes, ...], Exported]:
         """A blob for each step, and what the cuDNN step is like."""
-        step, capability = program.cudnn_step, self.device.platform.gpu.capability
-        exported = self.precompiled.get(step)
-        if not isinstance(exported, Exported):
-            exported = self.catalog(step.graph).export(step)
-            del self._catalogs[step.graph or self.graph]  # it has more filters now
+        capability = self.device.platform.gpu.capability
+        exported = self._export_step(program.cudnn_step) if program.uses_cudnn else Exported(b"", True, False)
         blobs = (
             exported.blob if isinstance(s, CudnnStep) else compile_cubin(s.source, capability) for s in program.steps
         )
         return tuple(blobs), exported
+
+    def _export_step(self, step: CudnnStep) -> Exported:
+        exported = self.precompiled.get(step)
+        if not isinstance(exported, Exported):
+            exported = self.catalog(step.graph).export(step)
+            del self._catalogs[step.graph or self.graph]  # it has more filters now
+        return exported
 
 
 def precompile(ordinal: int, graph: Graph, restrictions: Restrictions, step: CudnnStep) -> Exported | str:

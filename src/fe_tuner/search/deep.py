@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
+from ..forms.depthwise import direct_programs
 from ..forms.fusion import split_program
 from ..forms.program import CudnnStep, Program
 from ..forms.rules import all_forms
@@ -47,6 +48,7 @@ class Explorer:
         self._leaders: dict[Lane, Program] = {}  # the fastest of each
         self._crashes: list[int] = []
         self._forms = [form.program(options.constant_weights) for form in (all_forms(graph) if options.forms else ())]
+        self._direct = list(direct_programs(graph, options.constant_weights)) if options.forms else []
         self._late: set[Program] = set()  # asked for by `prepare`, and still being compiled
         self._wait_s, self._all_compiled = 0.0, False
 
@@ -55,10 +57,13 @@ class Explorer:
         return heapq.nsmallest(count, timed, key=self._ledger.time_us)
 
     def prepare(self) -> frozenset[Program]:
-        """Where every plan must be compiled, compile those that the search will need first side by side.
+        """Try our own kernels, and where every plan must be compiled, compile the first ones side by side.
 
         Returns those that are not ready yet.
         """
+        if self._direct:
+            self._bench.compile_ahead([kernel for program in self._direct for kernel in program.kernels])
+            self._time(list(filter(self._ledger.works, self._direct)))
         if self._graph.compiles_every_plan:
             lists = [self._bench.candidates(), *map(self._first_look, self._forms)]
             ranks = itertools.zip_longest(*lists)
@@ -83,17 +88,19 @@ class Explorer:
         count = 2 if self._must_compile(form) else 3
         return [form.with_plan(step) for step in self._listed(form)[:count]]
 
+    def look_at_forms(self) -> None:
+        if not self._graph.compiles_every_plan:
+            self._compile_kernels()
+        for form in self._forms:
+            if not self._ledger.out_of_time():
+                self._push(self._try(p for p in self._first_look(form) if p not in self._late), self._widen(form))
+
     def explore(self, starts: Sequence[Program]) -> bool:
         """Returns whether nothing was left to try when it stopped."""
         ledger, plain = self._ledger, Program.plain(self._graph, CudnnStep(0))
         listed_us = self._time(starts)
         for own in filter(None, (plain, split_program(self._graph))):
             self._push(listed_us, self._widen(own))
-        if not self._graph.compiles_every_plan:
-            self._compile_kernels()
-        for form in self._forms:
-            if not ledger.out_of_time():
-                self._push(self._try(p for p in self._first_look(form) if p not in self._late), self._widen(form))
 
         compiling = self._compile(plain)
         while not ledger.out_of_time():
@@ -131,7 +138,7 @@ class Explorer:
         size = self._bench.compilers()
         if self._graph.op.startswith("sdpa"):
             size *= 3  # most of attention's settings are refused at once
-        form = next(iter(self.fastest(1)), plain)
+        form = min(self._leaders.values(), key=self._ledger.time_us, default=plain)
         with_choice = [
             engine
             for engine in self._engines(form.cudnn_step.graph).values()
@@ -206,7 +213,7 @@ class Explorer:
             ledger.note(program, time_us=time_us, samples=1)
             self._best_us = min(self._best_us, time_us)
         known = set(self._leaders)
-        for program in sorted(programs, key=ledger.time_us):
+        for program in sorted((program for program in programs if program.uses_cudnn), key=ledger.time_us):
             lane = _lane(program)
             if lane not in self._leaders or ledger.time_us(program) < _GAIN * ledger.time_us(self._leaders[lane]):
                 self._leaders[lane] = program

@@ -15,6 +15,7 @@ from .race import race, ranking, retime
 log = logging.getLogger("fe_tuner")
 
 _FINALISTS = 8
+_KEPT_FOR_FORMS = 0.7  # of the budget. Where a form gains most, cuDNN's own plans are slow to check
 _NONE_IS_RIGHT = "no plan is right on very negative attention scores"
 
 
@@ -25,7 +26,7 @@ class Result(NamedTuple):
     default_time_us: float
     first_guess: str  # the first listed plan that works
     error: float | None
-    trials: tuple[Trial, ...]
+    trials: Sequence[Trial]
     effort: Effort
     caveats: tuple[str, ...] = ()
 
@@ -53,6 +54,9 @@ def search(
         late = explorer.prepare()
     earlier = [program for program in earlier_winners if _is_allowed(program, options) and ledger.works(program)]
     candidates = list(dict.fromkeys(bench.candidates()))
+    if explorer:
+        _check_listed(ledger, candidates, options.limit, late, _KEPT_FOR_FORMS * (options.budget or 0))
+        explorer.look_at_forms()
     listed, exhausted = _check_listed(ledger, candidates, options.limit, late)
     runners, settled = list(dict.fromkeys(earlier + listed)), False
     if explorer:
@@ -99,7 +103,7 @@ def _is_allowed(program: Program, options: Options) -> bool:
 
 
 def _check_listed(
-    ledger: Ledger, candidates: list[Program], limit: int, late: frozenset[Program]
+    ledger: Ledger, candidates: list[Program], limit: int, late: frozenset[Program], kept_s: float = 0.0
 ) -> tuple[list[Program], bool]:
     """Go through cuDNN's list until enough plans work. Returns them, and whether the list ran out.
 
@@ -107,7 +111,8 @@ def _check_listed(
     """
     working: list[Program] = []
     for program in sorted(candidates, key=late.__contains__):
-        if working and (len(working) == limit or ledger.out_of_time() or program in late):
+        too_late = program in late or (ledger.seconds_left() <= kept_s and program not in ledger.trials)
+        if working and (len(working) == limit or too_late):
             return working, False
         if ledger.works(program):
             working.append(program)

@@ -1,0 +1,79 @@
+"""The depthwise kernels themselves, compiled for the CPU, give the convolution and stay inside their operands."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+from definitions import solved
+from form_cases import depthwise
+
+import fe_tuner
+from fe_tuner.forms.depthwise import direct_programs, kernels
+from fe_tuner.forms.program import Program
+from fe_tuner.gpu.compiler import compile_cubin
+
+FLAGS = ["-std=c++20", "-w", "-fsanitize=address", "-include", Path(__file__).with_name("on_the_cpu.h")]
+
+
+def run_on_the_cpu(program, graph, arrays, folder):
+    sizes = {tensor.name: tensor.nbytes for tensor in graph.inputs + graph.outputs} | dict(program.temporaries)
+    for name, size in sizes.items():
+        np.full(size // 4, np.nan, np.float32).tofile(folder / name)
+
+    def view(tensor):
+        memory = np.memmap(folder / tensor.name, np.float32)
+        return np.lib.stride_tricks.as_strided(memory, tensor.shape, [4 * stride for stride in tensor.strides])
+
+    for tensor in graph.inputs:
+        view(tensor)[...] = arrays[tensor.name]
+    for kernel in program.steps:
+        opened = "".join(f'Operand o{n}("{name}", {sizes[name]});' for n, name in enumerate(kernel.operands))
+        call = f"{kernel.name}({', '.join(f'o{n}' for n in range(len(kernel.operands)))})"
+        main = f"int main() {{ {opened} launch({kernel.blocks}, {kernel.threads}, [&] {{ {call}; }}); }}"
+        (folder / "kernel.cpp").write_text(kernel.source + main)
+        subprocess.run(["g++", *FLAGS, "kernel.cpp", "-o", "kernel"], cwd=folder, check=True)
+        subprocess.run(["./kernel"], cwd=folder, check=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    return view(graph.outputs[0])
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_kernel_gives_the_convolution(seed, tmp_path, monkeypatch):
+    seeded = Random(seed)
+    graph = depthwise(seeded, dtype="float32", layout="nhwc")
+    if seed % 2:  # as for a large image
+        monkeypatch.setattr(kernels, "_LARGE_ELEMENTS", 0)
+        monkeypatch.setattr(kernels, "_THREAD_COUNTS", dict.fromkeys(kernels._THREAD_COUNTS, (16, 64)))
+    program, arrays = seeded.choice(list(direct_programs(graph))), solved(graph).arrays
+    found = run_on_the_cpu(program, graph, arrays, tmp_path)
+    np.testing.assert_allclose(found, arrays[graph.outputs[0].name], atol=1e-4, err_msg=f"{program}: {graph}")
+
+
+def test_every_depthwise_graph_has_programs_that_compile_and_survive_storage():
+    seeded = Random(0)
+    for number in range(60):
+        graph = depthwise(seeded)
+        programs = list(direct_programs(graph, constant_weights=True))
+        assert programs and len(set(map(str, programs))) == len(programs), graph
+        for program in programs:
+            assert program.form and not program.uses_cudnn
+            assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
+        for kernel in programs[-1].steps if number < 6 else ():
+            assert compile_cubin(kernel.source, seeded.choice(["7.5", "9.0"]))
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        fe_tuner.conv((1, 8, 9, 9), (8, 2, 3, 3), groups=4, layout="nhwc"),
+        fe_tuner.conv((1, 8, 9, 9), (16, 1, 3, 3), groups=8, layout="nhwc"),
+        fe_tuner.conv((1, 8, 4096), (8, 1, 3), groups=8, dilation=512, layout="nhwc"),
+        fe_tuner.sdpa((1, 2, 8, 8)),
+    ],
+)
+def test_other_graphs_have_none(graph):
+    assert not list(direct_programs(graph))
