@@ -15,6 +15,9 @@ import fe_tuner
 from fe_tuner.forms.depthwise import direct_programs, kernels
 from fe_tuner.forms.program import Program
 from fe_tuner.gpu.compiler import compile_cubin
+from fe_tuner.replay import Replay
+from fe_tuner.search.options import Options
+from fe_tuner.search.search import search
 
 FLAGS = ["-std=c++20", "-w", "-fsanitize=address", "-include", Path(__file__).with_name("on_the_cpu.h")]
 
@@ -64,6 +67,22 @@ def test_every_depthwise_graph_has_programs_that_compile_and_survive_storage():
             assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
         for kernel in programs[-1].steps if number < 6 else ():
             assert compile_cubin(kernel.source, seeded.choice(["7.5", "9.0"]))
+
+
+def test_a_recorded_deep_search_takes_a_kernel_unless_forms_are_off():
+    replay = Replay(Path(__file__).with_name("recordings"))
+    [graph] = replay.recordings
+
+    def searched(**settings):
+        options = Options().updated(**settings).applied_to(graph)
+        with replay.open_bench(graph, options) as bench:
+            return search(bench, graph, options)
+
+    listed, deep = searched(), searched(search="deep")
+    assert listed.first_guess.endswith("then epilogue") and deep.first_guess == listed.first_guess
+    assert not deep.program.uses_cudnn and deep.built.needs.forms and deep.time_us < 0.6 * listed.time_us
+    assert searched(search="deep", budget=0.1).program.form.startswith("depthwise kernel")
+    assert all(trial.candidate.startswith("engine") for trial in searched(search="deep", forms=False).trials)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import itertools
+import math
 import threading
 
 import pytest
@@ -22,10 +23,10 @@ from torch.nn import functional  # noqa: E402
 from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, calls, compiled, native, summary, trace, undo  # noqa: E402
+from fe_tuner.pytorch import accelerate, calls, compiled, habits, native, summary, trace, undo  # noqa: E402
 from fe_tuner.pytorch.choosing import Choice  # noqa: E402
 from fe_tuner.pytorch.comparing import as_compiled  # noqa: E402
-from fe_tuner.pytorch.router import _pays_for_autograd  # noqa: E402
+from fe_tuner.pytorch.router import Router, _pays_for_autograd  # noqa: E402
 from fe_tuner.pytorch.routes import Route  # noqa: E402
 from fe_tuner.pytorch.tensors import empty  # noqa: E402
 
@@ -149,7 +150,8 @@ def test_an_accelerated_model_on_the_cpu_runs_unchanged():
     assert rows[0].reason == "it is not on an NVIDIA GPU" and "0 of 5 graphs" in str(rows)
 
 
-def test_calls_are_told_apart_by_all_that_decides_their_route():
+def test_calls_are_told_apart_by_all_that_decides_their_route(monkeypatch):
+    monkeypatch.setattr(habits, "_FIRST_LOOKS", math.inf)
     model = accelerate(Calling(lambda *args, **kwargs: functional.conv2d(*args, **kwargs)))
     router, x, w, stride = model.forward.router, torch.zeros(2, 2, 4, 4), torch.zeros(2, 2, 3, 3), [1, 1]
 
@@ -177,12 +179,31 @@ def test_calls_are_told_apart_by_all_that_decides_their_route():
         lambda: torch.vmap(model, (0, None))(x[None], w),
     ]
     for variation in variations * 2:
-        router._idle.clear()
         variation()
-    stride[0] = 2
-    router._idle.clear()
     model(x, w, None, stride)
-    assert sorted(calls for _, calls in router.counts()) == [1] + [2] * len(variations)
+    stride[0] = 2
+    model(x, w, None, stride)
+    assert sorted(calls for _, calls in router.counts()) == [1] + [2] * (len(variations) - 1) + [3]
+
+
+def test_a_call_is_not_taken_for_the_one_that_came_in_its_place_before(monkeypatch):
+    monkeypatch.setattr(habits, "_FIRST_LOOKS", math.inf)
+    x, w, q = torch.zeros(2, 2, 4, 4), torch.zeros(2, 2, 3, 3), torch.zeros(2, 2, 4, 8)
+    spellings = [
+        lambda: functional.conv2d(x, w),
+        lambda: functional.conv2d(x, x),
+        lambda: functional.conv2d(x, x, x[0, :, 0, 0]),
+        lambda: functional.conv2d(x, w, bias=x[0, 0, :2, 0]),
+        lambda: functional.conv2d(x, w, None, 2),
+        lambda: functional.conv_transpose2d(x, w),
+        lambda: functional.scaled_dot_product_attention(q, q, q, attn_mask=None),
+        lambda: functional.scaled_dot_product_attention(q, q, q, attn_mask=x),
+        torch.no_grad()(lambda: functional.conv2d(x, w)),
+    ]
+    model = accelerate(Calling(lambda spelling: spelling()))
+    for first, second in itertools.product(spellings, repeat=2):
+        model(first), model(second)
+    assert [calls for _, calls in model.forward.router.counts()] == [2 * len(spellings)] * len(spellings)
 
 
 def test_a_forward_that_has_no_use_for_a_plan_is_seldom_looked_at():
@@ -192,7 +213,27 @@ def test_a_forward_that_has_no_use_for_a_plan_is_seldom_looked_at():
         model(torch.zeros(1, 1, 2, 2))
     model(torch.zeros(2, 1, 2, 2))
     looked = [number for number, function in enumerate(looks) if function is not torch.conv2d]
-    assert looked == [*range(9), 16, 32, 64, 128, 192, 200] and [row.calls for row in summary(model)] == [200, 1]
+    assert looked == [*range(10), 17, 33, 65, 129, 193, 200] and [row.calls for row in summary(model)] == [200, 1]
+
+
+def test_only_the_functions_with_a_plan_are_always_intercepted(monkeypatch):
+    def route(self, function, operands, settings, eager):
+        call = calls.describe(function, operands, settings, None)
+        found = with_stand_in_plans(call, operands, call.graphs) if function.name == "conv2d" else None
+        return found, ((function.name, "plan" if found else "PyTorch", ""),)
+
+    def forward(x, w):
+        replaced.append((functional.conv2d is not torch.conv2d, functional.conv1d is not torch.conv1d))
+        return functional.conv2d(x, w, padding=padding), functional.conv1d(x[0], w[..., 0])
+
+    monkeypatch.setattr(Router, "_route", route)
+    model, replaced, padding = accelerate(Calling(forward)), [], 0
+    x, w = torch.randn(1, 4, 4, 4), torch.randn(2, 4, 3, 3, requires_grad=True)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):  # so that no GPU is asked whether it waits
+        for padding in [1] * 14 + [2] * 2:
+            torch.testing.assert_close(model(x, w)[0], torch.conv2d(x, w, padding=padding))
+    assert replaced == [(True, True)] * 10 + [(True, False)] * 5 + [(True, True)]
+    assert [row[1::2] for row in summary(model)] == [("plan", 16), ("PyTorch", 16)]
 
 
 def test_copies_use_their_own_weights_and_undo_restores_everything():
@@ -208,6 +249,15 @@ def test_copies_use_their_own_weights_and_undo_restores_everything():
     assert [name for name, module in model.named_modules() if "forward" in vars(module)] == ["mixer"]
     with pytest.raises(fe_tuner.ArgumentError, match="not accelerated"):
         summary(model)
+
+
+def test_the_parts_that_another_method_calls_are_accelerated_too():
+    model = nn.ModuleDict(
+        {"conv": nn.Conv1d(2, 2, 3), "norm": nn.LayerNorm(4), "block": nn.Sequential(nn.Conv1d(2, 4, 1))}
+    )
+    accelerate(model)
+    model.block(model.norm(model.conv(torch.zeros(1, 2, 6))))
+    assert len(summary(model)) == 2 and "forward" not in vars(model.norm)
 
 
 def test_other_threads_and_errors_leave_pytorch_as_it_was():

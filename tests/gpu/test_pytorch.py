@@ -1,6 +1,7 @@
 """Accelerated calls and models are as close to float64 as PyTorch's own, in each way that PyTorch runs them."""
 
 import copy
+import functools
 import importlib.util
 
 import pytest
@@ -232,6 +233,15 @@ def test_where_pytorch_is_faster_it_keeps_the_call(cache):
     assert {row[1:3] for row in summary(model)} == {("PyTorch", "the plan takes 1100.0 us, and PyTorch 1000.0")}
 
 
+def test_a_tie_goes_to_a_convolutions_plan_and_to_pytorchs_attention(cache):
+    for name, side in (("channels last", "plan"), ("packed heads", "PyTorch")):
+        model, (tensors, _) = calling(CALLS[name]), CALLS[name].arguments("cuda", torch.float16)
+        store_plans(cache, trace(model, *tensors, backward=False), 100.0, 100.0)
+        with torch.no_grad():
+            accelerate(model, on_miss="error")(*tensors)
+        assert [row.runs_on for row in summary(model)] == [side]
+
+
 def test_slight_gains_leave_autograd_to_pytorch_until_they_are_captured(cache):
     model, x = small(torch.float16)
     store_plans(cache, trace(model, x), 5.0, 10.0)
@@ -241,6 +251,26 @@ def test_slight_gains_leave_autograd_to_pytorch_until_they_are_captured(cache):
         y = model(x)
     graph.replay()
     assert on_plans(model)[5:] == [True] * 5 and error(y, wanted.double()) < 3e-3
+
+
+def test_training_leaves_the_plans_while_the_gpu_waits_for_the_host(cache):
+    layers, x = small(torch.float16)
+    layers.register_forward_hook(lambda *_: last_act())
+    model, last_act = nn.Sequential(layers), torch.cuda.synchronize
+    store_plans(cache, trace(model, x))
+    accelerate(model, on_miss="error")
+
+    def on_a_plan(count):
+        return ["Differentiable" in model(x).grad_fn.name() for _ in range(count)]
+
+    assert on_a_plan(5) == [True] * 3 + [False] * 2
+    assert {(row.runs_on, row.calls) for row in summary(model)} == {("plan", 3), ("PyTorch", 2)}
+    last_act = functools.partial(torch.cuda._sleep, 10**8)
+    assert on_a_plan(5) == [False] + [True] * 4
+    last_act = torch.cuda.synchronize
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        store_plans(cache, trace(model, x))
+        assert on_a_plan(5) == [True] * 5
 
 
 @pytest.mark.parametrize("name", ["channels last", "misaligned", "packed heads", "repeated mask"])

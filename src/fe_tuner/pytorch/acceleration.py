@@ -50,8 +50,14 @@ def _parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     for child in model.children():
         if type(child).forward is torch.nn.Module.forward:  # a container
             yield from _parts(child)
-        elif not isinstance(child, torch.jit.ScriptModule):
+        elif not isinstance(child, torch.jit.ScriptModule) and not _makes_no_call(child):
             yield child
+
+
+def _makes_no_call(module: torch.nn.Module) -> bool:
+    """PyTorch's own simple layers, other than its convolutions."""
+    file = type(module).__module__
+    return file.startswith("torch.nn.modules.") and not file.endswith(".conv") and not list(module.children())
 
 
 def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:

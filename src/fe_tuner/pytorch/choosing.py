@@ -20,7 +20,7 @@ from .switches import numerics
 
 ON_MISS = {name: name for name in ("pytorch", "tune", "error")}
 
-# A plan wins a tie, since it costs the host less and needs no search or compilation.
+# A convolution's plan wins a tie, since it costs the host less and needs no search. Attention's costs it no less.
 TIE = 1.02
 
 
@@ -84,7 +84,8 @@ class Chooser:
             times = [comparison(subject, entry, compiled) for subject, entry in zip(subjects, entries)]
         except (NoPlanError, Failure, torch.OutOfMemoryError) as error:
             return Choice(None, " ".join(str(error).split()))
-        wins = sum(time.plan_us for time in times) <= TIE * sum(time.peer_us for time in times)
+        ratio = sum(time.plan_us for time in times) / sum(time.peer_us for time in times)
+        wins = ratio <= (1 / TIE if subjects[0].graph.op == "sdpa" else TIE)
         choices = []
         for subject, entry, (_, plan_us, pytorch_us) in zip(subjects, entries, times):
             plan = subject.stored(entry) if wins else None

@@ -6,7 +6,7 @@ The functions are replaced by name, because a TorchFunctionMode would slow every
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +26,7 @@ current = _Thread()
 _lock = threading.Lock()
 _users = 0
 _places: list[tuple[ModuleType, str, str]] = []  # where, under which name, and which function
+_replaced: list[tuple[ModuleType, str, str]] = []
 
 
 def _stand_in(function: Function) -> Callable[..., torch.Tensor]:
@@ -60,35 +61,28 @@ def find_names(model: torch.nn.Module) -> None:
             _places.extend([place for place in found if place not in _places])
 
 
-def _replace(old: dict[str, Any], new: dict[str, Any]) -> None:
-    for file, alias, name in _places:
-        if file.__dict__.get(alias) is old[name]:  # what others have put there stays
-            file.__dict__[alias] = new[name]
-
-
-def intercepted(handler: Handler, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def intercepted(
+    handler: Handler, functions: Collection[str], forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """While another thread intercepts more functions than these, the handler gets those too."""
     global _users
     before, current.handler = current.handler, handler
     with _lock:
         _users += 1
-        _replace(_ORIGINALS, _STAND_INS)
+        for file, alias, name in _places if functions else ():
+            if name in functions and vars(file).get(alias) is _ORIGINALS[name]:  # what others have put there stays
+                vars(file)[alias] = _STAND_INS[name]
+                _replaced.append((file, alias, name))
     try:
         return forward(*args, **kwargs)
     finally:
         current.handler = before
         with _lock:
             _users -= 1
-            if not _users:
-                _replace(_STAND_INS, _ORIGINALS)
-
-
-def left_alone(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Nothing is replaced, and the model's parts find a handler in place."""
-    before, current.handler = current.handler, lambda function, args, kwargs: function.original(*args, **kwargs)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        current.handler = before
+            while _replaced and not _users:
+                file, alias, name = _replaced.pop()
+                if vars(file).get(alias) is _STAND_INS[name]:
+                    vars(file)[alias] = _ORIGINALS[name]
 
 
 def replace_in_dynamo(router: str) -> list[tuple[ModuleType, str, Any]]:

@@ -1,51 +1,27 @@
-"""Sends each call of a model to its route, or to PyTorch. A call like an earlier one must cost next to nothing."""
+"""Sends each call of a model to its route, or to PyTorch."""
 
-import copy
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 from operator import call as call_it
 from typing import Any, ClassVar
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from ..errors import ArgumentError
 from .calls import Call, Function, describe, split
 from .choosing import TIE, Choice, Chooser
-from .interception import intercepted, left_alone
+from .habits import Habit, Kind, Passes
+from .interception import intercepted
 from .routes import Route
-from .switches import autocast_dtype, cudnn_switch, getters, is_transformed, is_watched
+from .switches import autocast_dtype, cudnn_switch, is_transformed, is_watched, wants_equal_bits
 
 _MOST_KINDS = 4096
-_IDLE_FORWARDS, _LONGEST_REST = 8, 64
 _AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, over PyTorch's own
 _HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for so long leaves the host the time for that
 _SAVES_TOO_LITTLE = "the plan saves less than autograd in Python costs, except in a CUDA graph or compiled"
-
-Passes = tuple[tuple[str, str, str], ...]  # for each: what it computes, where it runs, and why
-
-
-def _guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """The check that guards compiled code: type, device, dtype, shape, strides, requires_grad and dispatch keys."""
-    if len(set(map(id, tensors))) == len(tensors):
-        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    guards = list(map(_guard, tensors))  # one for all would refuse a tensor that comes twice
-    return lambda *others: all(map(call_it, guards, others))
-
-
-class Kind:
-    """Calls that differ only in their tensors' contents."""
-
-    __slots__ = ("apply", "calls", "fits", "getters", "passes", "settings", "state")
-
-    def __init__(self, op: str, operands: Any, settings: Any, route: Route | None, passes: Passes) -> None:
-        self.fits = _guard(*operands)
-        self.settings, self.getters = copy.deepcopy(settings), getters(op, operands[0].dtype)
-        self.state = [getter() for getter in self.getters]
-        self.apply, self.passes, self.calls = route and route.apply, passes, 0
 
 
 class Router:
@@ -55,7 +31,7 @@ class Router:
     def __init__(self, chooser: Chooser) -> None:
         self._chooser, self._lock = chooser, threading.Lock()
         self._kinds: dict[Hashable, tuple[Kind, ...]] = {}
-        self._idle: dict[Hashable, tuple[int, list[Kind]]] = {}  # how many forwards in a row, and their calls
+        self._habits: dict[Hashable, Habit] = {}
         self._compiled: dict[Passes, None] = {}
         self.name = str(next(self._numbers))  # for compiled code, in which a number could become symbolic
         self.by_name[self.name] = self
@@ -63,50 +39,64 @@ class Router:
     def counts(self) -> list[tuple[Passes, int]]:
         """Compiled code calls without us, and is not counted."""
         with self._lock:
-            eager = [(kind.passes, kind.calls) for kinds in self._kinds.values() for kind in kinds]
+            eager = [count for kinds in self._kinds.values() for kind in kinds for count in kind.counts()]
             return eager + [(passes, 0) for passes in self._compiled]
 
     def forward(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A forward that has no use for a plan is looked at ever more seldom, since looking costs up to a tenth."""
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         inputs = [(a.shape, a.dtype) for a in (*args, *kwargs.values()) if _is_plain(a)]
-        key = (id(module), module.training, torch.is_grad_enabled(), autocast_dtype("cuda"), capturing, *inputs)
-        idle, seen = self._idle.get(key, (0, []))
-        if idle >= _IDLE_FORWARDS and idle & (idle - 1) and idle % _LONGEST_REST:  # not at a power of two
-            for kind in seen:
-                kind.calls += 1
-            result = left_alone(run, *args, **kwargs)
-        else:
-            handler: Any = partial(self._handle, capturing, seen := [])
-            handler.router = self
-            result = intercepted(handler, run, *args, **kwargs)
-        if self._compiled or any(kind.apply for kind in seen):
-            self._idle.pop(key, None)
-        else:
-            if len(self._idle) > _MOST_KINDS:
-                self._idle.clear()
-            self._idle[key] = idle + 1, seen
+        modes = (
+            module.training,
+            torch.is_grad_enabled(),
+            autocast_dtype("cuda"),
+            capturing,
+            bits := wants_equal_bits(),
+        )
+        if (habit := self._habits.get(key := (id(module), modes, *inputs))) is None:
+            if len(self._habits) > _MOST_KINDS:
+                self._habits.clear()
+            habit = self._habits[key] = Habit(steady=capturing or bits)
+        watch = habit.next_watch(in_full=bool(self._compiled))  # a compiled part expects the same functions each time
+        seen: list[Kind] = []
+        handler: Any = partial(self._handle, capturing, iter(watch.expected), seen)
+        handler.router = self
+        result = intercepted(handler, watch.functions, run, args, kwargs)
+        habit.note(watch, seen)
         return result
 
-    def _handle(self, capturing: bool, seen: list[Kind], function: Function, args: Any, kwargs: Any) -> torch.Tensor:
+    def _handle(
+        self, capturing: bool, expected: Iterator[Kind], seen: list[Kind], function: Function, args: Any, kwargs: Any
+    ) -> torch.Tensor:
+        """The hot path. A forward usually makes the calls of the last one, in the same order."""
+        kind = next(expected, None)
+        if not (
+            kind
+            and kind.spelling == (function.name, len(args), args[kind.operands :], kwargs)
+            and kind.fits(*(operands := args[: kind.operands]))
+            and [*map(call_it, kind.getters)] == kind.state
+        ):
+            kind, operands = self._kind_of(capturing, function, args, kwargs)
+            if kind is None:
+                return function.original(*args, **kwargs)
+        kind.calls += 1
+        seen.append(kind)
+        return kind.apply(*operands) if kind.apply else function.original(*args, **kwargs)
+
+    def _kind_of(self, capturing: bool, function: Function, args: Any, kwargs: Any) -> tuple[Kind | None, Any]:
+        """And the call's operands."""
         try:
             operands, settings = split(function, args, kwargs)
             key = (function.name, len(operands), operands[0].numel(), operands[1].numel(), capturing)
             for kind in self._kinds.get(key, ()):
                 if kind.fits(*operands) and kind.settings == settings and [*map(call_it, kind.getters)] == kind.state:
-                    break
-            else:
-                kind = None
+                    return kind, operands
         except (AttributeError, TypeError):  # PyTorch will say what is wrong with the call
-            return function.original(*args, **kwargs)
-        if kind is None:
-            if not all(map(_is_plain, operands)) or is_watched():
-                return function.original(*args, **kwargs)
-            kind = Kind(function.op, operands, settings, *self._route(function, operands, settings, eager=True))
-            self._remember(key, kind)
-        kind.calls += 1
-        seen.append(kind)
-        return kind.apply(*operands) if kind.apply else function.original(*args, **kwargs)
+            return None, ()
+        if not all(map(_is_plain, operands)) or is_watched():
+            return None, ()
+        kind = Kind(function, args, kwargs, *self._route(function, operands, settings, eager=True))
+        self._remember(key, kind)
+        return kind, operands
 
     def compile(self, function: Function, args: Any, kwargs: Any, run: Callable[..., torch.Tensor]) -> torch.Tensor:
         """For a compiler's stand-ins for tensors. `run` takes a route and the operands."""

@@ -33,6 +33,10 @@ def numerics() -> Numerics:
     return Numerics(_C._get_deterministic_algorithms(), _C._get_cudnn_deterministic(), _precision() == "tf32")
 
 
+def wants_equal_bits() -> bool:
+    return bool(_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
+
+
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 

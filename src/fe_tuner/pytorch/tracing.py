@@ -132,7 +132,7 @@ def trace(model: torch.nn.Module, /, *inputs: Any, backward: bool | None = None,
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for context in (torch.set_grad_enabled(backward), recorder.following(model), recorder):
             stack.enter_context(context)
-        intercepted(recorder, torch.func.functional_call, model, buffers, inputs, named_inputs)
+        intercepted(recorder, FUNCTIONS, torch.func.functional_call, (model, buffers, inputs, named_inputs), {})
     if skipped := recorder.trace.skipped:
         log.warning("%d calls cannot be expressed, such as %s in %r: %s", len(skipped), skipped[0][1], *skipped[0][::2])
     elif not recorder.trace.graphs:

@@ -1,0 +1,92 @@
+"""What a model's calls and forwards have been like, so that a repeat costs next to nothing."""
+
+import copy
+from collections.abc import Callable, Collection
+from operator import call as call_it
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+
+from .calls import FUNCTIONS, Function, split
+from .routes import Route
+from .switches import getters
+
+_FIRST_LOOKS, _LONGEST_GAP = 8, 64
+_HOST_BOUND_FORWARDS = 3
+_HOST_BOUND = "the host is the bottleneck of this training step, and autograd in Python would add to it"
+
+Passes = tuple[tuple[str, str, str], ...]  # for each: what it computes, where it runs, and why
+
+
+def _guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """The check that guards compiled code: type, device, dtype, shape, strides, requires_grad and dispatch keys."""
+    if len(set(map(id, tensors))) == len(tensors):
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards = list(map(_guard, tensors))  # one for all would refuse a tensor that comes twice
+    return lambda *others: all(map(call_it, guards, others))
+
+
+class Kind:
+    """Calls that differ only in their tensors' contents."""
+
+    def __init__(self, function: Function, args: Any, kwargs: Any, route: Route | None, passes: Passes) -> None:
+        operands, settings = split(function, args, kwargs)
+        self.fits, self.settings = _guard(*operands), copy.deepcopy(settings)
+        self.getters = getters(function.op, operands[0].dtype)
+        self.state = [getter() for getter in self.getters]
+        self.name, self.apply, self.passes = function.name, route and route.apply, passes
+        self.trains_on = route.call.device if route and route.call.needs_grad else None
+        self.calls = self.calls_left_alone = 0
+        # A call that is spelt the same needs no parsing, if its operands come by position.
+        self.operands, self.spelling = len(operands), None
+        if len(args) >= len(operands):
+            self.spelling = copy.deepcopy((function.name, len(args), args[len(operands) :], kwargs))
+
+    def counts(self) -> list[tuple[Passes, int]]:
+        alone = tuple((graph, "PyTorch", _HOST_BOUND if side == "plan" else why) for graph, side, why in self.passes)
+        return [(self.passes, self.calls), *[(alone, self.calls_left_alone)] * bool(self.calls_left_alone)]
+
+
+class Watch(NamedTuple):
+    """The functions to intercept in one forward, the calls that they should get, and the forward's other calls."""
+
+    functions: Collection[str]
+    expected: list[Kind]
+    unseen: list[Kind]
+
+
+class Habit:
+    """A module's forwards on like inputs. `steady` keeps every call on its side, for equal bits.
+
+    Intercepting costs up to a tenth of the host's time. So while the calls stay the same, only the functions that have
+    a use for a plan are intercepted, and the others are looked at ever more seldom.
+    """
+
+    def __init__(self, steady: bool) -> None:
+        self._steady, self._repeats, self._host_bound = steady, 0, 0  # forwards in a row
+        self._learn([])
+
+    def _learn(self, kinds: list[Kind]) -> None:
+        useful = {kind.name for kind in kinds if kind.apply}
+        self._look, self._rest = Watch(FUNCTIONS, kinds, []), Watch((), [], kinds)
+        self._glance = Watch(useful, *([k for k in kinds if (k.name in useful) is inside] for inside in (True, False)))
+        self._trains_on = None if self._steady else next((kind.trains_on for kind in kinds if kind.trains_on), None)
+
+    def next_watch(self, in_full: bool) -> Watch:
+        repeats = self._repeats
+        if self._host_bound >= _HOST_BOUND_FORWARDS and not in_full:
+            return self._rest
+        due = repeats < _FIRST_LOOKS or not repeats & (repeats - 1) or not repeats % _LONGEST_GAP
+        return self._look if due or in_full else self._glance
+
+    def note(self, watch: Watch, seen: list[Kind]) -> None:
+        for kind in watch.unseen:
+            kind.calls_left_alone += 1
+        self._repeats += 1
+        if seen != watch.expected:
+            self._repeats = 0
+            if not watch.unseen:
+                self._learn(seen)
+        if self._trains_on:  # if the GPU has caught up by a forward's end, it waits for the host
+            self._host_bound = self._host_bound + 1 if torch.cuda.current_stream(self._trains_on).query() else 0
