@@ -213,7 +213,18 @@ def test_a_forward_that_has_no_use_for_a_plan_is_seldom_looked_at():
         model(torch.zeros(1, 1, 2, 2))
     model(torch.zeros(2, 1, 2, 2))
     looked = [number for number, function in enumerate(looks) if function is not torch.conv2d]
-    assert looked == [*range(10), 17, 33, 65, 129, 193, 200] and [row.calls for row in summary(model)] == [200, 1]
+    assert looked == [*range(9), 16, 32, 64, 128, 192, 200] and [row.calls for row in summary(model)] == [200, 1]
+
+
+def test_shapes_that_change_inside_a_forward_do_not_keep_it_looked_at():
+    def forward(x):
+        looks.append(functional.conv1d is not torch.conv1d)
+        return functional.conv1d(x.repeat(1, 1, len(looks)), x)
+
+    model, looks = accelerate(Calling(forward)), []
+    for _ in range(40):
+        model(torch.zeros(1, 1, 1))
+    assert sum(looks) == 11
 
 
 def test_only_the_functions_with_a_plan_are_always_intercepted(monkeypatch):

@@ -265,7 +265,7 @@ def test_training_leaves_the_plans_while_the_gpu_waits_for_the_host(cache):
 
     assert on_a_plan(5) == [True] * 3 + [False] * 2
     assert {(row.runs_on, row.calls) for row in summary(model)} == {("plan", 3), ("PyTorch", 2)}
-    last_act = functools.partial(torch.cuda._sleep, 10**8)
+    last_act = functools.partial(torch.cuda._sleep, 4 * 10**8)
     assert on_a_plan(5) == [False] + [True] * 4
     last_act = torch.cuda.synchronize
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):

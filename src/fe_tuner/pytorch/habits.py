@@ -48,6 +48,10 @@ class Kind:
         return [(self.passes, self.calls), *[(alone, self.calls_left_alone)] * bool(self.calls_left_alone)]
 
 
+def _on_plans(kinds: list[Kind]) -> list[Kind]:
+    return [kind for kind in kinds if kind.apply]
+
+
 class Watch(NamedTuple):
     """The functions to intercept in one forward, the calls that they should get, and the forward's other calls."""
 
@@ -59,8 +63,8 @@ class Watch(NamedTuple):
 class Habit:
     """A module's forwards on like inputs. `steady` keeps every call on its side, for equal bits.
 
-    Intercepting costs up to a tenth of the host's time. So while the calls stay the same, only the functions that have
-    a use for a plan are intercepted, and the others are looked at ever more seldom.
+    Intercepting costs up to a tenth of the host's time. So while the calls on plans stay the same, only their functions
+    are intercepted, and the others are looked at ever more seldom.
     """
 
     def __init__(self, steady: bool) -> None:
@@ -68,7 +72,7 @@ class Habit:
         self._learn([])
 
     def _learn(self, kinds: list[Kind]) -> None:
-        useful = {kind.name for kind in kinds if kind.apply}
+        useful = {kind.name for kind in _on_plans(kinds)}
         self._look, self._rest = Watch(FUNCTIONS, kinds, []), Watch((), [], kinds)
         self._glance = Watch(useful, *([k for k in kinds if (k.name in useful) is inside] for inside in (True, False)))
         self._trains_on = None if self._steady else next((kind.trains_on for kind in kinds if kind.trains_on), None)
@@ -85,7 +89,8 @@ class Habit:
             kind.calls_left_alone += 1
         self._repeats += 1
         if seen != watch.expected:
-            self._repeats = 0
+            if _on_plans(seen) != _on_plans(watch.expected):  # others may change every time, as a decoder's keys do
+                self._repeats = 0
             if not watch.unseen:
                 self._learn(seen)
         if self._trains_on:  # if the GPU has caught up by a forward's end, it waits for the host

@@ -45,17 +45,12 @@ class Router:
     def forward(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         inputs = [(a.shape, a.dtype) for a in (*args, *kwargs.values()) if _is_plain(a)]
-        modes = (
-            module.training,
-            torch.is_grad_enabled(),
-            autocast_dtype("cuda"),
-            capturing,
-            bits := wants_equal_bits(),
-        )
-        if (habit := self._habits.get(key := (id(module), modes, *inputs))) is None:
+        equal_bits = wants_equal_bits()
+        modes = (id(module), module.training, torch.is_grad_enabled(), autocast_dtype("cuda"), capturing, equal_bits)
+        if (habit := self._habits.get(key := (*modes, *inputs))) is None:
             if len(self._habits) > _MOST_KINDS:
                 self._habits.clear()
-            habit = self._habits[key] = Habit(steady=capturing or bits)
+            habit = self._habits[key] = Habit(steady=capturing or equal_bits)
         watch = habit.next_watch(in_full=bool(self._compiled))  # a compiled part expects the same functions each time
         seen: list[Kind] = []
         handler: Any = partial(self._handle, capturing, iter(watch.expected), seen)
