@@ -39,7 +39,7 @@ Step = Callable[[], object]
 
 WAYS = ("eager", "CUDA graph", "compiled")
 _WARM_UP, _SAMPLE_S = 18, 0.005  # plans turn into CUDA graphs after 16 calls
-_FEWEST_PAIRS, _GOOD_ENOUGH, _LONGEST_S = 6, 0.005, 4.0
+_FEWEST_PAIRS, _GOOD_ENOUGH, _LONGEST_S = 6, 0.005, 8.0
 
 
 class Timing(NamedTuple):
@@ -124,7 +124,7 @@ def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
     steps[0]()
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # or each comparison would search again
         steps[1]()
-    times = {"eager": timing(steps, _WARM_UP if job.batch == 1 else 2)}
+    times = {"eager": timing(steps, _WARM_UP if job.batch == 1 else 4)}
     try:
         times["CUDA graph"] = timing([captured(step) for step in steps], warm_up=2)
     except RuntimeError as error:

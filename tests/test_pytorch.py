@@ -7,6 +7,7 @@ import io
 import itertools
 import math
 import threading
+from types import SimpleNamespace
 
 import pytest
 from support import command_json, run_python
@@ -245,6 +246,24 @@ def test_only_the_functions_with_a_plan_are_always_intercepted(monkeypatch):
             torch.testing.assert_close(model(x, w)[0], torch.conv2d(x, w, padding=padding))
     assert replaced == [(True, True)] * 10 + [(True, False)] * 5 + [(True, True)]
     assert [row[1::2] for row in summary(model)] == [("plan", 16), ("PyTorch", 16)]
+
+
+def test_training_leaves_its_plans_while_the_gpu_waits_for_the_host(monkeypatch):
+    def route(self, function, operands, settings, eager):
+        call = calls.describe(function, operands, settings, None)
+        return with_stand_in_plans(call, operands, call.graphs), ((function.name, "plan", ""),)
+
+    def on_a_plan(gpu_waits):
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(query=lambda: gpu_waits))
+        return ["Differentiable" in type(model(torch.zeros(1, 2, 4)).grad_fn).__name__ for _ in range(5)]
+
+    monkeypatch.setattr(Router, "_route", route)
+    model = accelerate(nn.Sequential(nn.Conv1d(2, 2, 3)))
+    assert on_a_plan(gpu_waits=True) == [True] * 3 + [False] * 2
+    assert [row[1::2] for row in summary(model)] == [("plan", 3), ("PyTorch", 2)]
+    assert on_a_plan(gpu_waits=False) == [False] + [True] * 4
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert on_a_plan(gpu_waits=True) == [True] * 5
 
 
 def test_copies_use_their_own_weights_and_undo_restores_everything():

@@ -261,7 +261,7 @@ def test_training_leaves_the_plans_while_the_gpu_waits_for_the_host(cache):
     accelerate(model, on_miss="error")
 
     def on_a_plan(count):
-        return ["Differentiable" in model(x).grad_fn.name() for _ in range(count)]
+        return ["Differentiable" in type(model(x).grad_fn).__name__ for _ in range(count)]
 
     assert on_a_plan(5) == [True] * 3 + [False] * 2
     assert {(row.runs_on, row.calls) for row in summary(model)} == {("plan", 3), ("PyTorch", 2)}
