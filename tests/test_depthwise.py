@@ -50,7 +50,8 @@ def test_a_kernel_gives_the_convolution(seed, tmp_path, monkeypatch):
     graph = depthwise(seeded, dtype="float32", layout="nhwc")
     if seed % 2:  # as for a large image
         monkeypatch.setattr(kernels, "_LARGE_ELEMENTS", 0)
-        monkeypatch.setattr(kernels, "_THREAD_COUNTS", dict.fromkeys(kernels._THREAD_COUNTS, (16, 64)))
+        for name in ("_WGRAD_THREADS", "_CONVOLVE_THREADS"):
+            monkeypatch.setattr(kernels, name, (16, 64))
     program, arrays = seeded.choice(list(direct_programs(graph))), solved(graph).arrays
     found = run_on_the_cpu(program, graph, arrays, tmp_path)
     np.testing.assert_allclose(found, arrays[graph.outputs[0].name], atol=1e-4, err_msg=f"{program}: {graph}")

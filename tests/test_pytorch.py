@@ -228,17 +228,21 @@ def test_shapes_that_change_inside_a_forward_do_not_keep_it_looked_at():
     assert sum(looks) == 11
 
 
-def test_only_the_functions_with_a_plan_are_always_intercepted(monkeypatch):
+@pytest.fixture
+def conv2d_has_plans(monkeypatch):
     def route(self, function, operands, settings, eager):
         call = calls.describe(function, operands, settings, None)
         found = with_stand_in_plans(call, operands, call.graphs) if function.name == "conv2d" else None
         return found, ((function.name, "plan" if found else "PyTorch", ""),)
 
+    monkeypatch.setattr(Router, "_route", route)
+
+
+def test_only_the_functions_with_a_plan_are_always_intercepted(conv2d_has_plans):
     def forward(x, w):
         replaced.append((functional.conv2d is not torch.conv2d, functional.conv1d is not torch.conv1d))
         return functional.conv2d(x, w, padding=padding), functional.conv1d(x[0], w[..., 0])
 
-    monkeypatch.setattr(Router, "_route", route)
     model, replaced, padding = accelerate(Calling(forward)), [], 0
     x, w = torch.randn(1, 4, 4, 4), torch.randn(2, 4, 3, 3, requires_grad=True)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):  # so that no GPU is asked whether it waits
@@ -248,17 +252,12 @@ def test_only_the_functions_with_a_plan_are_always_intercepted(monkeypatch):
     assert [row[1::2] for row in summary(model)] == [("plan", 16), ("PyTorch", 16)]
 
 
-def test_training_leaves_its_plans_while_the_gpu_waits_for_the_host(monkeypatch):
-    def route(self, function, operands, settings, eager):
-        call = calls.describe(function, operands, settings, None)
-        return with_stand_in_plans(call, operands, call.graphs), ((function.name, "plan", ""),)
-
+def test_training_leaves_its_plans_while_the_gpu_waits_for_the_host(conv2d_has_plans, monkeypatch):
     def on_a_plan(gpu_waits):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(query=lambda: gpu_waits))
-        return ["Differentiable" in type(model(torch.zeros(1, 2, 4)).grad_fn).__name__ for _ in range(5)]
+        return ["Differentiable" in type(model(torch.zeros(1, 2, 4, 4)).grad_fn).__name__ for _ in range(5)]
 
-    monkeypatch.setattr(Router, "_route", route)
-    model = accelerate(nn.Sequential(nn.Conv1d(2, 2, 3)))
+    model = accelerate(nn.Sequential(nn.Conv2d(2, 2, 3)))
     assert on_a_plan(gpu_waits=True) == [True] * 3 + [False] * 2
     assert [row[1::2] for row in summary(model)] == [("plan", 3), ("PyTorch", 2)]
     assert on_a_plan(gpu_waits=False) == [False] + [True] * 4
@@ -358,7 +357,9 @@ def test_a_routes_passes_add_up_to_the_calls_gradients(name, way):
     case = CALLS[name]
     function, (tensors, settings) = calls.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
     call = calls.describe(function, tensors, ((), settings), None)
-    route = Route(call, dict.fromkeys(call.graphs, Choice(None, "")), tensors)
+    route = with_stand_in_plans(call, tensors, call.graphs if way == "traced" else ())
+    if way == "traced":
+        assert_every_pass_is_a_sound_operator(route)
     result = route.apply(*tensors) if way == "eager" else compiled.as_operators(route, tensors)
     wanted = function.original(*tensors, **settings)
     torch.testing.assert_close(gradients(result, tensors), gradients(wanted, tensors), atol=1e-3, rtol=1e-4)
@@ -368,6 +369,12 @@ def with_stand_in_plans(call, tensors, passes):
     """PyTorch runs what a plan would, so the operator can be tested with no GPU."""
     plans = {name: functools.partial(native.convolution, call.graphs[name]) for name in passes}
     return Route(call, {name: Choice(plans.get(name), "") for name in call.graphs}, tensors)
+
+
+def assert_every_pass_is_a_sound_operator(route):
+    for name, graph in route.call.graphs.items():
+        inputs = [empty(wanted, "cpu").normal_() for wanted in graph.inputs]
+        torch.library.opcheck(compiled.run, (compiled.request_for(route), name, inputs))
 
 
 @pytest.mark.parametrize("passes", [("forward", "dgrad", "wgrad"), ("wgrad",), ("forward",)])
@@ -383,9 +390,7 @@ def test_only_the_passes_on_plans_are_hidden_from_the_compiler(passes):
     assert sorted(node.args[1] for node in nodes if node.target is compiled.run) == sorted(passes)
     assert sum("convolution" in str(node.target) for node in nodes) == 3 - len(passes)
     assert {node.args[0] for node in nodes if node.target is compiled.run} == {compiled.request_for(route)}
-    for name, graph in route.call.graphs.items():
-        inputs = [empty(wanted, "cpu").normal_() for wanted in graph.inputs]
-        torch.library.opcheck(compiled.run, (compiled.request_for(route), name, inputs))
+    assert_every_pass_is_a_sound_operator(route)
 
 
 def test_compiled_plans_are_measured_against_what_the_compiler_would_run():

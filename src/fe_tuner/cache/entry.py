@@ -121,7 +121,8 @@ class _StoredTrials(Sequence[Trial]):
 
     @cached_property
     def _trials(self) -> tuple[Trial, ...]:
-        return tuple(Trial(*map(trial.get, Trial._fields)) for trial in json.loads(self._text))
+        stored = json.loads(self._text)
+        return tuple(Trial(**{name: trial[name] for name in Trial._fields if name in trial}) for trial in stored)
 
     def __getitem__(self, index: Any) -> Any:
         return self._trials[index]

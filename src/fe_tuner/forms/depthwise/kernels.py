@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...ops.conv.graph import Convolution
-from ...ops.kernel import Kernel, cuda_source
+from ...ops.kernel import Kernel, cuda_source, dtype_code
 from ..program import Program
 from ..remap_kernel import EPILOGUE, epilogue_constants
 
@@ -19,7 +19,7 @@ _MOST_TURNS, _MOST_UNROLLED = 8, 256  # strips for a thread that keeps a filter;
 _LARGE_ELEMENTS = 2**21
 _FOR_SMALL = ((1, 4), (2, 4), (1, 2), (1, 8), (2, 8), (4, 8))
 _FOR_LARGE = ((4, 16), (2, 16), (2, 8), (4, 8), (8, 8))
-_THREAD_COUNTS = {"wgrad": (2**16, 2**17), "convolve": (2**17, 2**19)}  # to aim for; 2**17 fill a large GPU once
+_WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), (2**17, 2**19)  # to aim for; 2**17 fill a large GPU once
 
 
 class Axis(NamedTuple):
@@ -123,11 +123,7 @@ def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
     parts = -(-tiling.strips // turns)
     slices = min(_SUM_THREADS // 8, 1 << (parts // 8).bit_length())
     source = tiling.source(_WGRAD, THREADS=_THREADS, LANES=tiling.lanes(32), PARTS=parts, TURNS=turns)
-    constants = {
-        "DTYPE": epilogue_constants(tiling.graph)["DTYPE"],
-        "CHANNELS": tiling.graph.groups,
-        "TAPS": tiling.taps,
-    }
+    constants = {"DTYPE": dtype_code(result.dtype), "CHANNELS": tiling.graph.groups, "TAPS": tiling.taps}
     summing = cuda_source(_SUM, THREADS=_SUM_THREADS, PARTS=parts, SLICES=slices, **constants)
     steps = (
         Kernel("depthwise_wgrad", source, (x, dy, "parts'"), -(-parts * threads_in_part // _THREADS), _THREADS),
@@ -139,8 +135,7 @@ def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
 
 def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
     """The operands are the buffers behind the graph's inputs and its output."""
-    make = wgrad if graph.op == "conv_wgrad" else convolve
-    fewer, more = _THREAD_COUNTS[make.__name__]
+    make, (fewer, more) = (wgrad, _WGRAD_THREADS) if graph.op == "conv_wgrad" else (convolve, _CONVOLVE_THREADS)
     shapes, counts = (_FOR_LARGE, (fewer, more)) if graph.tensors[0].span > _LARGE_ELEMENTS else (_FOR_SMALL, (fewer,))
     tilings = [Tiling(graph, *shape).evened() for shape in shapes]
     programs = [make(tiling, operands, threads) for threads in counts for tiling in tilings if tiling.fits]
