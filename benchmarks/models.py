@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import peer
 import torch
+import torch._inductor.config
 from turns import in_turns
 from zoo import MODELS, Job
 
@@ -39,7 +40,7 @@ Step = Callable[[], object]
 
 WAYS = ("eager", "CUDA graph", "compiled")
 _WARM_UP, _SAMPLE_S = 18, 0.005  # plans turn into CUDA graphs after 16 calls
-_FEWEST_PAIRS, _GOOD_ENOUGH, _LONGEST_S = 6, 0.005, 8.0
+_FEWEST_PAIRS, _GOOD_ENOUGH, _LONGEST_S = 6, 0.005, 6.0
 
 
 class Timing(NamedTuple):
@@ -136,6 +137,8 @@ def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:
 
 
 def prepare_compiled(cache: str, job: Job) -> Callable[[], Timing]:
+    # Without names of their own, the kernels that both sides have are compiled and autotuned once.
+    torch._inductor.config.triton.unique_kernel_names = torch._inductor.config.triton.descriptive_names = False
     model, x = job.make()
     ours = fe_tuner.pytorch.accelerate(copy.deepcopy(model), cache=cache)
     steps = [job.step(torch.compile(side, dynamic=False), x) for side in (model, ours)]

@@ -89,10 +89,10 @@ class Job(NamedTuple):
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, fused=True)
 
         def train() -> None:
-            optimizer.zero_grad()
             with self.autocast():
                 loss = output_of(model, x).float().square().mean()
             loss.backward()
             optimizer.step()
+            optimizer.zero_grad()  # last, so that another model's steps in between find the allocator as they left it
 
         return train

@@ -6,6 +6,7 @@ import inspect
 import io
 import itertools
 import math
+import shutil
 import threading
 from types import SimpleNamespace
 
@@ -20,16 +21,17 @@ torch = pytest.importorskip("torch")
 
 from functorch.compile import aot_function, make_boxed_func  # noqa: E402
 from torch import nn  # noqa: E402
+from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, calls, compiled, habits, native, summary, trace, undo  # noqa: E402
+from fe_tuner.pytorch import accelerate, calls, compiled, habits, native, routes, summary, trace, undo  # noqa: E402
 from fe_tuner.pytorch.choosing import Choice  # noqa: E402
 from fe_tuner.pytorch.comparing import as_compiled  # noqa: E402
 from fe_tuner.pytorch.router import Router, _pays_for_autograd  # noqa: E402
 from fe_tuner.pytorch.routes import Route  # noqa: E402
-from fe_tuner.pytorch.tensors import empty  # noqa: E402
+from fe_tuner.pytorch.tensors import empty, fits, laid_out  # noqa: E402
 
 
 class Mixer(nn.Module):
@@ -391,6 +393,33 @@ def test_only_the_passes_on_plans_are_hidden_from_the_compiler(passes):
     assert sum("convolution" in str(node.target) for node in nodes) == 3 - len(passes)
     assert {node.args[0] for node in nodes if node.target is compiled.run} == {compiled.request_for(route)}
     assert_every_pass_is_a_sound_operator(route)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+def test_inductor_calls_plans_directly_on_their_own_strides_until_a_switch_changes(conv2d_has_plans, monkeypatch):
+    def unchecked_call(plan, library, otherwise):
+        def call(*tensors):
+            [graph] = plan.args
+            direct.append(all(map(fits, tensors, graph.inputs)))
+            return laid_out(plan(*tensors), graph.outputs[0])
+
+        return call
+
+    def forward(x, w, bias):
+        y = functional.conv2d(x.permute(0, 3, 1, 2)[:, :, ::2], w, bias).relu()
+        return functional.conv2d(y.mT.contiguous(), w.flip(0)).sin()
+
+    monkeypatch.setattr(routes, "unchecked_call", unchecked_call)
+    tensors, direct = [torch.randn(shape, requires_grad=True) for shape in ((2, 12, 7, 4), (4, 4, 3, 3), (4,))], []
+    wanted = gradients(forward(*tensors), tensors)
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
+    fast = torch.compile(accelerate(Calling(forward)), fullgraph=True)
+    found, code = run_and_get_code(lambda: gradients(fast(*tensors), tensors))
+    torch.testing.assert_close(found, wanted, atol=1e-2, rtol=1e-3)
+    assert direct == [True] * 6 and "= torch.ops.fe_tuner" not in "".join(code)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        torch.testing.assert_close(gradients(fast(*tensors), tensors), wanted, atol=1e-2, rtol=1e-3)
+    assert len(direct) == 6
 
 
 def test_compiled_plans_are_measured_against_what_the_compiler_would_run():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.util
+import re
 
 import pytest
 from support import command, run_python
@@ -17,6 +18,7 @@ torch = pytest.importorskip("torch")
 
 import zoo  # noqa: E402
 from torch import nn  # noqa: E402
+from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
 
@@ -144,16 +146,35 @@ def test_autocast_streams_cuda_graphs_and_weight_updates(layout, cache):
         assert error(copy.deepcopy(ours)(x), wanted[0].double()) < 3e-3
 
 
-def test_inductor_runs_the_plans_with_no_graph_break(cache):
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_runs_the_plans_with_no_graph_break(mode, cache):
     model, x = small(torch.float16)
     theirs, exact = results(model, x), exact_results(model, x)
     store_plans(cache, trace(model, x))
-    fast = torch.compile(accelerate(model, on_miss="error"), fullgraph=True)
-    assert_as_close(results(fast, x), theirs, exact)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        results(fast, x)
-    names = {event.name for event in profile.events()}
-    assert "fe_tuner::run" in names and not any("convolution" in name for name in names)
+    fast = torch.compile(accelerate(model, on_miss="error"), fullgraph=True, mode=mode)
+    code = "".join(run_and_get_code(lambda: results(fast, x) and None)[1])
+    assert code.count("= extern_kernels.fe_tuner(") == 5 and not re.search(r"= \S*convolution\S*\(", code)
+    for _ in range(20):  # by then both we and the compiler replay CUDA graphs
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_as_close(results(fast, x), theirs, exact)
+
+
+@pytest.mark.parametrize("name", ["misaligned", "packed heads", "repeated mask"])
+def test_inductor_gives_views_to_a_plan_as_it_takes_them(name, cache):
+    model = calling(CALLS[name])
+
+    def run(module, dtype=torch.float16):
+        tensors, _ = CALLS[name].arguments("cuda", dtype)
+        with torch.no_grad():
+            inferred = module(*tensors)
+        return [inferred, *gradients(module(*tensors), tensors)]
+
+    theirs, exact = run(model), run(model, torch.float64)
+    for backward in (False, True):
+        store_plans(cache, trace(model, *CALLS[name].arguments("meta", torch.float16)[0], backward=backward))
+    ours, code = run_and_get_code(run, torch.compile(accelerate(model, on_miss="error"), fullgraph=True))
+    assert_as_close(ours, theirs, exact)
+    assert all(on_plans(model)) and "= extern_kernels.fe_tuner(" in code[0]
 
 
 def test_a_compiled_call_is_timed_against_the_compilers_own_way(cache):

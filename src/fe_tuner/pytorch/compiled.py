@@ -10,6 +10,7 @@ import torch
 from ..ops.graph import digest
 from . import native
 from .calls import FUNCTIONS
+from .inductor import lower_directly
 from .interception import current
 from .router import Router
 from .routes import Differentiable, Route
@@ -74,3 +75,4 @@ _library.define(
 _library.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("fe_tuner::run", _fake, lib=_library)
 run = torch.ops.fe_tuner.run.default
+lower_directly(run, _routes)

@@ -63,6 +63,16 @@ class Route:
             return self.run(name, *tensors)
         return native.convolution(self.call.graphs[name], *tensors)
 
+    def unchecked(self, name: str) -> Run:
+        """`run_later` for a pass with one result, and a caller that vouches for shapes, dtypes and strides."""
+        plan, [result] = self.choices[name].plan, self.call.graphs[name].outputs
+
+        def checked(*tensors: torch.Tensor) -> torch.Tensor:
+            return laid_out(self.run_later(name, *tensors), result)
+
+        quick = unchecked_call(plan, torch_library(), checked) if plan else checked
+        return lambda *tensors: quick(*tensors) if numerics() == self.numerics else checked(*tensors)
+
     def gradients(self, run: Run, saved: Sequence[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
         """One for each operand. `run` is like the method. `saved` has the operands, then attention's results."""
         graphs = self.call.graphs
