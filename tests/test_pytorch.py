@@ -348,7 +348,10 @@ def test_a_models_own_graph_break_loses_no_call():
         return functional.conv2d(x, w)
 
     model, operands = accelerate(Calling(forward)), (torch.randn(1, 2, 9, 9), torch.randn(2, 2, 3, 3))
-    assert torch.compile(model, backend="aot_eager")(*operands).equal(forward(*operands))
+    fast, wanted = torch.compile(model, backend="aot_eager"), forward(*operands)
+    assert fast(*operands).equal(wanted)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert all(fast(*operands).equal(wanted) for _ in range(20))
     assert len(summary(model)) == 2 and functional.conv2d is torch.conv2d
 
 

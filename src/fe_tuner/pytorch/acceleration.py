@@ -61,6 +61,8 @@ def _makes_no_call(module: torch.nn.Module) -> bool:
 
 
 def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:
+    name = router.name  # a string is cheaper for compiled code to guard
+
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         own = self.__dict__.get(_OWN_FORWARD)
         if own is None:
@@ -69,7 +71,7 @@ def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:
             if current.handler or is_watched():
                 return own(*args, **kwargs)
             return router.forward(self, own, args, kwargs)
-        before = replace_in_dynamo(router.name)
+        before = replace_in_dynamo(name)
         try:  # after a graph break in here, dynamo leaves this function to Python, and compiles what it calls
             return own(*args, **kwargs)
         finally:
@@ -77,7 +79,7 @@ def _routed_forward(kind: type[torch.nn.Module], router: Router) -> Any:
                 setattr(file, alias, function)
 
     # Dynamo counts recompilations, and changes of shape, for each code object.
-    forward.__code__ = forward.__code__.replace(co_name=f"{kind.__name__}_{router.name}")
+    forward.__code__ = forward.__code__.replace(co_name=f"{kind.__name__}_{name}")
     functools.update_wrapper(forward, kind.forward, assigned=("__doc__",), updated=())  # libraries read its signature
     forward.router = router  # type: ignore[attr-defined]
     return forward

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo import eval_frame, trace_rules
 
 from ..ops.graph import digest
-from . import native
+from . import habits, native, switches
 from .calls import FUNCTIONS
 from .inductor import lower_directly
-from .interception import current
+from .interception import current, intercepted
 from .router import Router
 from .routes import Differentiable, Route
 from .tensors import empty, laid_out
@@ -19,6 +20,11 @@ from .tensors import empty, laid_out
 _routes: dict[str, Route] = {}  # for good, since compiled code names them
 _requests: dict[Hashable, str] = {}
 _numbers = itertools.count()
+
+# After a model's own graph break, dynamo compiles every function that Python calls. These must not be among them.
+for _file in (Router.__module__, habits.__name__, switches.__name__):
+    trace_rules.add(_file)
+eval_frame.skip_code(intercepted.__code__)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

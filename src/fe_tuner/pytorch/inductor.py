@@ -1,4 +1,4 @@
-"""Has inductor's code call a plan as it calls its own kernels. Through the dispatcher, the host would pay double."""
+"""Has inductor's code call a plan as it calls its own kernels. The dispatcher would cost more than the launch."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
