@@ -53,7 +53,9 @@ class Timing(NamedTuple):
 Times = dict[str, Timing]  # by way of running
 
 
-def _sample(step: Step, count: int) -> float:
+def _sample(step: Step, count: int, depth: int = 0) -> float:
+    if depth:  # where CPython's stack crosses into a new block, every call maps one. No side may sit there for good
+        return _sample(step, count, depth - 1)
     torch.cuda.synchronize()
     started = time.perf_counter()
     for _ in range(count):
@@ -70,7 +72,7 @@ def timing(steps: Sequence[Step], warm_up: int) -> Timing:
     pairs: list[list[float]] = []
     while True:
         for order in (1, -1):
-            pairs.append([_sample(step, count) for step in steps[::order]][::order])
+            pairs.append([_sample(step, count, 37 * len(pairs) % 128) for step in steps[::order]][::order])
         low, gain, high = quantiles(theirs / ours for theirs, ours in pairs)
         error = 0.93 * (high - low) / gain / math.sqrt(len(pairs))  # of a median, by the normal law
         if len(pairs) >= _FEWEST_PAIRS and (error < _GOOD_ENOUGH or time.perf_counter() > deadline):
