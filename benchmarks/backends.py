@@ -21,7 +21,7 @@ from turns import in_turns
 
 import fe_tuner
 from fe_tuner.cli.output import table
-from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch.comparing import example_inputs
 from fe_tuner.workload.expand import Item
 from fe_tuner.workload.reader import read_workloads

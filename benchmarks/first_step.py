@@ -6,17 +6,15 @@ The clock starts once the model is on the GPU. Files and the driver's cache of c
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import tempfile
 import time
-from statistics import median
+
+from processes import Seconds, median_seconds
 
 SIDES = ("PyTorch", "accelerated")
 
 
-def run_side(side: str, name: str, cache: str) -> list[float]:
+def run_side(settings: argparse.Namespace) -> Seconds:
+    side, name, cache = settings.side, settings.model, settings.cache
     import torch
     from zoo import MODELS, Job
 
@@ -29,37 +27,21 @@ def run_side(side: str, name: str, cache: str) -> list[float]:
     started = time.perf_counter()
     if side == "accelerated":
         import fe_tuner.pytorch
-        from fe_tuner.gpu import loader
+        from fe_tuner.gpu.system import loader
 
-        loader.frontend(), loader.cupy()
+        loader.frontend(), loader.cupy(), loader.bindings()
         fe_tuner.pytorch.accelerate(model, on_miss="tune", cache=cache)
     imported = time.perf_counter()
     step()
     torch.cuda.synchronize()
-    return [imported - started, time.perf_counter() - imported]
+    return {"imports": imported - started, "step": time.perf_counter() - imported}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ResNet-50")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
-    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
-    settings = parser.parse_args()
-    if settings.side:
-        return print(json.dumps(run_side(settings.side, settings.model, settings.cache)))
-
-    with tempfile.TemporaryDirectory() as folder:
-
-        def run(side: str) -> list[float]:
-            flags = ["--model", settings.model, "--cache", settings.cache or folder, "--side", side]
-            return json.loads(subprocess.run([sys.executable, __file__, *flags], stdout=subprocess.PIPE).stdout)
-
-        for side in SIDES:  # tunes, and fills the driver's cache
-            run(side)
-        runs = [[run(side) for side in SIDES] for _ in range(settings.repeats)]
-
-    (_, theirs), (imports, ours) = ([median(phase) for phase in zip(*side)] for side in zip(*runs))
+    settings, seconds = median_seconds(parser, SIDES, run_side)
+    (_, theirs), (imports, ours) = (seconds[side].values() for side in SIDES)
     print(f"{settings.model}, median of {settings.repeats} processes. PyTorch's first step: {theirs:.2f} s.")
     print(f"Accelerated: {ours:.2f} s, {theirs / ours:.1f}x sooner. With {imports:.2f} s of imports: ", end="")
     print(f"{theirs / (ours + imports):.1f}x.")

@@ -30,10 +30,10 @@ import fe_tuner.pytorch
 from fe_tuner.cache import open_store
 from fe_tuner.cache.entry import Entry
 from fe_tuner.cli.output import table
-from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.system.device import open_device
+from fe_tuner.plans.request import Request
 from fe_tuner.pytorch.comparing import comparison
 from fe_tuner.search.options import Options
-from fe_tuner.subjects import GraphSubject
 from fe_tuner.workload.misses import graph_line
 
 Step = Callable[[], object]
@@ -114,9 +114,9 @@ def compare_for_compiling(graphs: Iterable[fe_tuner.Graph], cache: str) -> None:
     """Now, because the GPU will be busy while the models compile side by side."""
     torch.backends.cudnn.benchmark = False
     for graph in graphs:
-        subject = GraphSubject(graph, Options(), open_device(), open_store(cache), "error")
-        if isinstance(entry := subject.entry(), Entry):
-            comparison(subject, entry, compiled=True)
+        request = Request(graph, Options(), open_device(), open_store(cache), "error")
+        if isinstance(entry := request.look_up(), Entry):
+            comparison(request, entry, compiled=True)
 
 
 def uncompiled(job: Job, cache: str, verbose: bool) -> tuple[Times, str]:

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import fe_tuner
-from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch import comparing, native, tensors
 
 Call = Callable[[], Any]

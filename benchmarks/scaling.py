@@ -13,12 +13,12 @@ from pathlib import Path
 from statistics import median
 
 import fe_tuner
-from fe_tuner import tuning
+from fe_tuner.batch.replay import Replay
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss, look_up
 from fe_tuner.cache.maintenance import export_bundle
 from fe_tuner.cache.store import entry_path
-from fe_tuner.replay import Replay
+from fe_tuner.plans import tuning
 from fe_tuner.search.options import Options, Restrictions
 
 SIZES = (100, 1_000, 10_000)

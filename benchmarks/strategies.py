@@ -12,19 +12,20 @@ import itertools
 import random
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
 from record import recording_of
 
+from fe_tuner.batch.replay import Replay, ReplayBench
+from fe_tuner.candidates import knobs
+from fe_tuner.candidates.knobs import Moves
 from fe_tuner.cli.output import table
-from fe_tuner.forms.program import CudnnStep
 from fe_tuner.ops import Graph
-from fe_tuner.replay import Replay, ReplayBench
-from fe_tuner.search import knobs
+from fe_tuner.program import CudnnStep
 from fe_tuner.search.bench import Engine
-from fe_tuner.search.deep import Explorer, Moves
-from fe_tuner.search.ledger import Ledger
-from fe_tuner.search.options import Options
+from fe_tuner.search.deep import DeepSearch
+from fe_tuner.search.history import History
+from fe_tuner.search.options import Options, Restrictions
+from fe_tuner.search.source import Context
 from fe_tuner.workload.reader import read_workloads
 
 SECONDS = (0.25, 0.5, 1.0, 2.0)
@@ -56,20 +57,18 @@ STRATEGIES: dict[str, Moves] = {
 }
 
 
-class WithoutCompilers(ReplayBench):
-    def engines(self, inner: Graph | None) -> list[Engine]:
-        return [engine for engine in super().engines(inner) if not engine.compiled]
-
-
-def gains(graph: Graph, recording: dict[str, Any], moves: Moves, live: Any = None) -> list[float]:
+def gains(graph: Graph, bench: ReplayBench, moves: Moves) -> list[float]:
     """Over the best of ten listed plans, after each of SECONDS."""
     options = Options(search="deep", budget=SECONDS[-1] / 0.9, forms=False)
-    bench = WithoutCompilers(recording, options.restrictions, live)
-    ledger = Ledger(bench, options, ())
-    listed = list(itertools.islice(filter(ledger.works, bench.candidates()), options.limit))
-    Explorer(ledger, graph, options, moves).explore(listed)
-    start = min(map(ledger.time_us, listed))
-    found = [(trial.found_s, ledger.time_us(program)) for program, trial in ledger.trials.items()]
+    history = History(bench, options, ())
+    listed = list(itertools.islice(filter(history.works, bench.candidates()), options.limit))
+    deep = DeepSearch(Context(graph, options, history))
+    deep.try_candidates([])
+    source = knobs.Knobs()
+    source.moves = moves
+    deep.refine([source])
+    start = min(map(history.time_us, listed))
+    found = [(trial.found_s, history.time_us(program)) for program, trial in history.trials.items()]
     return [start / min([start, *(time for when, time in found if when <= seconds)]) for seconds in SECONDS]
 
 
@@ -79,14 +78,15 @@ def main() -> None:
     parser.add_argument("--record", metavar="WORKLOAD")
     settings = parser.parse_args()
     for item in read_workloads([settings.record] if settings.record else []):
-        with recording_of(item, settings.folder) as (recording, live):
+        with recording_of(item, settings.folder) as new_bench:
             for moves in STRATEGIES.values():
-                gains(item.graph, recording, moves, live)
+                gains(item.graph, new_bench(Restrictions()), moves)
     replay = Replay(settings.folder)
     print(f"{len(replay.recordings)} graphs on {replay.platform.gpu.model}; gain over ten listed plans, geometric mean")
     rows = []
     for name, moves in STRATEGIES.items():
-        columns = zip(*(gains(graph, recording, moves) for graph, recording in replay.recordings.items()))
+        benches = {graph: ReplayBench(recording, Restrictions()) for graph, recording in replay.recordings.items()}
+        columns = zip(*(gains(graph, bench, moves) for graph, bench in benches.items()))
         rows.append([name, *(f"{geometric_mean(column):.3f}" for column in columns)])
     table(["strategy", *(f">{seconds} s" for seconds in SECONDS)], rows)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fe_tuner
-from fe_tuner.gpu import driver
+from fe_tuner.gpu.system import driver
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

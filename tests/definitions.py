@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from fe_tuner.ops.references import fill_inputs, reference
+
 
 class NumpyMemory:
     xp = np
@@ -144,9 +146,9 @@ def evaluate(graph, inputs):
 
 def solved(graph, hard=False, **inputs):
     memory = NumpyMemory(graph)
-    graph.fill_inputs(memory, hard)
+    fill_inputs(graph, memory, hard)
     if graph.op == "sdpa" and graph.dropout:
-        graph.reference(memory, True)  # draws the mask
+        reference(graph, memory, True)  # draws the mask
     memory.arrays |= {name: np.array(value, dtype=float) for name, value in inputs.items()}
     memory.arrays |= evaluate(graph, memory.arrays)
     return memory

@@ -12,10 +12,10 @@ from support import python_command
 from typer.testing import CliRunner
 
 import fe_tuner
-from fe_tuner import tuning
 from fe_tuner.cache import open_store
-from fe_tuner.cache.entry import Gpu
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
+from fe_tuner.hardware import Gpu
+from fe_tuner.plans import tuning
 from fe_tuner.search.options import Options
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", "9.0", 132)

@@ -14,7 +14,7 @@ from pathlib import Path
 from recorded import GRAPH, REPLAY
 
 from fe_tuner.batch.machines import Machine
-from fe_tuner.replay import ReplayBench
+from fe_tuner.batch.replay import ReplayBench
 from fe_tuner.search.options import Options
 from fe_tuner.workers.bench import Deadlines, open_worker_bench
 from fe_tuner.workload.expand import Item

@@ -1,6 +1,6 @@
 """Hand-built graphs, as a user of the frontend writes them."""
 
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
 
 X = {"dim": [4, 32, 14, 14], "stride": [6272, 1, 448, 32]}
 W = {"dim": [32, 32, 3, 3], "stride": [288, 1, 96, 32]}

@@ -1,6 +1,6 @@
 """The packaged recordings. Worker processes import this too, so it stays light."""
 
-from fe_tuner.replay import Replay
+from fe_tuner.batch.replay import Replay
 
 REPLAY = Replay()
 GRAPHS = {recording["name"]: graph for graph, recording in REPLAY.recordings.items()}

@@ -43,28 +43,45 @@ def command_json(*arguments, **settings):
     return json.loads(command(*arguments, "--json", **settings).stdout)
 
 
-def random_convolution(random, op, dtype, layout, large=False):
-    """Odd sizes and sizes of 1 are common. `random` is a random.Random."""
+def small_convolution(random, channels=(1, 2, 3, 8), filters=(1, 4, 5, 16), groups=(1,), **choices):
+    """Odd sizes and sizes of 1 are common. `random` is a random.Random, and the rest are values to draw from."""
+    depth, extents = choices.get("depth"), choices.get("sizes")
     while True:
-        rank = random.choice([1, 2, 2, 2, 3])
-        groups = random.choice([1, 1, 1, 2, 3, 8])
-        channels, filters = (random.choice([1, 2, 3, 5, 8] + [16, 17, 32, 64] * large) for _ in range(2))
-        sizes = [random.choice([1, 2, 3, 4, 5, 7, 8, 9] + [14, 17, 31] * large) for _ in range(rank)]
-        taps = [random.choice([1, 1, 2, 3, 3, 5]) for _ in range(rank)]
+        op = random.choice(choices.get("ops", ["conv", "conv_dgrad", "conv_wgrad", "conv_transpose"]))
+        ranks = choices.get("ranks", (1, 2, 2, 3))
+        rank, c, k, g = (random.choice(values) for values in (ranks, channels, filters, groups))
+        sizes = [
+            random.choice(extents or [1, 2, 4, 5, 8, 11, 16][: 9 - 2 * rank + 2 * (d == rank - 1)]) for d in range(rank)
+        ]
+        filter = [random.choice(choices.get("taps", (1, 2, 3, 5))) for _ in range(rank)]
+        stride = [random.choice([1, 1, 2, 2, 3]) for _ in range(rank)]
+        padding = [random.choice([0, 0, 1, 1, 2, (0, 1), (3, 1)]) for _ in range(rank)]
+        if random.random() < 0.15:
+            stride = filter
+        if depth:
+            sizes[0], filter[0], padding[0] = random.choice(depth)
         settings = {
-            "stride": [random.choice([1, 1, 2, 3]) for _ in range(rank)],
-            "padding": [random.choice([0, 0, 1, 1, 2, (0, 1), (2, 1)]) for _ in range(rank)],
-            "dilation": [random.choice([1, 1, 1, 2]) for _ in range(rank)],
+            "stride": stride,
+            "padding": padding,
+            "dilation": [random.choice([1] * 7 + [2]) for _ in range(rank)],
+            "dtype": random.choice(choices.get("dtypes", ["float16", "bfloat16", "float32"])),
+            "layout": random.choice(choices.get("layouts", ["nchw", "nhwc"])),
         }
-        w = (filters * groups, channels, *taps)
+        x = (random.choice([1, 2, 3]), g * (k if op == "conv_transpose" else c), *sizes)
         if op == "conv_transpose":
-            w = (channels * groups, filters, *taps)
-            settings["output_padding"] = [random.randrange(step) for step in settings["stride"]]
-        x = (random.choice([1, 1, 2, 3, 5]), channels * groups, *sizes)
+            settings["output_padding"] = [random.randrange(step) for step in stride]
         try:
-            return getattr(fe_tuner, op)(x, w, groups=groups, dtype=dtype, layout=layout, **settings)
+            return getattr(fe_tuner, op)(x, (g * k, c, *filter), groups=g, **settings)
         except fe_tuner.ArgumentError:
             continue
+
+
+def random_convolution(random, op, dtype, layout, large=False):
+    counts, sizes = [1, 2, 3, 5, 8], [1, 2, 3, 4, 5, 7, 8, 9]
+    if large:
+        counts, sizes = [*counts, 16, 17, 32, 64], [*sizes, 14, 17, 31]
+    kind = {"ops": [op], "dtypes": [dtype], "layouts": [layout]}
+    return small_convolution(random, counts, counts, [1, 1, 1, 2, 3, 8], sizes=sizes, **kind)
 
 
 def random_attention(random, op, dtype, layout, large=False):

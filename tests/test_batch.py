@@ -22,7 +22,7 @@ from fe_tuner.batch.work import jobs_for
 from fe_tuner.cache import open_store
 from fe_tuner.search.options import Options
 from fe_tuner.workers.bench import stop_idle_workers
-from fe_tuner.workers.farm import Farm
+from fe_tuner.workers.pool import ProcessPool
 from fe_tuner.workload.expand import Item
 
 BATCH = """
@@ -174,6 +174,6 @@ def test_results_as_csv_keep_names_as_text(tmp_path):
 
 
 def test_a_compiling_process_that_dies_costs_one_job():
-    farm = Farm(1, os.getpid)
+    farm = ProcessPool(1, os.getpid)
     results = [farm.submit(job).result() for job in (os.getpid, os.abort, functools.partial(abs, -3), os.getpid)]
     assert results[1:3] == [None, 3] and results[0] != results[3]

@@ -12,10 +12,11 @@ from definitions import solved
 from form_cases import depthwise
 
 import fe_tuner
-from fe_tuner.forms.depthwise import direct_programs, kernels
-from fe_tuner.forms.program import Program
-from fe_tuner.gpu.compiler import compile_cubin
-from fe_tuner.replay import Replay
+from fe_tuner.batch.replay import Replay
+from fe_tuner.candidates import all_sources
+from fe_tuner.candidates.depthwise import direct_programs, kernels
+from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.program import Program
 from fe_tuner.search.options import Options
 from fe_tuner.search.search import search
 
@@ -77,7 +78,7 @@ def test_a_recorded_deep_search_takes_a_kernel_unless_forms_are_off():
     def searched(**settings):
         options = Options().updated(**settings).applied_to(graph)
         with replay.open_bench(graph, options) as bench:
-            return search(bench, graph, options)
+            return search(bench, graph, options, all_sources())
 
     listed, deep = searched(), searched(search="deep")
     assert listed.first_guess.endswith("then epilogue") and deep.first_guess == listed.first_guess

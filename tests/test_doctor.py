@@ -19,7 +19,7 @@ from test_loader import (
     stand_in,
 )
 
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
 
 pytestmark = needs_wheels
 

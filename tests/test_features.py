@@ -11,9 +11,9 @@ from support import ROOT
 
 from fe_tuner import ArgumentError, conv, conv_transpose, matmul, sdpa, sdpa_backward
 from fe_tuner.cache import open_store
-from fe_tuner.gpu.catalog import brief
-from fe_tuner.gpu.compiler import compile_cubin
-from fe_tuner.gpu.warming import backend_text
+from fe_tuner.gpu.runtime.catalog import brief
+from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.gpu.runtime.warming import backend_text
 from fe_tuner.ops import BUILDERS, rebuild
 from fe_tuner.ops.host_values import host_bytes
 from fe_tuner.workload.reader import read_workloads
@@ -182,3 +182,6 @@ def test_cudnns_own_text_is_found_in_a_real_plan_and_in_nothing_else():
     texts = [backend_text(blob) for entry in open_store(bundle).entries() for blob in entry.result.built.blobs]
     assert any(texts) and all(text[:1] + text.rstrip(b"\0")[-1:] == b"{}" for text in texts if text)
     assert backend_text(b"") is None
+    blob = next(b for entry in open_store(bundle).entries() for b in entry.result.built.blobs if backend_text(b))
+    start = blob.index(backend_text(blob))
+    assert backend_text(blob[: start + 20]) is None and backend_text(blob[:start] + b"?" + blob[start + 1 :]) is None

@@ -15,11 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fe_tuner
-from fe_tuner.forms import rules
-from fe_tuner.forms.fusion import split_program
-from fe_tuner.forms.program import Program
-from fe_tuner.forms.rules import all_forms
-from fe_tuner.gpu.compiler import compile_cubin
+from fe_tuner.candidates.forms import rules
+from fe_tuner.candidates.forms.fusion import split_program
+from fe_tuner.candidates.forms.rules import all_forms
+from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.program import Program
 
 RULES = sorted(module.name for module in pkgutil.iter_modules(rules.__path__))
 

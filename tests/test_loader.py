@@ -16,7 +16,7 @@ import pytest
 from support import ROOT
 
 import fe_tuner
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
 
 CUDNN_WHEEL = loader.installed(r"nvidia-cudnn-cu\d+")
 CUDA = max((int(name[-2:]) for name in CUDNN_WHEEL), default=12)
@@ -32,7 +32,7 @@ PRELUDE = """
 import json, os, sys
 from pathlib import Path
 import fe_tuner
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
 
 def report(value):
     print(json.dumps(value, default=str))
@@ -134,7 +134,7 @@ def install(tmp_path):
 
 
 def test_libraries_load_in_dependency_order(install):
-    names = [Path(path).name for path in install.run("loader.libraries(); report(loader.loaded())")]
+    names = [Path(path).name for path in install.run("loader.libraries(); report(list(loader._handles))")]
     parts = {path.name for path in install.cudnn.glob("libcudnn*.so.9")}
     assert names[:3] == ["libcudnn.so.9", "libcudnn_graph.so.9", "libcudnn_ops.so.9"]
     assert set(names[: len(parts)]) == parts
@@ -147,7 +147,7 @@ def test_a_library_that_needs_a_later_one_is_retried_and_a_hopeless_one_is_given
     needy = stand_in(tmp_path / "libneedy.so", "int needed(); int needy() { return needed(); }", needed)
     absent = tmp_path / "libabsent.so"
     failures, order = install.run(
-        "report([loader.load_in_order(sys.argv[1:]), loader.loaded()])", needy, absent, needed
+        "report([loader.load_in_order(sys.argv[1:]), list(loader._handles)])", needy, absent, needed
     )
     assert order == [str(needed), str(needy)]
     assert list(failures) == [str(absent)]
@@ -158,7 +158,7 @@ def test_loading_again_and_from_many_threads_changes_nothing(install):
     results = install.run("""
         from concurrent.futures import ThreadPoolExecutor
         def load(_):
-            return [id(loader.libraries()), id(loader.frontend()), id(loader.cupy()), loader.loaded(), mapped()]
+            return [id(loader.libraries()), id(loader.frontend()), id(loader.cupy()), list(loader._handles), mapped()]
         report([*ThreadPoolExecutor(4).map(load, range(4)), load(0)])
     """)
     assert results == [results[0]] * 5
@@ -316,8 +316,8 @@ def test_a_frontend_imported_first_keeps_the_cudnn_that_it_chose(install, tmp_pa
 
 def test_nvrtc_compiles_our_kernels_with_the_wheels_libraries_alone(install):
     cubins, files = install.run("""
-        from fe_tuner.gpu import kernels
-        from fe_tuner.gpu.compiler import compile_cubin
+        from fe_tuner.gpu.measure import kernels
+        from fe_tuner.gpu.runtime.compiler import compile_cubin
         sources = [("", kernels.source())]
         for dtype in ("float16", "bfloat16"):
             (kernel,) = fe_tuner.sdpa((2, 4, 16, 64), dtype=dtype, lengths=True).final_kernels()

@@ -15,6 +15,7 @@ from support import command_json, run_python
 
 import fe_tuner
 from fe_tuner import conv, conv_dgrad, conv_transpose, conv_wgrad, sdpa, sdpa_backward
+from fe_tuner.cache.entry import Comparison
 from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
@@ -26,10 +27,10 @@ from torch.nn import functional  # noqa: E402
 from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, calls, compiled, habits, native, routes, summary, trace, undo  # noqa: E402
-from fe_tuner.pytorch.choosing import Choice  # noqa: E402
+from fe_tuner.pytorch import accelerate, calls, compiled, native, routes, signatures, summary, trace, undo  # noqa: E402
+from fe_tuner.pytorch.choosing import Choice, pays_for_autograd, plans_win  # noqa: E402
 from fe_tuner.pytorch.comparing import as_compiled  # noqa: E402
-from fe_tuner.pytorch.router import Router, _pays_for_autograd  # noqa: E402
+from fe_tuner.pytorch.router import Router  # noqa: E402
 from fe_tuner.pytorch.routes import Route  # noqa: E402
 from fe_tuner.pytorch.tensors import empty, fits, laid_out  # noqa: E402
 
@@ -154,7 +155,7 @@ def test_an_accelerated_model_on_the_cpu_runs_unchanged():
 
 
 def test_calls_are_told_apart_by_all_that_decides_their_route(monkeypatch):
-    monkeypatch.setattr(habits, "_FIRST_LOOKS", math.inf)
+    monkeypatch.setattr(signatures, "_FIRST_LOOKS", math.inf)
     model = accelerate(Calling(lambda *args, **kwargs: functional.conv2d(*args, **kwargs)))
     router, x, w, stride = model.forward.router, torch.zeros(2, 2, 4, 4), torch.zeros(2, 2, 3, 3), [1, 1]
 
@@ -190,7 +191,7 @@ def test_calls_are_told_apart_by_all_that_decides_their_route(monkeypatch):
 
 
 def test_a_call_is_not_taken_for_the_one_that_came_in_its_place_before(monkeypatch):
-    monkeypatch.setattr(habits, "_FIRST_LOOKS", math.inf)
+    monkeypatch.setattr(signatures, "_FIRST_LOOKS", math.inf)
     x, w, q = torch.zeros(2, 2, 4, 4), torch.zeros(2, 2, 3, 3), torch.zeros(2, 2, 4, 8)
     spellings = [
         lambda: functional.conv2d(x, w),
@@ -437,7 +438,7 @@ def test_compiled_plans_are_measured_against_what_the_compiler_would_run():
     ("time_us", "saved_us", "pays"), [(20, 5, False), (20, 60, True), (200, 5, True), (200, 1, False), (200, -1, False)]
 )
 def test_eager_training_takes_plans_that_save_much_or_hide_the_host(time_us, saved_us, pays):
-    assert _pays_for_autograd([Choice(None, "", time_us, saved_us)] * 2) == pays
+    assert pays_for_autograd([Choice(None, "", time_us, saved_us)] * 2) == pays
 
 
 @pytest.mark.parametrize(
@@ -448,3 +449,38 @@ def test_the_layout_is_the_one_that_pytorch_would_take(shape):
     for order in itertools.permutations(range(len(shape))):
         tensor = torch.empty_permuted(shape, order)
         assert calls._is_channels_last(tensor) == torch.ops.aten.is_strides_like_format(tensor, last)
+
+
+@pytest.mark.parametrize(("op", "wins"), [("conv", [True, True, False]), ("sdpa", [True, False, False])])
+def test_a_tie_goes_to_a_convolutions_plan_and_to_pytorchs_attention(op, wins):
+    assert [plans_win(op, [Comparison("", us, 50.0), Comparison("", 50.0, 50.0)]) for us in (47, 50, 53)] == wins
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [
+        ("no such name", None),
+        ("_get_cudnn_deterministic", "read more slowly"),
+        ("TensorGuards", "every call stays with PyTorch"),
+        ("FunctionalTensor", "compiled calls stay with PyTorch"),
+        ("require_exact_strides", "through the dispatcher"),
+    ],
+)
+def test_a_missing_private_name_costs_one_warning_and_no_result(name, warning):
+    code = """
+        import logging, pkgutil, torch
+        logging.basicConfig(stream=sys.stdout)
+        resolve = pkgutil.resolve_name
+        pkgutil.resolve_name = lambda path: resolve(path + "_gone" if path.endswith(sys.argv[1]) else path)
+        from fe_tuner.pytorch import accelerate, summary, trace
+        model, x = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3)), torch.randn(1, 2, 5, 5)
+        wanted = model(x)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            assert '"deterministic": true, "tf32": false' in repr(trace(model, x))
+        accelerate(model)
+        assert model(x).equal(wanted) and model(x).equal(wanted)
+        assert torch.compile(model, backend="aot_eager", fullgraph=True)(x).equal(wanted)
+        print(len(summary(model)) > 0)
+        """
+    *warnings, routed = run_python(code, name).splitlines()
+    assert routed == "True" and [warning in line for line in warnings] == ([True] if warning else [])

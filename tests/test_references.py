@@ -1,5 +1,6 @@
 """The checker's references, run on NumPy, against the definitions written out as loops."""
 
+import importlib
 import random
 
 import numpy as np
@@ -9,19 +10,20 @@ from feature_cases import DTYPES, fused, random_attention_features, random_matmu
 from support import random_attention, random_convolution
 
 import fe_tuner
-from fe_tuner.gpu.kernels import MAX_TERMS
-from fe_tuner.gpu.memory import offset_table
+from fe_tuner.gpu.measure.kernels import MAX_TERMS
+from fe_tuner.gpu.measure.memory import offset_table
 from fe_tuner.ops import sampling
 from fe_tuner.ops.conv import reference as conv_reference
+from fe_tuner.ops.references import reference
 
 
 @pytest.fixture(params=["whole", "sampled in blocks"])
 def budget(request, monkeypatch):
     if request.param != "whole":
-        for module in ("sampling", "conv.reference", "attention.reference"):
-            __import__(f"fe_tuner.ops.{module}")
+        for module in ("sampling", "conv.reference", "matmul.reference", "attention.reference"):
+            found = importlib.import_module(f"fe_tuner.ops.{module}")
             for name, value in (("SAMPLE_ELEMENTS", 200), ("BLOCK_ELEMENTS", 3000)):
-                monkeypatch.setattr(f"fe_tuner.ops.{module}.{name}", value, raising=False)
+                monkeypatch.setattr(found, name, value, raising=False)
 
 
 @pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad", "conv_transpose", "sdpa", "sdpa_backward"])
@@ -31,7 +33,7 @@ def test_reference_equals_the_definition(op, budget):
         make, layout = (random_attention, "bshd") if "sdpa" in op else (random_convolution, "nhwc")
         graph = make(seeded, op, "float16", layout)
         memory = solved(graph, hard=seeded.random() < 0.3)
-        expected = graph.reference(memory, True)
+        expected = reference(graph, memory, True)
         assert [sample.tensor for sample in expected] == list(graph.outputs)
         assert max(sample.error(memory) for sample in expected) < 1e-9, graph
 
@@ -48,7 +50,7 @@ def test_reference_with_features_equals_the_definition(op, budget):
         else:
             graph = fused(seeded, random_convolution(seeded, op, "float16", "nhwc"))
         memory = solved(graph)
-        expected = graph.reference(memory, True)
+        expected = reference(graph, memory, True)
         assert [sample.tensor for sample in expected] == list(graph.outputs)
         assert max(sample.error(memory) for sample in expected) < 1e-9, graph
 
@@ -58,7 +60,7 @@ def test_fp8_is_checked_with_its_scales_and_a_wrong_scale_is_caught(op):
     graph = with_feature(op, "alone", "float8_e4m3fn")
     graph = getattr(fe_tuner, op)((2, 2, 48, 32), dtype="e4m3") if "sdpa" in op else graph
     memory = solved(graph)
-    for sample in graph.reference(memory, True):
+    for sample in reference(graph, memory, True):
         assert sample.error(memory) < 1e-9 and 8 < abs(memory.arrays[sample.tensor.name]).max() < 448
         memory.arrays[sample.tensor.name] *= 1.5
         assert sample.error(memory) > sample.tolerance
@@ -70,7 +72,7 @@ def test_reference_with_lengths_ignores_the_padding(causal):
     graph = fe_tuner.sdpa((4, 4, 6, 8), (4, 2, 9, 8), causal=causal, lengths=True, stats=True)
     memory = solved(graph, kv_len=[9, 0, 3, 5], q_len=[6, 2, 5, 0])
     memory.arrays["k"][2, :, 3:] = memory.arrays["v"][2, :, 3:] = np.nan
-    assert max(sample.error(memory) for sample in graph.reference(memory, True)) < 1e-9
+    assert max(sample.error(memory) for sample in reference(graph, memory, True)) < 1e-9
 
 
 def test_hard_inputs_give_very_negative_scores():
@@ -84,7 +86,7 @@ def test_a_small_sample_still_finds_one_wrong_border_row(op, row, monkeypatch):
     monkeypatch.setattr(conv_reference, "SAMPLE_ELEMENTS", 1)
     graph = getattr(fe_tuner, op)((5, 2, 41, 12), (2, 2, 5, 3), padding=(2, 1))
     memory = solved(graph)
-    [expected] = graph.reference(memory, True)
+    [expected] = reference(graph, memory, True)
     assert expected.values.size < memory.arrays[expected.tensor.name].size / 10
     memory.arrays[expected.tensor.name][:, :, row] *= 1.02
     assert expected.error(memory) > expected.tolerance

@@ -8,11 +8,11 @@ import pytest
 from recorded import GRAPHS, REPLAY
 
 import fe_tuner
-from fe_tuner import tuning
+from fe_tuner.batch.replay import ReplayBench
 from fe_tuner.cache import open_store
-from fe_tuner.forms.program import CudnnStep, Program
-from fe_tuner.replay import ReplayBench
-from fe_tuner.search import knobs
+from fe_tuner.candidates import all_sources, knobs
+from fe_tuner.plans import tuning
+from fe_tuner.program import CudnnStep, Program
 from fe_tuner.search.bench import Knob, Trial
 from fe_tuner.search.options import Options
 from fe_tuner.search.race import ranking
@@ -34,7 +34,7 @@ class Recorded:
 
     def search(self, earlier=(), dangers=(), **settings):
         options = Options().updated(**settings).applied_to(self.graph)
-        return search(self.bench(options), self.graph, options, "graph", earlier, dangers)
+        return search(self.bench(options), self.graph, options, all_sources(), "graph", earlier, dangers)
 
     def time_us(self, program):
         return median(self.answers[f"time {program}"][0])
@@ -232,5 +232,5 @@ def test_a_winner_that_fails_its_last_check_is_replaced():
     fastest, bench = recorded.search().program, recorded.bench(options)
     finish = bench.finish
     bench.finish = lambda program: Trial(str(program), "wrong", "planted") if program == fastest else finish(program)
-    result = search(bench, recorded.graph, options)
+    result = search(bench, recorded.graph, options, all_sources())
     assert result.program != fastest and result.effort.rejected == 1

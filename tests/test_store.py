@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fe_tuner
-from fe_tuner import tuning
 from fe_tuner.batch.stale import stale_work
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss, look_up
 from fe_tuner.cache.entry import LARGEST_ENTRY_BYTES, Comparison, decode
+from fe_tuner.plans import tuning
 from fe_tuner.search.bench import Trial
 from fe_tuner.search.options import Options, Restrictions
 

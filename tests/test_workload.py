@@ -6,15 +6,15 @@ import re
 
 import pytest
 import yaml
+from editors_schema import json_schema
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT, run_python
 
 from fe_tuner import ArgumentError, conv, conv_dgrad, conv_wgrad, sdpa, sdpa_backward
 from fe_tuner.ops import BUILDERS
+from fe_tuner.plans.preloaded import Buckets
 from fe_tuner.search.options import Options
-from fe_tuner.serving import Family
-from fe_tuner.workload.editors import json_schema
 from fe_tuner.workload.reader import read_workloads
 from fe_tuner.workload.schema import Settings
 
@@ -294,7 +294,7 @@ def test_overrides_replace_the_files_options(read):
 
 def test_a_family_gives_the_smallest_bucket_that_fits(read, faults):
     items = read("- {name: a, op: sdpa, q: [1, 2, 1, 8], buckets: {kv_len: [4096, 512], batch: [1, 8]}}")
-    family = Family(items)
+    family = Buckets(items)
     for request, bucket in {(1, 0): (1, 512), (1, 512): (1, 512), (2, 513): (8, 4096), (17, 4097): (32, 8192)}.items():
         assert family.fit({"kv_len": request[1], "batch": request[0]}) == tuple(zip(("batch", "kv_len"), bucket))
     assert all(items[0].resized(dict(family.fit(dict(item.bucket)))) == item for item in items)
@@ -411,4 +411,4 @@ def test_a_file_can_give_every_argument_and_option():
 
 def test_the_published_schema_is_current():
     published = json.loads((ROOT / "docs/workload.schema.json").read_text())
-    assert published == json_schema(), "run: python -m fe_tuner.workload.editors > docs/workload.schema.json"
+    assert published == json_schema(), "run: python -m editors_schema > docs/workload.schema.json"

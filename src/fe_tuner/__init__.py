@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from .ops.conv.builders import conv, conv_dgrad, conv_transpose, conv_wgrad
     from .ops.graph import Graph
     from .ops.matmul.builders import matmul
-    from .plan import Plan
-    from .serving import Plans
+    from .plans.plan import Plan
+    from .plans.preloaded import Plans
 
 __version__ = "0.1.0"
 
@@ -40,7 +40,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The rest is imported on first use, to keep `import fe_tuner` quick."""
+    """Import a public name on first use, which keeps `import fe_tuner` quick."""
     if name not in __all__:
         raise AttributeError(f"module 'fe_tuner' has no attribute {name!r}")
     from .ops import BUILDERS, Graph

@@ -1,4 +1,4 @@
-"""tune, load and preload."""
+"""tune, load and preload. Each checks its arguments, makes a Request, and takes it through the cache to a Plan."""
 
 import contextlib
 import gc
@@ -11,12 +11,12 @@ from . import arguments
 from .cache import CachePath, open_store
 from .cache.choose import Miss
 from .errors import ArgumentError
-from .gpu.device import open_device
+from .gpu.system.device import open_device
 from .ops import Graph
-from .plan import Plan
-from .search.options import Options
-from .serving import Plans
-from .subjects import ON_MISS, GraphSubject, subject_for
+from .plans.plan import Plan
+from .plans.preloaded import Plans
+from .plans.request import ON_MISS, Request, request_for
+from .search.options import Options, Restrictions
 
 
 def tune(
@@ -44,19 +44,11 @@ def tune(
     `graph` comes from a builder, or is your own `cudnn.pygraph`. Nothing is timed if a stored search with the same
     restrictions looked at least as hard, unless `force` is set.
     """
-    options = Options().updated(
-        limit=limit,
-        search=search,
-        budget=budget,
-        force=force,
-        cold_l2=cold_l2,
-        max_workspace=max_workspace,
-        deterministic=deterministic,
-        tf32=tf32,
-        forms=forms,
-        constant_weights=constant_weights,
-    )
-    return subject_for(graph, options, device, open_store(cache), "heuristic").tuned(inputs)
+    restrictions = _restrictions(max_workspace, deterministic, tf32, forms, constant_weights)
+    options = Options().updated(limit=limit, search=search, budget=budget, force=force, cold_l2=cold_l2, **restrictions)
+    request = request_for(graph, options, device, open_store(cache))
+    tuned = request.stored_or_searched(inputs)
+    return request.load_winner(tuned, inputs)
 
 
 def load(
@@ -73,25 +65,20 @@ def load(
     cache: CachePath = None,
 ) -> Plan:
     """The stored plan for a graph. With none, `on_miss` gives cuDNN's first guess, tunes, or raises CacheMiss."""
-    options = Options().updated(
-        max_workspace=max_workspace,
-        deterministic=deterministic,
-        tf32=tf32,
-        forms=forms,
-        constant_weights=constant_weights,
-    )
+    options = Options().updated(**_restrictions(max_workspace, deterministic, tf32, forms, constant_weights))
     on_miss, misses_file = arguments.choice("on_miss", on_miss, ON_MISS), _misses_file(record_misses)
     if misses_file and not isinstance(graph, Graph):
         raise ArgumentError("record_misses needs a builder's graph: a workload file cannot describe anything else")
-    subject = subject_for(graph, options, device, open_store(cache), on_miss)
-    found = subject.stored()
+    request = request_for(graph, options, device, open_store(cache), on_miss)
+    found = request.load(request.look_up())
     if not isinstance(found, Miss):
         return found
     if misses_file:
         from .workload import misses
 
-        misses.record_misses(misses_file, [(graph, subject.options)])
-    return subject.handle(found)
+        misses.record_misses(misses_file, [(graph, request.options)])
+    request.report(found)
+    return request.fallback()
 
 
 def preload(
@@ -111,13 +98,7 @@ def preload(
     from .workload.reader import read_workloads
 
     on_miss, misses_file = arguments.choice("on_miss", on_miss, ON_MISS), _misses_file(record_misses)
-    overrides = {
-        "max_workspace": max_workspace,
-        "deterministic": deterministic,
-        "tf32": tf32,
-        "forms": forms,
-        "constant_weights": constant_weights,
-    }
+    overrides = _restrictions(max_workspace, deterministic, tf32, forms, constant_weights)
     with contextlib.nullcontext() if on_miss == "tune" else _no_garbage_collection():
         items = read_workloads([path], overrides)
         store, gpu = open_store(cache), open_device(device)
@@ -125,14 +106,18 @@ def preload(
         return Plans(
             str(path),
             items,
-            lambda item: GraphSubject(item.graph, item.options._replace(force=False), gpu, store, on_miss, item.name),
+            lambda item: Request(item.graph, item.options._replace(force=False), gpu, store, on_miss, item.name),
             misses_file,
         )
 
 
+def _restrictions(*values: Any) -> dict[str, Any]:
+    return dict(zip(Restrictions._fields, values, strict=True))
+
+
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Loading makes enough objects to set off a full collection, which takes 90 ms once PyTorch is imported."""
+    """Pause the collector: loading would set off a full collection, which takes 90 ms once PyTorch is imported."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

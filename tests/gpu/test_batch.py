@@ -11,9 +11,9 @@ from fe_tuner.batch.local import tune_locally
 from fe_tuner.batch.machines import Machine
 from fe_tuner.batch.work import jobs_for
 from fe_tuner.cache import open_store
-from fe_tuner.gpu import driver
-from fe_tuner.gpu.bench import open_graph_bench
-from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.measure.bench import open_graph_bench
+from fe_tuner.gpu.system import driver
+from fe_tuner.gpu.system.device import open_device
 from fe_tuner.search.options import Options
 from fe_tuner.workers.bench import Deadlines, open_worker_bench
 from fe_tuner.workload.expand import Item

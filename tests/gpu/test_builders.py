@@ -7,9 +7,9 @@ import pytest
 from support import random_attention, random_convolution, run_python
 
 import fe_tuner
-from fe_tuner.gpu.device import open_device
-from fe_tuner.gpu.planner import GraphPlanner
-from fe_tuner.plan import GraphPlan
+from fe_tuner.gpu.runtime.planner import GraphPlanner
+from fe_tuner.gpu.system.device import open_device
+from fe_tuner.plans.plan import GraphPlan
 from fe_tuner.search.options import Restrictions
 
 from . import oracle

@@ -9,7 +9,7 @@ import pytest
 from support import run_python
 
 import fe_tuner
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
 
 from . import oracle
 from .oracle import torch
@@ -42,8 +42,8 @@ def cupy():
 @pytest.mark.parametrize("public", ["0", "1"])
 @pytest.mark.parametrize("graph", [GRAPH, fe_tuner.sdpa((1, 2, 64, 64), stats=True)], ids=["conv", "sdpa"])
 def test_both_frontend_entry_points(graph, public, monkeypatch):
-    from fe_tuner.gpu.device import open_device
-    from fe_tuner.gpu.planner import GraphPlanner, deserialize
+    from fe_tuner.gpu.runtime.planner import GraphPlanner, deserialize
+    from fe_tuner.gpu.system.device import open_device
     from fe_tuner.search.options import Restrictions
 
     monkeypatch.setenv("FE_TUNER_PUBLIC_FRONTEND", public)
@@ -245,9 +245,9 @@ def test_use_after_fork_is_a_clear_error(tuned_cache):
 
 def test_repeated_calls_stay_right_when_their_memory_is_given_back_and_taken_again():
     """Repeated calls are replayed as CUDA graphs. Some of these plans have a memset in theirs."""
-    from fe_tuner.gpu.device import open_device
-    from fe_tuner.gpu.planner import Failure, GraphPlanner
-    from fe_tuner.plan import GraphPlan
+    from fe_tuner.gpu.runtime.planner import Failure, GraphPlanner
+    from fe_tuner.gpu.system.device import open_device
+    from fe_tuner.plans.plan import GraphPlan
     from fe_tuner.search.options import Restrictions
 
     graph = fe_tuner.conv_wgrad((2, 32, 14, 14), (32, 32, 3, 3), dtype="float32", layout="nhwc")

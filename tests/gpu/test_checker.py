@@ -5,13 +5,14 @@ import contextlib
 import pytest
 
 import fe_tuner
-from fe_tuner.gpu import loader
-from fe_tuner.gpu.bench import workbench
-from fe_tuner.gpu.checker import ReferenceChecker
-from fe_tuner.gpu.device import open_device
-from fe_tuner.gpu.executor import Executable
-from fe_tuner.gpu.memory import GpuMemory
-from fe_tuner.gpu.planner import Failure, GraphPlanner
+from fe_tuner.gpu.measure.bench import workbench
+from fe_tuner.gpu.measure.checker import ReferenceChecker
+from fe_tuner.gpu.measure.memory import GpuMemory
+from fe_tuner.gpu.runtime.executor import Executable
+from fe_tuner.gpu.runtime.planner import Failure, GraphPlanner
+from fe_tuner.gpu.system import loader
+from fe_tuner.gpu.system.device import open_device
+from fe_tuner.ops.references import fill_inputs
 from fe_tuner.search.options import Restrictions
 
 from . import oracle
@@ -42,7 +43,7 @@ def verify(graph, plant):
 
     with workbench(device):
         memory = GpuMemory(graph.inputs + graph.outputs)
-        graph.fill_inputs(memory)
+        fill_inputs(graph, memory)
         return ReferenceChecker(graph, memory, True).verify(
             Executable(device, graph, program, [launch, *good.launches[1:]], good.workspace_bytes)
         )

@@ -10,12 +10,14 @@ from support import run_python
 
 import fe_tuner
 from fe_tuner.cache import open_store
-from fe_tuner.forms.depthwise import direct_programs
-from fe_tuner.forms.rules import all_forms
-from fe_tuner.gpu.bench import open_graph_bench
-from fe_tuner.gpu.device import open_device
+from fe_tuner.candidates.depthwise import direct_programs
+from fe_tuner.candidates.forms.rules import all_forms
+from fe_tuner.gpu.measure.bench import open_graph_bench
+from fe_tuner.gpu.system.device import open_device
+from fe_tuner.ops.kernel import Kernel
+from fe_tuner.plans.tuning import stored_or_searched
+from fe_tuner.program import Program
 from fe_tuner.search.options import Options
-from fe_tuner.tuning import stored_or_searched
 
 from . import oracle
 from .oracle import torch
@@ -39,7 +41,7 @@ PATCHES = fe_tuner.conv((16, 3, 224, 224), (256, 3, 14, 14), stride=14, layout="
 
 
 def cases(rule):
-    seeded, forms = Random(rule), importlib.import_module(f"fe_tuner.forms.rules.{rule}").forms
+    seeded, forms = Random(rule), importlib.import_module(f"fe_tuner.candidates.forms.rules.{rule}").forms
     graphs = [CASES[rule](seeded) for _ in range(30)]
     small = [(graph, seeded.choice(found)) for graph in graphs if (found := list(forms(graph)))]
     large = [(graph, form) for graph in LARGE.get(rule, []) for form in forms(graph)]
@@ -165,3 +167,22 @@ def test_a_cold_l2_is_recorded_and_is_another_search(cache):
     sources = [fe_tuner.tune(graph, limit=2, cold_l2=cold).source for cold in (False, True, True, False)]
     assert sources == ["tuned", "tuned", "cache", "cache"]
     assert sorted(entry.result.effort.cold_l2 for entry in open_store(cache).entries()) == [False, True]
+
+
+THROUGH_SHARED_MEMORY = """
+extern "C" __global__ void toy(const float* x, const float* w, float* y) {
+    extern __shared__ float shared[];
+    shared[16000 + threadIdx.x] = x[threadIdx.x];
+    __syncthreads();
+    y[31 - threadIdx.x] = shared[16031 - threadIdx.x] * w[0];
+}
+"""
+
+
+def test_a_kernel_gets_the_dynamic_shared_memory_that_it_asks_for(cache):
+    graph = fe_tuner.conv((1, 1, 32), (1, 1, 1), dtype="float32")
+    kernel = Kernel("toy", THROUGH_SHARED_MEMORY, ("x", "w", "y"), blocks=1, threads=32, shared_bytes=2**16)
+    store_programs(graph, lambda _: [Program((kernel,), form="toy")], cache, Options())
+    plan = fe_tuner.load(graph, on_miss="error")
+    assert "toy" in str(plan)
+    oracle.assert_right(plan)

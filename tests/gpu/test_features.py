@@ -13,8 +13,8 @@ import pytest
 from support import ROOT, command, command_json, random_convolution, run_python
 
 import fe_tuner
-from fe_tuner.forms.fusion import split_program
-from fe_tuner.forms.rules import all_forms
+from fe_tuner.candidates.forms.fusion import split_program
+from fe_tuner.candidates.forms.rules import all_forms
 
 from . import feature_table, oracle
 from .oracle import torch

@@ -5,7 +5,7 @@ import pytest
 from support import run_python
 
 import fe_tuner
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
 
 from . import oracle
 from .oracle import torch

@@ -11,7 +11,7 @@ from support import command, run_python
 import fe_tuner
 from fe_tuner.cache import open_store
 from fe_tuner.cache.entry import Comparison
-from fe_tuner.gpu.device import open_device
+from fe_tuner.gpu.system.device import open_device
 from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")

@@ -8,7 +8,7 @@ from support import ROOT, command, command_json, python_command, run_python
 
 import fe_tuner
 from fe_tuner.cache import open_store
-from fe_tuner.gpu import loader
+from fe_tuner.gpu.system import loader
 
 from . import oracle
 from .oracle import torch
@@ -67,8 +67,8 @@ def test_deterministic_gives_equal_bits(graph):
 
 
 def test_what_a_plan_is_said_to_need_matches_cudnns_filters():
-    from fe_tuner.gpu.device import open_device
-    from fe_tuner.gpu.planner import Failure, GraphPlanner
+    from fe_tuner.gpu.runtime.planner import Failure, GraphPlanner
+    from fe_tuner.gpu.system.device import open_device
     from fe_tuner.search.options import Restrictions
 
     def builds(planner, program):
@@ -112,8 +112,9 @@ def test_the_users_inputs_are_used_and_not_written():
 
 
 def test_a_workspace_that_does_not_fit_costs_one_candidate():
-    from fe_tuner.gpu.bench import open_graph_bench
-    from fe_tuner.gpu.device import open_device
+    from fe_tuner.candidates import all_sources
+    from fe_tuner.gpu.measure.bench import open_graph_bench
+    from fe_tuner.gpu.system.device import open_device
     from fe_tuner.search.options import Options
     from fe_tuner.search.search import search
 
@@ -121,7 +122,7 @@ def test_a_workspace_that_does_not_fit_costs_one_candidate():
     graph = fe_tuner.conv((32, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="float32")
     with open_graph_bench(open_device(), graph, Options()) as bench, cupy.cuda.using_allocator(pool.malloc):
         pool.set_limit(size=40 * 2**20)
-        result = search(bench, graph, Options(limit=0))
+        result = search(bench, graph, Options(limit=0), all_sources())
     assert {"ok", "memory"} <= {trial.outcome for trial in result.trials}
 
 
@@ -178,7 +179,7 @@ def test_an_upgrade_makes_plans_stale_and_retune_renews_them(cache):
 
 
 def test_replayed_results_are_never_served():
-    from fe_tuner.replay import Replay
+    from fe_tuner.batch.replay import Replay
 
     command("tune", "--replay")
     with pytest.raises(fe_tuner.CacheMiss, match="replay"):

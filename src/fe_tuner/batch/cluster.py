@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from .. import __version__
 from ..cache import Store
 from ..cache.choose import covering
-from ..cache.entry import Entry, Platform
+from ..cache.entry import Entry
 from ..errors import Error, SetupError
-from ..tuning import Tuned, keep, searched
+from ..hardware import Platform
+from ..plans.tuning import Tuned, keep, searched
 from .machines import Machine
 from .work import Job, Row
 
@@ -112,7 +113,7 @@ class Cluster:
         while platform and self.waiting[platform] and worker not in self._tasks:
             job, losses = self.waiting[platform].popleft()
             earlier = self._store.entries(job.graph.key)
-            if not job.options.force and (entry := covering(earlier, platform, job.options)):
+            if entry := covering(earlier, job.graph, platform, job.options):
                 yield from job.rows(platform, Tuned(entry, fresh=False), 0.0)
             else:
                 self._tasks[worker] = _Task(self._submit(worker, _search, job, earlier), job, losses, time.monotonic())

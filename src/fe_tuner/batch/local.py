@@ -9,14 +9,14 @@ from collections.abc import Generator, Iterator, Sequence
 
 from ..cache import Store
 from ..errors import NoPlanError
+from ..plans.tuning import Tuned, stored_or_searched
 from ..search.bench import Bench
-from ..tuning import Tuned, stored_or_searched
 from .machines import Machine
 from .work import Job, Row
 
 
 def tune_locally(jobs: Sequence[Job], machines: Sequence[Machine], store: Store) -> Generator[Row, None, None]:
-    """Every job once for each GPU model. GPUs of one model share its jobs, and each result is stored as it comes."""
+    """Run every job once for each GPU model, and store each result as it comes. GPUs of one model share its jobs."""
     waiting = {machine.platform: deque(jobs) for machine in machines}
     finished: queue.SimpleQueue[list[Row] | BaseException] = queue.SimpleQueue()
 

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from ..cache.entry import Platform
 from ..errors import ArgumentError
-from ..gpu import driver
+from ..gpu.system import driver
+from ..hardware import Platform
 from ..ops import Graph
-from ..replay import Replay
 from ..search.bench import Bench
 from ..search.options import Options
+from .replay import Replay
 
 log = logging.getLogger("fe_tuner")
 
@@ -27,7 +27,7 @@ class Machine(NamedTuple):
 
 
 def device_numbers(devices: str) -> list[int]:
-    """From "all" or "0,2". The numbers count the GPUs that CUDA_VISIBLE_DEVICES leaves."""
+    """The GPUs that "all" or "0,2" names, counting those that CUDA_VISIBLE_DEVICES leaves."""
     if devices.strip().lower() == "all":
         return list(range(driver.gpu_count()))
     if not re.fullmatch(r"\s*\d{1,4}\s*(,\s*\d{1,4}\s*)*", devices):
@@ -36,7 +36,7 @@ def device_numbers(devices: str) -> list[int]:
 
 
 def gpu_machine(number: int = 0, gpus_in_use: int = 1) -> Machine:
-    from ..benches import RemoteGpu
+    from ..workers.remote_gpu import RemoteGpu
 
     gpu = RemoteGpu(number, gpus_in_use)
     if gpu.facts.other_processes:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..cache.entry import Entry, Platform
+from ..cache.entry import Entry
 from ..errors import ArgumentError
+from ..hardware import Platform
 from ..ops import Graph
+from ..plans.tuning import Tuned
 from ..search.options import Options
-from ..tuning import Tuned
 from ..workload.expand import Item
 
 
@@ -33,7 +34,7 @@ class Job(NamedTuple):
         return self.items[0].name
 
     def rows(self, platform: Platform, outcome: Tuned | str, seconds: float) -> list[Row]:
-        """`outcome` is the reason, if the search failed."""
+        """A row for each item. `outcome` is the reason, if the search failed."""
         if isinstance(outcome, str):
             first = Row(self.items[0], platform, None, True, seconds, outcome)
         else:
@@ -50,7 +51,7 @@ def jobs_for(items: Iterable[Item]) -> list[Job]:
 
 
 def shard_of(items: Iterable[Item], shard: str) -> list[Item]:
-    """By key, so that equal graphs stay together, and a graph keeps its shard when the file changes.
+    """The items of shard i/n. They are dealt by key, so a graph keeps its shard when the file changes.
 
     n/n is 0/n, so that a job array may count from 0 or from 1.
     """

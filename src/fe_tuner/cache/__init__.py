@@ -12,7 +12,7 @@ CachePath = str | os.PathLike[str] | None
 
 
 def open_store(cache: CachePath) -> Store:
-    """A file is a bundle. Anything else is a folder, which need not exist yet."""
+    """Open a file as a bundle, and any other path as a folder, which need not exist yet."""
     if cache is None:
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         cache = os.environ.get("FE_TUNER_CACHE") or user_cache / "fe_tuner"

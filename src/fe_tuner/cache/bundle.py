@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import CacheError
+from ..files import atomic_write
 from .entry import LARGEST_ENTRY_BYTES
-from .files import atomic_write
 from .store import ENTRY_PATH, Store
 
 FORMAT = 1
@@ -70,7 +70,7 @@ class Bundle(Store):
 
 
 def open_bundle(location: Path) -> Bundle:
-    """The index is read once per version of the file, so that a lookup does not grow with the bundle."""
+    """Open a bundle. Its index is read once for each version of the file, so that lookups stay quick."""
     status = location.stat()
     # Forked processes would share the open file's position, so each opens its own.
     return _open_version(location.absolute(), (status.st_ino, status.st_ctime_ns, status.st_size, os.getpid()))
@@ -82,7 +82,7 @@ def _open_version(location: Path, version: tuple[int, ...]) -> Bundle:
 
 
 def write_bundle(location: Path, files: Iterable[tuple[str, bytes]]) -> int:
-    """Equal entries give equal bytes, so that an image layer stays cached. Returns the number of entries."""
+    """Write entries, and return how many. Equal entries give equal bytes, so an image layer stays cached."""
     count = size = 0
     try:
         with atomic_write(location) as file, zipfile.ZipFile(file, "w") as archive:

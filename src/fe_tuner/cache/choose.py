@@ -4,32 +4,54 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..candidates import all_sources
 from ..errors import ArgumentError
+from ..hardware import Platform
 from ..ops import BUILDERS, Computation, Graph
 from ..search.options import Options, Restrictions
-from .entry import Entry, Platform
+from ..search.source import versions
+from .entry import Entry
 from .store import Store
 
 
 class Miss(NamedTuple):
     reason: str
-    stale: bool = False  # an entry would serve, but for its software
+    stale: bool = False  # an entry would serve, but for its software or a withdrawn kernel
 
 
 def _preference(entry: Entry) -> tuple[object, ...]:
-    return entry.restrictions.looseness, entry.result.effort.thoroughness, entry.created, len(entry.comparisons)
+    effort, recency = entry.result.effort, (entry.created, len(entry.comparisons))
+    search = effort.search == "deep", sum(entry.result.sources.values()), effort.thoroughness
+    return entry.restrictions.looseness, search, recency
 
 
 def best(entries: Iterable[Entry]) -> Entry | None:
-    """The least restricted, then the most thorough, then the newest."""
+    """The entry to prefer: the least restricted, then the most thorough, then the newest."""
     return max(entries, key=_preference, default=None)
 
 
-def covering(entries: Iterable[Entry], platform: Platform, options: Options) -> Entry | None:
-    """A search that makes a new one needless."""
+def withdrawn_kernel(entry: Entry) -> str | None:
+    """The name of a kernel in the entry's plan that has since been found wrong."""
+    recipe = entry.result.recipe
+    for kernel in entry.result.program.kernels:
+        if any(s.name == recipe.source and s.mended.get(kernel.name, 0) > recipe.version for s in all_sources()):
+            return kernel.name
+    return None
+
+
+def is_up_to_date(entry: Entry, graph: object, options: Options) -> bool:
+    """Whether the entry's search had every source that such a search has today, in today's version."""
+    searched, wanted = entry.result.sources, versions(all_sources(), graph, options)
+    return not withdrawn_kernel(entry) and all(searched.get(name, 0) >= version for name, version in wanted.items())
+
+
+def covering(entries: Iterable[Entry], graph: object, platform: Platform, options: Options) -> Entry | None:
+    """The entry to serve, if a stored search makes a new one needless."""
     same = [entry for entry in entries if entry.platform == platform and entry.restrictions == options.restrictions]
-    same = [entry for entry in same if entry.result.effort.cold_l2 == options.cold_l2]
-    return best(same) if any(entry.result.effort.covers(options) for entry in same) else None
+    same = [entry for entry in same if entry.result.effort.cold_l2 == options.cold_l2 and not withdrawn_kernel(entry)]
+    if not options.force and any(e.result.effort.covers(options) and is_up_to_date(e, graph, options) for e in same):
+        return best(same)
+    return None
 
 
 def look_up(store: Store, graph: Computation, platform: Platform, restrictions: Restrictions) -> Entry | Miss:
@@ -44,14 +66,18 @@ def look_up(store: Store, graph: Computation, platform: Platform, restrictions: 
 
 
 def _differences(entry: Entry, platform: Platform, restrictions: Restrictions) -> tuple[str, str, str, str]:
-    """What keeps the entry from serving, the gravest first."""
+    """What keeps the entry from serving, the gravest first. The last makes it stale."""
     (gpu, software, kind), running = entry.platform, platform.software
-    forbidden = restrictions.forbids(entry.result.built.needs)
+    forbidden, stale = restrictions.forbids(entry.result.built.needs), ""
+    if software != running:
+        stale = f"stored for {software.apart_from(running)}, running {running.apart_from(software)}"
+    elif kernel := withdrawn_kernel(entry):
+        stale = f"the stored plan's kernel {kernel} was found wrong and is withdrawn; run fe-tuner retune"
     return (
         "stored by a replay, which is never served" if kind != platform.kind else "",
         f"stored for {gpu}, running on {platform.gpu}" if gpu != platform.gpu else "",
         f"the stored plan uses {' and '.join(forbidden)}, which the request forbids" if forbidden else "",
-        f"stored for {software.apart_from(running)}, running {running.apart_from(software)}" * (software != running),
+        stale,
     )
 
 

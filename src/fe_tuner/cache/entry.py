@@ -8,58 +8,21 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import CacheError
-from ..forms.program import Program
+from ..hardware import Gpu, Platform, Software
 from ..ops.graph import digest
+from ..program import Program, Recipe
 from ..search.bench import Built, Trial
 from ..search.options import Effort, Restrictions
 from ..search.search import Result
 
 FORMAT = 1
 LARGEST_ENTRY_BYTES = 64 * 2**20
+_PLAIN_FIELDS = ("time_us", "default_time_us", "first_guess", "error")  # of a Result
 _FAULTS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 class NewerFormat(CacheError):
     """Written by a later version of fe_tuner. It is not damaged, and must be left alone."""
-
-
-class Gpu(NamedTuple):
-    model: str
-    capability: str
-    sm_count: int
-
-    def __str__(self) -> str:
-        return f"{self.model} (sm {self.capability}, {self.sm_count} SMs)"
-
-    def is_called(self, model: str) -> bool:
-        """Whether the name has all the given words: "H100" fits "NVIDIA H100 80GB HBM3", and "A10" no A100."""
-        wanted, own = (set(name.lower().replace("-", " ").split()) for name in (model, self.model))
-        return bool(wanted) and wanted <= own
-
-
-class Software(NamedTuple):
-    cudnn: str
-    frontend: str
-    cuda: int
-
-    def __str__(self) -> str:
-        return self.apart_from(None)
-
-    def apart_from(self, other: "Software | None") -> str:
-        labels = ("cuDNN", "frontend", "CUDA")
-        return ", ".join(f"{labels[i]} {value}" for i, value in enumerate(self) if not other or other[i] != value)
-
-
-class Platform(NamedTuple):
-    """Where plans are timed. Entries of kind "replay" come from a recording, and no real platform serves them."""
-
-    gpu: Gpu
-    software: Software
-    kind: str = "plan"
-
-    def has_gpu_of(self, other: "Platform") -> bool:
-        """Whether the two differ in their software at most."""
-        return (self.gpu, self.kind) == (other.gpu, other.kind)
 
 
 class Comparison(NamedTuple):
@@ -95,12 +58,11 @@ class Entry(NamedTuple):
             "restrictions": self.restrictions._asdict(),
             "effort": result.effort._asdict(),
             "program": result.program.to_json(),
+            "recipe": result.recipe._asdict(),
+            "sources": result.sources,
             "needs": result.built.needs._asdict(),
             "check": result.built.check,
-            "time_us": result.time_us,
-            "default_time_us": result.default_time_us,
-            "first_guess": result.first_guess,
-            "error": result.error,
+            **{name: getattr(result, name) for name in _PLAIN_FIELDS},
             "caveats": result.caveats,
             "trials": [trial._asdict() for trial in result.trials],
             "comparisons": [comparison._asdict() for comparison in self.comparisons],
@@ -114,7 +76,7 @@ class Entry(NamedTuple):
 
 
 class _StoredTrials(Sequence[Trial]):
-    """Parsed when first read. They are most of a deep search's entry, and a plan runs without them."""
+    """Trials that are parsed when first read. They are most of an entry, and a plan runs without them."""
 
     def __init__(self, text: bytes) -> None:
         self._text = text
@@ -135,13 +97,14 @@ class _StoredTrials(Sequence[Trial]):
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    """A quote inside a string is escaped, so these keys can only be the entry's own."""
+    """The entry's fields, with the trials left unparsed."""
+    # A quote inside a string is escaped, so these keys can only be the entry's own.
     head, first, rest = body.rpartition(b', "trials": [')
     trials, second, tail = rest.partition(b'], "comparisons": ')
     if first and second:
         return json.loads(head + second[1:] + tail) | {"trials": _StoredTrials(b"[%b]" % trials)}
     data = json.loads(body)
-    return data | {"trials": tuple(Trial(**trial) for trial in data["trials"])}
+    return data | {"trials": _StoredTrials(json.dumps(data["trials"]).encode())}
 
 
 def decode(data: bytes) -> Entry:
@@ -163,14 +126,13 @@ def decode(data: bytes) -> Entry:
 def _from_json(data: dict[str, Any]) -> Entry:
     if data["kind"] not in ("plan", "replay"):
         raise NewerFormat(f"is of kind {data['kind']!r}, which this fe_tuner does not know; upgrade it")
+    program = Program.from_json(data["program"])
     result = Result(
-        program=Program.from_json(data["program"]),
+        program=program,
+        recipe=Recipe(**data["recipe"]) if "recipe" in data else Recipe.of(program, version=0),
+        sources=data.get("sources", {}),
         built=Built(tuple(map(base64.b64decode, data["blobs"])), Restrictions(**data["needs"]), data["check"]),
-        time_us=data["time_us"],
-        default_time_us=data["default_time_us"],
-        first_guess=data["first_guess"],
-        error=data["error"],
-        trials=data["trials"],
+        **{name: data[name] for name in (*_PLAIN_FIELDS, "trials")},
         effort=Effort(**data["effort"]),
         caveats=tuple(data["caveats"]),
     )

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ArgumentError, CacheError
+from ..hardware import Software
 from .bundle import Bundle, write_bundle
-from .entry import NewerFormat, Software
+from .entry import NewerFormat
 from .store import File, Folder, Store, Unreadable, entry_path
 
 

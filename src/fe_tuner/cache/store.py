@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import CacheError
+from ..files import atomic_write, locked
+from ..hardware import Platform
 from ..ops.graph import digest
-from .entry import LARGEST_ENTRY_BYTES, Entry, Platform, decode
-from .files import atomic_write, locked
+from .entry import LARGEST_ENTRY_BYTES, Entry, decode
 
 log = logging.getLogger("fe_tuner")
 
@@ -31,7 +32,7 @@ class File(NamedTuple):
 
 
 def entry_path(key: str, data: bytes) -> str:
-    """Named by content, so that stores merge by union and nothing is ever overwritten by something else."""
+    """An entry's path. It depends on the content, so stores merge by union and nothing is overwritten."""
     return f"{key[:2]}/{key}/{hashlib.sha256(data).hexdigest()[:32]}.entry"
 
 
@@ -45,6 +46,9 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, path: str) -> bytes: ...
+
+    def problem_keys(self) -> list[str]:
+        return sorted({path.split("/")[1] for path in self.paths()})
 
     def add(self, key: str, data: bytes) -> None:
         raise CacheError(f"{self.location} is a bundle, which is read-only")

@@ -10,11 +10,12 @@ import typer
 
 from .. import arguments
 from ..cache import Store, open_store
-from ..cache.entry import Entry, Software
+from ..cache.entry import Entry
 from ..cache.maintenance import Selection, existing, export_bundle, import_stores
 from ..cache.store import Folder
 from ..errors import ArgumentError, SetupError
-from ..gpu import loader
+from ..gpu.system import loader
+from ..hardware import Software
 from ..ops import describe
 from ..workload.reader import read_workloads
 from .output import SOME_FAILED, AsJson, Cache, counted, emit, reporting, say, table

@@ -8,10 +8,10 @@ import typer
 
 from ..cache import Store, open_store
 from ..cache.choose import Miss, look_up
-from ..cache.entry import Platform
 from ..errors import ArgumentError
-from ..gpu import loader
 from ..gpu.doctor import examine
+from ..gpu.system import loader
+from ..hardware import Platform
 from ..workload.expand import Item
 from ..workload.reader import read_workloads
 from .output import NO_GPU, SOME_FAILED, AsJson, Cache, counted, emit, reporting, say, table

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..output_file import write_output
+from ..files import write_output
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

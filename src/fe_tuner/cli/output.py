@@ -44,12 +44,10 @@ def emit(value: Any) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """A heading that starts with ">" is aligned to the right."""
+    """Print a table. A heading that starts with ">" is aligned to the right."""
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    right, titles = (
-        [heading.startswith(">") for heading in headings],
-        [printable(heading.removeprefix(">")) for heading in headings],
-    )
+    right = [heading.startswith(">") for heading in headings]
+    titles = [printable(heading.removeprefix(">")) for heading in headings]
     if not sys.stdout.isatty() or len(cells) > 500:  # rich takes seconds over thousands of rows
         widths = [max(map(len, column)) for column in zip(titles, *cells)]
         for row in (titles, *cells):

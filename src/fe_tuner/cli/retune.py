@@ -16,7 +16,7 @@ _SAME_SPEED = 1.03
 
 
 def retune(devices: Devices = "0", cache: Cache = None, as_json: AsJson = False) -> None:
-    """Tune again what an upgrade made stale. The old entries are kept."""
+    """Tune again what an upgrade of cuDNN or fe_tuner has outdated. The old entries are kept."""
     with reporting(as_json):
         store, machines = open_store(cache), gpu_machines(devices)
         pairs: list[tuple[Entry, Row]] = []
@@ -59,6 +59,5 @@ def show_changes(changes: Sequence[dict[str, Any]]) -> None:
         table(headings, map(cells, changes))
     speeds = [change["speed"] for change in changes]
     summary = ", ".join(f"{speeds.count(speed)} {speed}" for speed in ("faster", "same", "slower", "failed"))
-    say(
-        f"{counted(len(changes), 'stale plan')} tuned again: {summary}" if changes else "Nothing is stale for this GPU."
-    )
+    count = counted(len(changes), "stale plan")
+    say(f"{count} tuned again: {summary}" if changes else "Nothing is stale for this GPU.")

@@ -12,10 +12,10 @@ import typer
 
 from ..batch.cluster import Cluster, connect
 from ..batch.machines import gpu_machine, gpu_machines, replay_machine
+from ..batch.replay import Replay
 from ..batch.work import Row, jobs_for, shard_of
 from ..cache import Store, open_store
 from ..errors import ArgumentError
-from ..replay import Replay
 from ..search.options import Options
 from ..workload.expand import Item
 from ..workload.reader import overridden, read_workloads

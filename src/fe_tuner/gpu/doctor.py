@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import Error
-from . import driver, loader
+from .system import driver, loader
 
 _CUDNN_WHEELS, _CUPY_WHEELS = r"nvidia-cudnn-cu\d+", r"cupy(-cuda\d+x)?"
 
@@ -55,17 +55,18 @@ def _gpu() -> Iterator[Finding]:
     yield Finding("driver", True, f"supports CUDA {version // 1000}.{version % 1000 // 10}")
     count = driver.gpu_count()
 
+    from ..candidates import listed
     from ..ops.conv.builders import conv
     from ..search.options import Options
     from ..search.search import search
-    from .bench import open_graph_bench
-    from .device import open_device
+    from .measure.bench import open_graph_bench
+    from .system.device import open_device
 
     device, options = open_device(), Options(limit=1)
     yield Finding("GPU", True, f"{device.platform.gpu}, number {device.ordinal} of {count} visible")
     graph = conv((1, 8, 8, 8), (8, 8, 3, 3), layout="nhwc")
     with open_graph_bench(device, graph, options) as bench:
-        search(bench, graph, options)
+        search(bench, graph, options, [listed.SOURCE])
     yield Finding("self-test", True, "a small convolution ran and matched the float64 reference")
 
 

@@ -3,20 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from .attention import builders as attention_builders
+from .attention.builders import sdpa, sdpa_backward
 from .conv import builders as conv_builders
 from .graph import Computation, Graph, call_text
 from .matmul.builders import matmul
 
-BUILDERS: dict[str, Callable[..., Graph]] = {
-    "conv": conv_builders.conv,
-    "conv_dgrad": conv_builders.conv_dgrad,
-    "conv_wgrad": conv_builders.conv_wgrad,
-    "conv_transpose": conv_builders.conv_transpose,
-    "matmul": matmul,
-    "sdpa": attention_builders.sdpa,
-    "sdpa_backward": attention_builders.sdpa_backward,
-}
+_CONVOLUTIONS = (conv_builders.conv, conv_builders.conv_dgrad, conv_builders.conv_wgrad, conv_builders.conv_transpose)
+_ALL: tuple[Callable[..., Graph], ...] = (*_CONVOLUTIONS, matmul, sdpa, sdpa_backward)
+BUILDERS = {builder.__name__: builder for builder in _ALL}
 
 __all__ = ["BUILDERS", "Computation", "Graph", "describe", "rebuild"]
 

@@ -63,7 +63,7 @@ struct alignas(sizeof(T) * N) Vector {
     T items[N];
 };
 
-// A step of a plan may be launched before the previous kernel has ended, which hides about a microsecond. It must
+// A kernel with may_start_early is launched before the previous one has ended, which hides about a microsecond. It must
 // call this before it touches memory, and have no __restrict__ pointers, whose loads the compiler may move above it.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -44,7 +44,7 @@ class Epilogue(NamedTuple):
         return getattr(pygraph, names.get(self.activation, self.activation))(value) if self.activation else value
 
     def activate(self, xp: Any, x: Any) -> Any:
-        """On float64 arrays."""
+        """Apply the activation to a float64 array."""
         functions: dict[str | None, Callable[[], Any]] = {
             None: lambda: x,
             "relu": lambda: xp.maximum(x, 0.0),
@@ -60,7 +60,7 @@ class Epilogue(NamedTuple):
 
 
 def _erf(xp: Any, x: Any) -> Any:
-    """NumPy has none. This series has only positive terms, and past 5 the function is within 2e-12 of 1."""
+    """The error function, which NumPy lacks, by a series of positive terms. Past 5 it is within 2e-12 of 1."""
     x = xp.minimum(xp.maximum(x, -5.0), 5.0)
     square, total = x * x, 1.0
     for n in range(80, 0, -1):
@@ -83,6 +83,5 @@ def checked_epilogue(
         raise ArgumentError(f"out_dtype can differ from dtype only for FP8 operands, not for {dtype}")
     if arguments.flag("residual", residual) and is_fp8(out_dtype):
         raise ArgumentError("residual has the output's dtype, so with FP8 it needs an out_dtype such as bfloat16")
-    return Epilogue(
-        arguments.flag("bias", bias), residual, activation, slope, None if out_dtype == dtype else out_dtype
-    )
+    bias = arguments.flag("bias", bias)
+    return Epilogue(bias, residual, activation, slope, None if out_dtype == dtype else out_dtype)

@@ -1,18 +1,14 @@
 """What all operations have in common."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from ..gpu.system.loader import frontend
 from .kernel import Kernel
 from .tensor import DTYPES, Tensor
-
-if TYPE_CHECKING:
-    from .sampling import Expected, Memory
 
 
 def digest(value: Any) -> str:
@@ -68,13 +64,9 @@ class Computation(ABC):
     def has_weights(self) -> bool:
         return False
 
-    @abstractmethod
-    def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
-        """Write realistic random inputs or, if there are any, those on which some plans are known to fail."""
-
     @property
     def cudnn_inputs(self) -> tuple[Tensor, ...]:
-        """Those that are not inputs are temporaries, which `first_kernels` fill."""
+        """What cuDNN reads: inputs, and temporaries that `first_kernels` fill."""
         return self.inputs
 
     @property
@@ -86,7 +78,7 @@ class Computation(ABC):
         return ()
 
     def final_kernels(self) -> tuple[Kernel, ...]:
-        """What must run after it."""
+        """What must run after cuDNN, whichever plan is chosen."""
         return ()
 
 
@@ -128,10 +120,6 @@ class Graph(Computation):
         """Fields that only an equivalent form sets, and no builder takes."""
         return {}
 
-    @abstractmethod
-    def reference(self, memory: Memory, tf32: bool) -> list[Expected]:
-        """Compute a sample of the outputs in float64, without cuDNN."""
-
     def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         """The shape and strides by which cuDNN knows a tensor."""
         return list(tensor.shape), list(tensor.strides)
@@ -143,8 +131,6 @@ class Graph(Computation):
 
     def to_cudnn(self, handle: Any = None, *, deterministic: bool = False) -> Any:
         """Make a fresh `cudnn.pygraph`. Tensors carry their names, and uids from 1: inputs first, then outputs."""
-        from ..gpu.loader import frontend
-
         cudnn = frontend()
         types = {name: getattr(cudnn.data_type, dtype.cudnn_name) for name, dtype in DTYPES.items()}
         pygraph = cudnn.pygraph(

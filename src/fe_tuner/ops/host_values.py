@@ -13,7 +13,7 @@ _FLOAT32_RANGE = (2.0**-126, 2.0**127)
 
 
 def _lengths(tensor: Tensor, value: Any) -> list[int]:
-    """Sequences that are left out are padding, and have length 0."""
+    """A length for each sequence. Those that are left out are padding, and have length 0."""
     [batch], [longest] = tensor.shape, tensor.limits
     return _row(tensor.name, value if arguments.is_sequence(value) else [value] * batch, batch, longest)
 

@@ -8,7 +8,7 @@ from .tensor import DTYPES
 
 
 class Kernel(NamedTuple):
-    """Every size is compiled in, so the kernel's only parameters are its operands' addresses."""
+    """A kernel as text. Every size is compiled in, so its only parameters are its operands' addresses."""
 
     name: str
     source: str
@@ -16,6 +16,8 @@ class Kernel(NamedTuple):
     blocks: int
     threads: int
     weights_only: bool = False  # with constant weights, it need only run once
+    shared_bytes: int = 0  # of dynamic shared memory, for each block
+    may_start_early: bool = False  # it calls await_previous_kernel() before it touches memory
 
     def __str__(self) -> str:
         return self.name.replace("_", " ")

@@ -5,16 +5,11 @@ from __future__ import annotations
 import dataclasses
 from abc import abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from .epilogue import Epilogue
 from .graph import Graph, Need
 from .tensor import Tensor, is_fp8, packed, scale_tensor
-
-if TYPE_CHECKING:
-    from .sampling import Expected, Memory
-
-_FP8_DEVIATION = 16.0  # far from both ends of the range
 
 
 class Product(Graph):
@@ -31,10 +26,6 @@ class Product(Graph):
 
     @abstractmethod
     def lower_product(self, pygraph: Any, first: Any, second: Any) -> Any: ...
-
-    @abstractmethod
-    def sampled_sums(self, memory: Memory) -> tuple[tuple[Any, ...], tuple[Any, Any]]:
-        """The indices of some of the result's elements; their sums, and the sums of their terms' squares."""
 
     @property
     def sum_length(self) -> int:
@@ -68,7 +59,7 @@ class Product(Graph):
 
     @property
     def needs(self) -> list[Need]:
-        return [Need("FP8", capability=(8, 9))] * is_fp8(self.dtype)
+        return [Need("FP8", capability=(8, 9))] if is_fp8(self.dtype) else []
 
     def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         if len(tensor.shape) > 1:
@@ -92,22 +83,3 @@ class Product(Graph):
         if is_fp8(self.out_dtype):
             value = pygraph.mul(value, inputs[self.inputs[-1].name])
         return [value]
-
-    def fill_inputs(self, memory: Memory, hard: bool = False) -> None:
-        from .sampling import write_all
-
-        # Sums of about 1 stay clear of float16's limits. ReLU6 needs some above 6.
-        deviation = self.sum_length**-0.25 * (2 if self.epilogue.activation == "relu6" else 1)
-        for tensor in self.inputs:
-            if tensor in self.factors:
-                memory.randomize(tensor, deviation=_FP8_DEVIATION if is_fp8(self.dtype) else deviation)
-            elif tensor.role == "scale":
-                descales = tensor.name.startswith("descale")
-                write_all(memory, tensor, [deviation / _FP8_DEVIATION if descales else _FP8_DEVIATION])
-            else:
-                memory.randomize(tensor)
-
-    def reference(self, memory: Memory, tf32: bool) -> list[Expected]:
-        from .product_reference import reference
-
-        return [reference(self, memory, tf32)]

@@ -1,14 +1,11 @@
 """Describes a user's own `cudnn.pygraph` by its content, so that it can be keyed."""
 
 import enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import ArgumentError
 from .graph import Computation
 from .tensor import DTYPES, Role, Tensor
-
-if TYPE_CHECKING:
-    from .sampling import Memory
 
 _DTYPE_NAMES = {dtype.cudnn_name: name for name, dtype in DTYPES.items()} | {"UINT32": "int32", "UINT8": "uint8"}
 _TENSOR_ATTRIBUTES = (
@@ -27,7 +24,7 @@ _UNKEYED_SETTINGS = ("name", "kernel_cache", "cuda_graph_retention")
 
 
 class UserGraph(Computation):
-    """Read the pygraph after planning, which settles the strides of its outputs.
+    """A user's pygraph, described after planning, which settles the strides of its outputs.
 
     Tensors are numbered by first use, so names, uids and the order of declaration do not count.
     `own_filters` are note filters that fe_tuner added: they are restrictions, and not part of the problem.
@@ -69,16 +66,12 @@ class UserGraph(Computation):
 
     @property
     def can_use_tf32(self) -> bool:
-        """A float32 bias or scale beside 16-bit operands is no reason to forbid tensor cores."""
+        """Whether a product has float32 operands. A float32 bias or scale does not count."""
         return any(
             all(_dtype(tensor) == "float32" for tensor in node.inputs.values())
             for node in self.pygraph.nodes
             if node.node_type.name.startswith(("CONV", "MATMUL", "SDPA"))
         )
-
-    def fill_inputs(self, memory: "Memory", hard: bool = False) -> None:
-        for tensor in self.inputs:
-            memory.randomize(tensor, deviation=0.5)
 
     def _node(self, node: Any) -> dict[str, Any]:
         where = f"node {node.name!r}"
@@ -113,11 +106,8 @@ class UserGraph(Computation):
         if isinstance(value, float):
             return float(value).hex()
         if isinstance(value, dict):
-            return {
-                name: self._plain(value[name], f"{name} of {where}")
-                for name in sorted(value)
-                if value[name] is not None
-            }
+            given = sorted(name for name in value if value[name] is not None)
+            return {name: self._plain(value[name], f"{name} of {where}") for name in given}
         if isinstance(value, list | tuple):
             return [self._plain(item, where) for item in value]
         if isinstance(value, slice):
@@ -147,7 +137,7 @@ def _dtype(tensor: Any) -> str | None:
 
 
 def _describe(name: str, tensor: Any) -> Tensor:
-    """An opaque tensor's bytes are not laid out as its shape, strides and dtype suggest."""
+    """The pygraph's tensor as ours. It is opaque if its bytes are not laid out as shape and strides suggest."""
     dtype = _dtype(tensor)
     opaque = dtype is None or tensor.ragged_offset is not None or tensor.reordering_type is not None
     role: Role = "scalar" if tensor.is_pass_by_value else "opaque" if opaque else "data"

@@ -3,14 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from .graph import Graph
 from .tensor import DTYPES, Tensor, is_fp8
-
-if TYPE_CHECKING:
-    from .graph import Graph
 
 Axis = np.ndarray[Any, Any]  # integer indices, on the host
 
@@ -37,12 +35,12 @@ class Memory(Protocol):
 
     def randomize(self, tensor: Tensor, mean: float = 0.0, deviation: float = 1.0) -> None: ...
 
-    def dropout_mask(self, dumping: "Graph") -> Tensor:
+    def dropout_mask(self, dumping: Graph) -> Tensor:
         """Run a graph whose last output is cuDNN's dropout mask, on these inputs, and make that readable."""
 
 
 def write_all(memory: Memory, tensor: Tensor, values: Any) -> None:
-    """For a small tensor, from values on the host."""
+    """Write a whole small tensor from values on the host."""
     values = np.asarray(values, dtype=np.float64).reshape(tensor.shape)
     memory.write(tensor, memory.xp.asarray(values), *np.ix_(*whole(tensor.shape)))
 
@@ -72,7 +70,7 @@ class Expected(NamedTuple):
         return float(xp.where(found == self.values, 0.0, abs(found - self.values) / self.scale).max())
 
     def quantized(self, memory: Memory, scale: Tensor) -> "Expected":
-        """As an FP8 output holds it: scaled, and saturated."""
+        """The values as an FP8 output holds them: scaled, and saturated."""
         xp, factor, dtype = memory.xp, read_scale(memory, scale), DTYPES[self.tensor.dtype]
         values = xp.minimum(xp.maximum(self.values * factor, -dtype.largest), dtype.largest)
         return self._replace(values=values, scale=self.scale * factor + dtype.smallest_normal)
@@ -85,7 +83,7 @@ def tolerance(dtype: str, terms: int, tf32: bool = False) -> float:
 
 
 def expected_sums(tensor: Tensor, indices: tuple[Any, ...], sums: Any, squares: Any, allowed: float) -> Expected:
-    """Rounding errors follow the size of the terms, not of their sum, which may cancel to nothing."""
+    """The sums, with a scale that follows the size of their terms, since a sum may cancel to nothing."""
     spread = squares**0.5
     # Transforms share their error among all outputs, hence the mean.
     floor = float(spread.mean()) + (0 if is_fp8(tensor.dtype) else DTYPES[tensor.dtype].smallest_normal)

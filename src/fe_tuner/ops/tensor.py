@@ -76,7 +76,7 @@ class Tensor(NamedTuple):
         return self.span * self.itemsize
 
     def has_strides(self, strides: Sequence[float]) -> bool:
-        """A dimension of size 1 is never stepped along, so its stride is free."""
+        """Whether these strides are its own. Those of dimensions of size 1 do not count."""
         return all(size == 1 or ours == theirs for size, ours, theirs in zip(self.shape, self.strides, strides))
 
 

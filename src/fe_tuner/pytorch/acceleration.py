@@ -13,8 +13,9 @@ from ..cache import CachePath, open_store
 from ..errors import ArgumentError
 from ..search.options import Options
 from .choosing import ON_MISS, Chooser
-from .interception import current, find_names, replace_in_dynamo
+from .interception import current
 from .router import Router
+from .stand_ins import find_names, replace_in_dynamo
 from .switches import is_watched
 
 _OWN_FORWARD = "_forward_before_fe_tuner"  # in the module, so that a deep copy gets a copy of it
@@ -46,7 +47,7 @@ def accelerate(
 
 
 def _parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Those that a method other than `forward` may call, as a VAE's `decode` calls its decoder."""
+    """The children that a method other than `forward` may call, as a VAE's `decode` calls its decoder."""
     for child in model.children():
         if type(child).forward is torch.nn.Module.forward:  # a container
             yield from _parts(child)
@@ -55,7 +56,7 @@ def _parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _makes_no_call(module: torch.nn.Module) -> bool:
-    """PyTorch's own simple layers, other than its convolutions."""
+    """Whether it is one of PyTorch's own simple layers, other than a convolution."""
     file = type(module).__module__
     return file.startswith("torch.nn.modules.") and not file.endswith(".conv") and not list(module.children())
 

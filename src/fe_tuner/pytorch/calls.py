@@ -45,7 +45,7 @@ Settings = tuple[tuple[Any, ...], dict[str, Any]]  # the other arguments, by pos
 
 
 def split(function: Function, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], Settings]:
-    """The operands, which are the forward graph's inputs, and the rest."""
+    """Split a call's arguments into the operands, which are the forward graph's inputs, and the rest."""
     count = function.operands
     if len(args) < count:
         kwargs = dict(kwargs)
@@ -56,7 +56,7 @@ def split(function: Function, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], 
 def describe(
     function: Function, tensors: Any, settings: Settings, autocast: torch.dtype | None, casts: bool = True
 ) -> Call:
-    """Raises ArgumentError with the reason, if there are no such graphs.
+    """The graphs of a call's passes. Raises ArgumentError with the reason if there are none.
 
     `casts` is False where the tensors stand for some that autocast would have made in its own dtype.
     """
@@ -70,7 +70,7 @@ def describe(
     dtypes = [_dtype(tensor, autocast) for tensor in tensors]
     if any(tensor.device != first.device for tensor in tensors) or len(set(dtypes[:required])) > 1:
         raise ArgumentError("its operands differ in their device or dtype")
-    if dtypes[-1] not in (dtypes[0], *[torch.bool] * (function.op == "sdpa")):
+    if dtypes[-1] != dtypes[0] and not (function.op == "sdpa" and dtypes[-1] == torch.bool):
         raise ArgumentError(f"its {function.parameters[required]} has another dtype than its {function.parameters[0]}")
     added = function.rank - first.ndim
     if not 0 <= added <= 1:
@@ -93,7 +93,7 @@ def _shape(tensor: torch.Tensor, rank: int) -> list[int]:
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
-    """PyTorch's own rule, by which a tensor that could be either is not."""
+    """Whether PyTorch takes the tensor for channels last. One that could be either is not."""
     if tensor.ndim < 4 or not (least := tensor.stride(1)):
         return False
     for axis in (1, *range(tensor.ndim - 1, 1, -1), 0):
@@ -125,7 +125,7 @@ def _convolution(
 
 
 def _attention_strides(tensor: torch.Tensor, compacted: bool) -> list[int]:
-    """A cast keeps the order of the dimensions, and closes the gaps."""
+    """The four strides. `compacted` gives those after a cast, which keeps the order and closes the gaps."""
     strides, step = list(tensor.stride()), 1
     for axis in sorted(range(tensor.ndim), key=tensor.stride) if compacted else ():
         strides[axis], step = step, step * tensor.shape[axis]

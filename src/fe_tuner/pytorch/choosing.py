@@ -1,25 +1,29 @@
 """Chooses between a stored plan and PyTorch, for each graph."""
 
 import threading
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..cache import Store
 from ..cache.choose import Miss
+from ..cache.entry import Comparison
 from ..errors import CacheMiss, NoPlanError
-from ..gpu.device import open_device
-from ..gpu.planner import Failure
+from ..gpu.runtime.planner import Failure
+from ..gpu.system.device import open_device
 from ..ops import Graph
-from ..plan import GraphPlan
+from ..plans.plan import GraphPlan
+from ..plans.request import Request
 from ..search.options import Options
-from ..subjects import GraphSubject
 from .calls import Call
 from .comparing import comparison
 from .switches import numerics
 
 ON_MISS = {name: name for name in ("pytorch", "tune", "error")}
 
+_AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, over PyTorch's own
+_HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for so long leaves the host the time for that
 # A convolution's plan wins a tie, since it costs the host less and needs no search. Attention's costs it no less.
 TIE = 1.02
 
@@ -32,63 +36,74 @@ class Choice(NamedTuple):
     miss: CacheMiss | None = None  # to raise if the pass is ever run
 
 
-Requests = tuple[tuple[Graph, Options], ...]
+def plans_win(op: str, times: Sequence[Comparison]) -> bool:
+    """Whether plans beat PyTorch on passes that must all run on the same side."""
+    ratio = sum(time.plan_us for time in times) / sum(time.peer_us for time in times)
+    return ratio <= (1 / TIE if op == "sdpa" else TIE)
+
+
+def pays_for_autograd(choices: Collection[Choice]) -> bool:
+    saved_us, busy_us = sum(choice.saved_us for choice in choices), sum(choice.time_us for choice in choices)
+    hidden_gain = busy_us >= _HIDES_THE_HOST_US and busy_us + saved_us > TIE * busy_us
+    return hidden_gain or saved_us > _AUTOGRAD_US or any(choice.miss for choice in choices)
+
+
+Passes = tuple[tuple[Graph, Options], ...]
 
 
 class Chooser:
     def __init__(self, options: Options, store: Store, on_miss: str) -> None:
         self._options, self._store, self._on_miss = options, store, on_miss
-        self._made: dict[tuple[Requests, int, bool], list[Choice]] = {}
+        self._made: dict[tuple[Passes, int, bool], list[Choice]] = {}
         self._lock = threading.Lock()
 
     def choices(self, call: Call, capturing: bool, compiled: bool) -> dict[str, Choice]:
-        """By pass. Attention's go together, since one side's backward pass cannot follow the other's forward one."""
+        """The side of each pass. Attention's go together, since a backward pass must follow its own side's forward."""
         groups = [call.graphs] if call.function.op == "sdpa" else [{name: g} for name, g in call.graphs.items()]
         choices: dict[str, Choice] = {}
         for group in groups:
-            requests = tuple((graph, numerics().restrict(self._options, graph)) for graph in group.values())
-            choices |= zip(group, self._remembered(requests, call.device.index, capturing, compiled))
+            passes = tuple((graph, numerics().restrict(self._options, graph)) for graph in group.values())
+            choices |= zip(group, self._remembered(passes, call.device.index, capturing, compiled))
         return choices
 
-    def _remembered(self, requests: Requests, ordinal: int, capturing: bool, compiled: bool) -> list[Choice]:
+    def _remembered(self, passes: Passes, ordinal: int, capturing: bool, compiled: bool) -> list[Choice]:
         with self._lock:
-            if (requests, ordinal, compiled) in self._made:
-                return self._made[requests, ordinal, compiled]
+            if (passes, ordinal, compiled) in self._made:
+                return self._made[passes, ordinal, compiled]
             # Shapes may change with every call, so a plain miss must be quick, and leave nothing behind.
-            if self._on_miss == "pytorch" and not all(self._store.paths(graph.key) for graph, _ in requests):
-                return [Choice(None, "no stored plan")] * len(requests)
+            if self._on_miss == "pytorch" and not all(self._store.paths(graph.key) for graph, _ in passes):
+                return [Choice(None, "no stored plan")] * len(passes)
             if capturing:  # which choosing would break
-                return [Choice(None, "it was captured in a CUDA graph before it had run once")] * len(requests)
-            choices = self._choose(requests, ordinal, compiled)
+                return [Choice(None, "it was captured in a CUDA graph before it had run once")] * len(passes)
+            choices = self._choose(passes, ordinal, compiled)
             if isinstance(choices, Choice):
-                choices = [choices] * len(requests)
+                choices = [choices] * len(passes)
             if not choices[0].miss:  # the user may yet tune it
-                self._made[requests, ordinal, compiled] = choices
+                self._made[passes, ordinal, compiled] = choices
             return choices
 
-    def _choose(self, requests: Requests, ordinal: int, compiled: bool) -> list[Choice] | Choice:
+    def _choose(self, passes: Passes, ordinal: int, compiled: bool) -> list[Choice] | Choice:
         device = open_device(ordinal)
         device.start_cublas()
-        subjects, entries = [GraphSubject(*request, device, self._store, "error") for request in requests], []
+        requests, entries = [Request(*each, device, self._store, "error") for each in passes], []
         try:
-            for subject in subjects:
-                entry = subject.entry()
+            for request in requests:
+                entry = request.look_up()
                 if isinstance(entry, Miss) and self._on_miss == "tune":
-                    entry = subject.searched().entry
+                    entry = request.stored_or_searched().entry
                 if isinstance(entry, Miss):
-                    miss = CacheMiss(f"no stored plan for {subject.label}: {entry.reason}")
+                    miss = CacheMiss(f"no stored plan for {request.label}: {entry.reason}")
                     return Choice(None, entry.reason, miss=miss if self._on_miss == "error" else None)
                 if caveat := entry.result.known_fault:
                     return Choice(None, caveat)
                 entries.append(entry)
-            times = [comparison(subject, entry, compiled) for subject, entry in zip(subjects, entries)]
+            times = [comparison(request, entry, compiled) for request, entry in zip(requests, entries)]
         except (NoPlanError, Failure, torch.OutOfMemoryError) as error:
             return Choice(None, " ".join(str(error).split()))
-        ratio = sum(time.plan_us for time in times) / sum(time.peer_us for time in times)
-        wins = ratio <= (1 / TIE if subjects[0].graph.op == "sdpa" else TIE)
+        wins = plans_win(requests[0].graph.op, times)
         choices = []
-        for subject, entry, (_, plan_us, pytorch_us) in zip(subjects, entries, times):
-            plan = subject.stored(entry) if wins else None
+        for request, entry, (_, plan_us, pytorch_us) in zip(requests, entries, times):
+            plan = request.load(entry) if wins else None
             if isinstance(plan, Miss):
                 return Choice(None, plan.reason)
             assert plan is None or isinstance(plan, GraphPlan)

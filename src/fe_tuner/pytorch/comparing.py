@@ -8,13 +8,13 @@ from statistics import median
 import torch
 
 from ..cache.entry import Comparison, Entry
-from ..gpu.arrays import torch_library
-from ..gpu.calls import Runner
-from ..gpu.device import Device
-from ..gpu.planner import load_entry
+from ..gpu.runtime.arrays import torch_library
+from ..gpu.runtime.calls import Runner
+from ..gpu.runtime.planner import load_entry
+from ..gpu.system.device import Device
 from ..ops import BUILDERS, Graph
-from ..subjects import GraphSubject
-from ..tuning import keep
+from ..plans.request import Request
+from ..plans.tuning import keep
 from . import native
 from .tensors import empty, laid_out
 
@@ -23,27 +23,27 @@ _ROUNDS = 7
 
 
 def peer_name(graph: Graph, benchmark: bool) -> str:
-    return f"PyTorch {torch.__version__}" + " with benchmark" * (benchmark and not graph.op.startswith("sdpa"))
+    return f"PyTorch {torch.__version__}" + (" with benchmark" if benchmark and "sdpa" not in graph.op else "")
 
 
 def as_compiled(graph: Graph) -> Graph:
-    """What torch.compile leaves to PyTorch's kernel: it folds a bias into the next one, and takes channels last."""
+    """The graph that torch.compile would give to PyTorch's kernel: with no bias, and channels last."""
     if graph.op.startswith("sdpa"):
         return graph
     settings = {name: value for name, value in graph.arguments.items() if name != "bias"}
     return BUILDERS[graph.op](**settings | ({"layout": "nhwc"} if len(settings["w"]) == 4 else {}))
 
 
-def comparison(subject: GraphSubject, entry: Entry, compiled: bool) -> Comparison:
-    graph, theirs = subject.graph, as_compiled(subject.graph) if compiled else subject.graph
-    suffix = ", compiled" * (theirs != graph)
+def comparison(request: Request, entry: Entry, compiled: bool) -> Comparison:
+    graph, theirs = request.graph, as_compiled(request.graph) if compiled else request.graph
+    suffix = ", compiled" if theirs != graph else ""
     peer, at_its_best = (peer_name(graph, benchmark) + suffix for benchmark in (torch.backends.cudnn.benchmark, True))
     for found in entry.comparisons:
         if found.peer == peer or (found.peer == at_its_best and found.plan_us <= found.peer_us):
             return found
     with ThreadPoolExecutor(1) as thread:  # a new thread has no autocast, no modes, and the default streams
-        found = Comparison(peer, *thread.submit(_measure, graph, theirs, subject.device, entry).result())
-    keep(subject.store, entry._replace(comparisons=(*entry.comparisons, found)))
+        found = Comparison(peer, *thread.submit(_measure, graph, theirs, request.device, entry).result())
+    keep(request.store, entry._replace(comparisons=(*entry.comparisons, found)))
     return found
 
 
@@ -61,8 +61,8 @@ def _measure(graph: Graph, theirs: Graph, device: Device, entry: Entry) -> list[
 
 
 def example_inputs(graph: Graph, device: Device) -> list[torch.Tensor]:
-    """Those that a search uses. PyTorch's random numbers are left alone."""
-    from ..gpu.inputs import fill_with_examples
+    """The inputs that a search uses, as tensors. PyTorch's random numbers are left alone."""
+    from ..gpu.measure.inputs import fill_with_examples
 
     inputs = [empty(wanted, f"cuda:{device.ordinal}") for wanted in graph.inputs]
     fill_with_examples(graph, [tensor.data_ptr() for tensor in inputs], device)
@@ -71,7 +71,7 @@ def example_inputs(graph: Graph, device: Device) -> list[torch.Tensor]:
 
 def gpu_times(device: Device, calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """Median µs per call, by the timer that the search uses, with longer bursts."""
-    from ..gpu.timer import timer
+    from ..gpu.measure.timer import timer
 
     for call in calls:
         call()

@@ -6,38 +6,38 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame, trace_rules
 
+from ..gpu.system import torch_private
 from ..ops.graph import digest
-from . import habits, native, switches
+from . import interception, native, signatures, switches
 from .calls import FUNCTIONS
 from .inductor import lower_directly
-from .interception import current, intercepted
+from .interception import current
 from .router import Router
 from .routes import Differentiable, Route
-from .tensors import empty, laid_out
+from .tensors import empty
 
 _routes: dict[str, Route] = {}  # for good, since compiled code names them
 _requests: dict[Hashable, str] = {}
 _numbers = itertools.count()
 
 # After a model's own graph break, dynamo compiles every function that Python calls. These must not be among them.
-for _file in (Router.__module__, habits.__name__, switches.__name__):
-    trace_rules.add(_file)
-eval_frame.skip_code(intercepted.__code__)
+_dynamo = torch_private.dynamo()
+for _file in (Router.__module__, interception.__name__, signatures.__name__, switches.__name__) if _dynamo else ():
+    _dynamo.skip_module(_file)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call(router: str | None, name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Dynamo does not look inside. The compiler after it does, with the strides and dtypes that the call will have."""
+    """Route a call in compiled code. Dynamo does not look inside, so it runs once strides and dtypes are known."""
     own = getattr(current.handler, "router", None) if router is None else Router.by_name.get(router)
-    if own and not torch.compiler.is_exporting():
-        return own.compile(FUNCTIONS[name], args, kwargs, as_operators)
+    if own and _dynamo and not torch.compiler.is_exporting():
+        return own.compile(FUNCTIONS[name], args, kwargs, as_operators, (_dynamo.FakeTensor, _dynamo.FunctionalTensor))
     return FUNCTIONS[name].original(*args, **kwargs)
 
 
 def as_operators(route: Route, operands: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    """Autograd stays outside the operator, where the compiler resolves it once. Inside, it would cost every call."""
+    """Run a route with each pass as an operator. Autograd stays outside, where the compiler resolves it once."""
     run_pass = partial(_trace_pass, route)
     result = Differentiable.apply((route, run_pass, run_pass), *route.fitted(operands))
     return result[0] if route.call.added_dimensions else result
@@ -53,20 +53,20 @@ def _trace_pass(route: Route, name: str, *tensors: torch.Tensor) -> Any:
 
 
 def request_for(route: Route) -> str:
-    """It holds the graphs' keys, so that compiled code that another process has cached can name no other graphs."""
+    """The route's name in compiled code. It holds the graphs' keys, so cached code can name no other graphs."""
     keys = tuple(graph.key for graph in route.call.graphs.values())
     identity = (keys, *route.choices.items(), route.numerics)
-    request = _requests.setdefault(identity, f"{digest(keys)[:16]}-{next(_numbers)}")
-    _routes.setdefault(request, route)
-    return request
+    if identity not in _requests:
+        request = f"{digest(keys)[:16]}-{next(_numbers)}"
+        _routes[request], _requests[identity] = route, request
+    return _requests[identity]
 
 
 def _run(request: str, name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     if torch.is_grad_enabled():  # never in compiled code
         return torch.no_grad()(_run)(request, name, inputs)
-    route = _routes[request]
-    result = route.run_later(name, *inputs)
-    return list(result) if type(result) is tuple else [laid_out(result, route.call.graphs[name].outputs[0])]
+    result = _routes[request].run_laid_out(name, *inputs)
+    return list(result) if type(result) is tuple else [result]
 
 
 def _fake(request: str, name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

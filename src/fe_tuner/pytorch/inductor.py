@@ -1,34 +1,30 @@
-"""Has inductor's code call a plan as it calls its own kernels. The dispatcher would cost more than the launch."""
+"""Makes Inductor's code call plans directly, since the dispatcher would cost more than the launch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import torch
 
+from ..gpu.system import torch_private
 from .routes import Route
 
 
 def lower_directly(operator: Any, routes: Mapping[str, Route]) -> None:
-    """`operator` takes a key of `routes`, the name of a pass, and that pass's inputs."""
-    from torch._inductor import ir, lowering, select_algorithm
-    from torch._inductor.virtualized import V
-
-    def runner(request: str, name: str) -> Callable[..., torch.Tensor]:
-        return routes[request].unchecked(name)
+    """Register the lowering of `operator`, which takes a key of `routes`, the name of a pass, and its inputs."""
+    if not (inductor := torch_private.inductor()):
+        return
 
     def lower(request: str, name: str, inputs: list[Any]) -> Any:
         graph = routes[request].call.graphs[name]
-        if len(graph.outputs) > 1 or V.graph.cpp_wrapper or V.graph.fx_wrapper:
-            return lowering.fallback_handler(operator, add_to_fallback_set=False)(request, name, inputs)
-        [result] = graph.outputs
-        layout = ir.FixedLayout(inputs[0].get_device(), getattr(torch, result.dtype), result.shape, result.strides)
-        inputs = [
-            ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(tensor), wanted.strides)
-            for tensor, wanted in zip(inputs, graph.inputs, strict=True)
-        ]
+        writes_python = not any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper"))
+        if len(graph.outputs) > 1 or not writes_python:
+            return inductor.fallback(operator, add_to_fallback_set=False)(request, name, inputs)
+        [y] = graph.outputs
+        layout = inductor.FixedLayout(inputs[0].get_device(), getattr(torch, y.dtype), y.shape, y.strides)
+        inputs = [inductor.require_strides(inductor.realize(t), want.strides) for t, want in zip(inputs, graph.inputs)]
         call = f"extern_kernels.fe_tuner({request!r}, {name!r})"
-        return [ir.TensorBox.create(ir.ExternKernelAlloc(layout, inputs, python_kernel_name=call))]
+        return [inductor.box(inductor.ExternKernelAlloc(layout, inputs, python_kernel_name=call))]
 
-    select_algorithm.extern_kernels.fe_tuner = cache(runner)
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+    inductor.extern_kernels.fe_tuner = cache(lambda request, name: routes[request].unchecked(name))
+    inductor.register(operator, type_promotion_kind=None)(lower)

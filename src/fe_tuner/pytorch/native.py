@@ -11,7 +11,7 @@ from .calls import FUNCTIONS
 
 
 def convolution(graph: Any, first: torch.Tensor, second: torch.Tensor, bias: Any = None) -> torch.Tensor:
-    """Any pass, on the graph's inputs. It can be differentiated."""
+    """Run any pass of a convolution with PyTorch. It can be differentiated."""
     padding, excess = [before for before, _ in graph.padding], [after - before for before, after in graph.padding]
     geometry = (graph.stride, padding, graph.dilation, graph.op == "conv_transpose", graph.output_padding, graph.groups)
     if any(excess) and graph.op != "conv_dgrad":  # as padding="same" has with an even filter

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from operator import call as call_it
 from typing import Any, ClassVar
@@ -12,15 +12,13 @@ import torch
 
 from ..errors import ArgumentError
 from .calls import Call, Function, describe, split
-from .choosing import TIE, Choice, Chooser
-from .habits import Habit, Kind, Passes
+from .choosing import Choice, Chooser, pays_for_autograd
 from .interception import intercepted
-from .routes import Route
-from .switches import autocast_dtype, cudnn_switch, is_transformed, is_watched, wants_equal_bits
+from .routes import Route, Run
+from .signatures import Passes, Schedule, Signature
+from .switches import autocast_dtype, cudnn_switch, is_transformed, is_watched, numerics
 
-_MOST_KINDS = 4096
-_AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, over PyTorch's own
-_HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for so long leaves the host the time for that
+_MOST_SIGNATURES = 4096
 _SAVES_TOO_LITTLE = "the plan saves less than autograd in Python costs, except in a CUDA graph or compiled"
 
 
@@ -30,76 +28,92 @@ class Router:
 
     def __init__(self, chooser: Chooser) -> None:
         self._chooser, self._lock = chooser, threading.Lock()
-        self._kinds: dict[Hashable, tuple[Kind, ...]] = {}
-        self._habits: dict[Hashable, Habit] = {}
+        self._signatures: dict[Hashable, tuple[Signature, ...]] = {}
+        self._schedules: dict[Hashable, Schedule] = {}
         self._compiled: dict[Passes, None] = {}
         self.name = str(next(self._numbers))  # for compiled code, in which a number could become symbolic
         self.by_name[self.name] = self
 
     def counts(self) -> list[tuple[Passes, int]]:
-        """Compiled code calls without us, and is not counted."""
+        """Each signature's passes, and how often it was called. Calls from compiled code are not counted."""
         with self._lock:
-            eager = [count for kinds in self._kinds.values() for kind in kinds for count in kind.counts()]
+            eager = [
+                count
+                for signatures in self._signatures.values()
+                for signature in signatures
+                for count in signature.counts()
+            ]
             return eager + [(passes, 0) for passes in self._compiled]
 
     def forward(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         inputs = [(a.shape, a.dtype) for a in (*args, *kwargs.values()) if _is_plain(a)]
-        equal_bits = wants_equal_bits()
+        equal_bits = numerics().equal_bits
         modes = (id(module), module.training, torch.is_grad_enabled(), autocast_dtype("cuda"), capturing, equal_bits)
-        if (habit := self._habits.get(key := (*modes, *inputs))) is None:
-            if len(self._habits) > _MOST_KINDS:
-                self._habits.clear()
-            habit = self._habits[key] = Habit(steady=capturing or equal_bits)
-        watch = habit.next_watch(in_full=bool(self._compiled))  # a compiled part expects the same functions each time
-        seen: list[Kind] = []
+        if (schedule := self._schedules.get(key := (*modes, *inputs))) is None:
+            if len(self._schedules) > _MOST_SIGNATURES:
+                self._schedules.clear()
+            schedule = self._schedules[key] = Schedule(steady=capturing or equal_bits)
+        watch = schedule.next_watch(
+            in_full=bool(self._compiled)
+        )  # a compiled part expects the same functions each time
+        seen: list[Signature] = []
         handler: Any = partial(self._handle, capturing, iter(watch.expected), seen)
         handler.router = self
         result = intercepted(handler, watch.functions, run, args, kwargs)
-        habit.note(watch, seen)
+        schedule.note(watch, seen)
         return result
 
     def _handle(
-        self, capturing: bool, expected: Iterator[Kind], seen: list[Kind], function: Function, args: Any, kwargs: Any
+        self,
+        capturing: bool,
+        expected: Iterator[Signature],
+        seen: list[Signature],
+        function: Function,
+        args: Any,
+        kwargs: Any,
     ) -> torch.Tensor:
-        """The hot path. A forward usually makes the calls of the last one, in the same order."""
-        kind = next(expected, None)
+        """Run one call. This is the hot path: a forward usually makes the last one's calls, in the same order."""
+        signature = next(expected, None)
         if not (
-            kind
-            and kind.spelling == (function.name, len(args), args[kind.operands :], kwargs)
-            and kind.fits(*(operands := args[: kind.operands]))
-            and [*map(call_it, kind.getters)] == kind.state
+            signature
+            and signature.spelling == (function.name, len(args), args[signature.operands :], kwargs)
+            and signature.fits(*(operands := args[: signature.operands]))
+            and [*map(call_it, signature.getters)] == signature.state
         ):
-            kind, operands = self._kind_of(capturing, function, args, kwargs)
-            if kind is None:
+            signature, operands = self._signature_of(capturing, function, args, kwargs)
+            if signature is None:
                 return function.original(*args, **kwargs)
-        kind.calls += 1
-        seen.append(kind)
-        return kind.apply(*operands) if kind.apply else function.original(*args, **kwargs)
+        signature.calls += 1
+        seen.append(signature)
+        return signature.apply(*operands) if signature.apply else function.original(*args, **kwargs)
 
-    def _kind_of(self, capturing: bool, function: Function, args: Any, kwargs: Any) -> tuple[Kind | None, Any]:
-        """And the call's operands."""
+    def _signature_of(
+        self, capturing: bool, function: Function, args: Any, kwargs: Any
+    ) -> tuple[Signature | None, Any]:
+        """The call's signature, known or new, and its operands. None if it must stay with PyTorch."""
         try:
             operands, settings = split(function, args, kwargs)
             key = (function.name, len(operands), operands[0].numel(), operands[1].numel(), capturing)
-            for kind in self._kinds.get(key, ()):
-                if kind.fits(*operands) and kind.settings == settings and [*map(call_it, kind.getters)] == kind.state:
-                    return kind, operands
+            for signature in self._signatures.get(key, ()):
+                if (
+                    signature.fits(*operands)
+                    and signature.settings == settings
+                    and [*map(call_it, signature.getters)] == signature.state
+                ):
+                    return signature, operands
         except (AttributeError, TypeError):  # PyTorch will say what is wrong with the call
             return None, ()
         if not all(map(_is_plain, operands)) or is_watched():
             return None, ()
-        kind = Kind(function, args, kwargs, *self._route(function, operands, settings, eager=True))
-        self._remember(key, kind)
-        return kind, operands
+        signature = Signature(function, args, kwargs, *self._route(function, operands, settings, eager=True))
+        self._remember(key, signature)
+        return signature, operands
 
-    def compile(self, function: Function, args: Any, kwargs: Any, run: Callable[..., torch.Tensor]) -> torch.Tensor:
-        """For a compiler's stand-ins for tensors. `run` takes a route and the operands."""
-        from torch._subclasses.fake_tensor import FakeTensor
-        from torch._subclasses.functional_tensor import FunctionalTensor
-
+    def compile(self, function: Function, args: Any, kwargs: Any, run: Run, fakes: tuple[type, ...]) -> torch.Tensor:
+        """Route a call on a compiler's tensors, whose types are `fakes`. `run` takes a route and the operands."""
         operands, settings = split(function, args, kwargs)
-        plain = all(_is_plain(tensor, FakeTensor, FunctionalTensor) for tensor in operands)
+        plain = all(_is_plain(tensor, *fakes) for tensor in operands)
         if not plain or any(type(size) is not int for tensor in operands for size in (*tensor.shape, *tensor.stride())):
             return function.original(*args, **kwargs)
         route, passes = self._route(function, operands, settings, eager=False)
@@ -107,11 +121,11 @@ class Router:
             self._compiled[passes] = None
         return run(route, operands) if route else function.original(*args, **kwargs)
 
-    def _remember(self, key: Hashable, kind: Kind) -> None:
+    def _remember(self, key: Hashable, signature: Signature) -> None:
         with self._lock:
-            self._kinds[key] = (*self._kinds.get(key, ())[-63:], kind)
-            if len(self._kinds) > _MOST_KINDS:
-                del self._kinds[next(iter(self._kinds))]
+            self._signatures[key] = (*self._signatures.get(key, ())[-63:], signature)
+            if len(self._signatures) > _MOST_SIGNATURES:
+                del self._signatures[next(iter(self._signatures))]
 
     def _route(self, function: Function, operands: Any, settings: Any, eager: bool) -> tuple[Route | None, Passes]:
         try:
@@ -124,19 +138,11 @@ class Router:
         choices = self._chooser.choices(call, capturing, compiled=not eager)
         if miss := choices["forward"].miss:
             raise miss
-        if call.needs_grad and eager and not capturing and not _pays_for_autograd(choices.values()):
-            choices = {
-                name: Choice(None, _SAVES_TOO_LITTLE) if choice.plan else choice for name, choice in choices.items()
-            }
+        if call.needs_grad and eager and not capturing and not pays_for_autograd(choices.values()):
+            choices = {name: Choice(None, _SAVES_TOO_LITTLE) if c.plan else c for name, c in choices.items()}
         passes = tuple((repr(call.graphs[n]), "plan" if c.plan else "PyTorch", c.reason) for n, c in choices.items())
         needed = any(choice.plan or choice.miss for choice in choices.values())
         return Route(call, choices, operands) if needed else None, passes
-
-
-def _pays_for_autograd(choices: Collection[Choice]) -> bool:
-    saved_us, busy_us = sum(choice.saved_us for choice in choices), sum(choice.time_us for choice in choices)
-    hidden_gain = busy_us >= _HIDES_THE_HOST_US and busy_us + saved_us > TIE * busy_us
-    return hidden_gain or saved_us > _AUTOGRAD_US or any(choice.miss for choice in choices)
 
 
 def _is_plain(tensor: Any, *other_types: type) -> bool:

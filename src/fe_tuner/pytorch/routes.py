@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..errors import ArgumentError
-from ..gpu.arrays import torch_library
-from ..plan import unchecked_call
+from ..gpu.runtime.arrays import torch_library
+from ..plans.plan import unchecked_call
 from . import native
 from .calls import Call
 from .choosing import Choice
@@ -25,9 +25,7 @@ class Route:
         self.call, self.choices, self._attention = call, choices, call.function.op == "sdpa"
         self.numerics = numerics()
         wanted = call.graphs["forward"].inputs
-        self._unfit = [
-            (place, wanted[place]) for place, tensor in enumerate(operands) if not fits(tensor, wanted[place])
-        ]
+        self._unfit = [(place, wanted[place]) for place, t in enumerate(operands) if not fits(t, wanted[place])]
         self._forward: Run = partial(self.run, "forward")
         if call.needs_grad:
             self._forward = partial(Differentiable.apply, (self, self.run, self.run_later))
@@ -58,23 +56,24 @@ class Route:
             return plan(*map(copied, tensors, plan.graph.inputs))
 
     def run_later(self, name: str, *tensors: torch.Tensor) -> Any:
-        """Where the switches may have changed since the choice, or the result is to be differentiated again."""
+        """`run`, but by PyTorch if the switches have changed since the choice, or a second derivative is wanted."""
         if self._attention or not (torch.is_grad_enabled() or numerics() != self.numerics):
             return self.run(name, *tensors)
         return native.convolution(self.call.graphs[name], *tensors)
 
+    def run_laid_out(self, name: str, *tensors: torch.Tensor) -> Any:
+        """`run_later`, with the result in the graph's strides even if PyTorch made it."""
+        result = self.run_later(name, *tensors)
+        return result if type(result) is tuple else laid_out(result, self.call.graphs[name].outputs[0])
+
     def unchecked(self, name: str) -> Run:
-        """`run_later` for a pass with one result, and a caller that vouches for shapes, dtypes and strides."""
-        plan, [result] = self.choices[name].plan, self.call.graphs[name].outputs
-
-        def checked(*tensors: torch.Tensor) -> torch.Tensor:
-            return laid_out(self.run_later(name, *tensors), result)
-
+        """`run_laid_out` for a pass with one result, and a caller that vouches for shapes, dtypes and strides."""
+        plan, checked = self.choices[name].plan, partial(self.run_laid_out, name)
         quick = unchecked_call(plan, torch_library(), checked) if plan else checked
         return lambda *tensors: quick(*tensors) if numerics() == self.numerics else checked(*tensors)
 
     def gradients(self, run: Run, saved: Sequence[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
-        """One for each operand. `run` is like the method. `saved` has the operands, then attention's results."""
+        """The gradient of each operand. `saved` has the operands, then attention's results."""
         graphs = self.call.graphs
         grad = laid_out(grad, graphs["forward"].outputs[0])
         if self._attention:
@@ -88,7 +87,7 @@ class Route:
 
 
 class Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    """`ways` has the route, what runs its forward pass, and what runs the others."""
+    """A route under autograd. `ways` has the route, what runs its forward pass, and what runs the others."""
 
     @staticmethod
     def forward(ctx: Any, ways: tuple[Route, Run, Run], *tensors: torch.Tensor) -> torch.Tensor:

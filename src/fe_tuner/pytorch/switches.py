@@ -2,24 +2,34 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import _C  # the getters behind torch.backends, whose properties are too slow to read at every call
-from torch.autograd import forward_ad
 
+from ..gpu.system import torch_private
 from ..ops import Graph
 from ..search.options import Options
 
-_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
-_dual_level = partial(getattr, forward_ad, "_current_level")
-_saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+_modes = torch_private.modes()
+_get = torch_private.switches() or SimpleNamespace(
+    deterministic=torch.are_deterministic_algorithms_enabled,
+    cudnn_deterministic=lambda: torch.backends.cudnn.deterministic,
+    cudnn_enabled=lambda: torch.backends.cudnn.enabled,
+    cudnn_attention_enabled=torch.backends.cuda.cudnn_sdp_enabled,
+    precision=lambda *_: torch.backends.cudnn.conv.fp32_precision,
+)
+_precision = partial(_get.precision, "cuda", "conv")
 
 
 class Numerics(NamedTuple):
     deterministic: bool
     deterministic_convolutions: bool
     tf32: bool
+
+    @property
+    def equal_bits(self) -> bool:
+        return self.deterministic or self.deterministic_convolutions
 
     def restrict(self, options: Options, graph: Graph) -> Options:
         convolution = not graph.op.startswith("sdpa")
@@ -30,11 +40,7 @@ class Numerics(NamedTuple):
 
 
 def numerics() -> Numerics:
-    return Numerics(_C._get_deterministic_algorithms(), _C._get_cudnn_deterministic(), _precision() == "tf32")
-
-
-def wants_equal_bits() -> bool:
-    return bool(_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
+    return Numerics(_get.deterministic(), _get.cudnn_deterministic(), _precision() == "tf32")
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -42,26 +48,32 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def cudnn_switch(op: str) -> Callable[[], bool]:
-    return _C._get_cudnn_sdp_enabled if op == "sdpa" else _C._get_cudnn_enabled
+    return _get.cudnn_attention_enabled if op == "sdpa" else _get.cudnn_enabled
+
+
+def _has_saved_tensor_hooks() -> bool:
+    return _modes.saved_tensor_hooks(False) is not None
 
 
 def is_transformed() -> bool:
-    """Whether vmap, jvp or the like is under way, or a checkpoint, which will run the call again without us."""
-    checkpointed = torch.is_grad_enabled() and _saved_tensor_hooks() is not None
-    return bool(_C._are_functorch_transforms_active() or _dual_level() >= 0 or checkpointed)
+    """Whether vmap, jvp or the like is under way, or a non-reentrant checkpoint, which runs the call again unrouted."""
+    if not _modes or (torch.is_grad_enabled() and _has_saved_tensor_hooks()):
+        return True
+    return bool(_modes.transforms_active() or _modes.dual_level() >= 0)
 
 
 def is_watched() -> bool:
-    """Whether something records PyTorch's operators, and would miss a plan."""
-    return bool(_C._len_torch_dispatch_stack() or _C._get_tracing_state())
+    """Whether something may be recording PyTorch's operators, and would miss a plan."""
+    return bool(not _modes or _modes.dispatch_modes() or _modes.tracing_state())
 
 
 def getters(op: str, dtype: torch.dtype) -> list[Callable[[], Any]]:
-    """Those that matter to a call just now, apart from what shows in a tensor's dispatch keys."""
-    found = [torch.is_grad_enabled, cudnn_switch(op), _C._get_deterministic_algorithms, _dual_level]
-    found += [_C._get_cudnn_deterministic] * (op != "sdpa")
+    """Functions that read each switch that matters to such a call now, and does not show in dispatch keys."""
+    found = [torch.is_grad_enabled, cudnn_switch(op), _get.deterministic, _modes.dual_level]
+    if op != "sdpa":
+        found.append(_get.cudnn_deterministic)
     if autocast_dtype("cuda"):
         found.append(partial(torch.get_autocast_dtype, "cuda"))
     elif dtype == torch.float32:
         found.append(_precision)
-    return found + [lambda: _saved_tensor_hooks() is None] * torch.is_grad_enabled()
+    return [*found, _has_saved_tensor_hooks] if torch.is_grad_enabled() else found

@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from .. import arguments
 from ..errors import ArgumentError
+from ..files import write_output
 from ..ops import Graph
-from ..output_file import write_output
 from ..search.options import Options
 from ..workload.misses import graph_line
 from .acceleration import require_module
 from .calls import FUNCTIONS, NAMES, Function, describe, split
-from .interception import find_names, intercepted
+from .interception import intercepted
+from .stand_ins import find_names
 from .switches import autocast_dtype, numerics
 from .tensors import laid_out
 
@@ -34,7 +35,7 @@ class Skipped(NamedTuple):
 
 
 class Trace:
-    """`graphs` and `counts` go by name. `skipped` has the calls that no graph can express."""
+    """The `graphs` of a model and their `counts`, by name. `skipped` has the calls that no graph can express."""
 
     def __init__(self) -> None:
         self.graphs: dict[str, Graph] = {}
@@ -44,8 +45,8 @@ class Trace:
 
     def _add(self, module: str, pass_name: str, graph: Graph, options: Options) -> None:
         if (graph, options) not in self._names:
-            suffix = f"[pass={pass_name}]" * (pass_name != "forward")
-            names = (f"{module}{f'/{number}' * (number > 1)}{suffix}" for number in range(1, len(self.graphs) + 2))
+            suffix = "" if pass_name == "forward" else f"[pass={pass_name}]"
+            names = (f"{module}/{n}{suffix}" if n > 1 else module + suffix for n in range(1, len(self.graphs) + 2))
             name = self._names[graph, options] = next(name for name in names if name not in self.graphs)
             self.graphs[name] = graph
         self.counts[self._names[graph, options]] += 1
@@ -66,7 +67,7 @@ class Trace:
 
 
 class _Recorder(TorchFunctionMode):  # type: ignore[misc]
-    """As a mode it sees calls under any name. As a handler it also sees those inside PyTorch's own functions."""
+    """Records calls: as a mode, under any name; and as a handler, also inside PyTorch's own functions."""
 
     def __init__(self) -> None:
         super().__init__()

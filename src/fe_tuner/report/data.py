@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..cache import Store, choose
-from ..cache.entry import Entry, Platform
+from ..cache.entry import Entry
 from ..cache.maintenance import existing
 from ..errors import ArgumentError
+from ..hardware import Platform
 from ..ops import describe
 from ..search.bench import Trial
 from ..search.options import Restrictions
@@ -36,7 +37,7 @@ def collect(store: Store) -> dict[str, Any]:
 
 def _chosen(store: Store) -> Iterator[Entry]:
     # Entries hold megabytes of native code, so only one graph's are in memory at a time.
-    for key in sorted({path.split("/")[1] for path in store.paths()}):
+    for key in store.problem_keys():
         rivals = defaultdict(list)
         for entry in store.entries(key):
             rivals[entry.platform, entry.restrictions].append(entry)
@@ -44,18 +45,13 @@ def _chosen(store: Store) -> Iterator[Entry]:
 
 
 def _platform_order(platform: Platform) -> tuple[object, ...]:
-    """Replays last, and cuDNN 9.9 before 9.10."""
     version = [int(number) for number in re.findall(r"\d+", platform.software.cudnn)]
     return platform.kind, platform.gpu, version, platform.software
 
 
 def _platform(platform: Platform) -> dict[str, Any]:
-    return {
-        "gpu": platform.gpu.model,
-        "cudnn": platform.software.cudnn,
-        "label": f"{platform.gpu}, {platform.software}",
-        "replay": platform.kind == "replay",
-    }
+    gpu, software, kind = platform
+    return {"gpu": gpu.model, "cudnn": software.cudnn, "label": f"{gpu}, {software}", "replay": kind == "replay"}
 
 
 def _row(entry: Entry) -> dict[str, Any]:
@@ -83,7 +79,7 @@ def _restrictions(restrictions: Restrictions) -> str:
 
 
 def _packed(value: Any) -> str:
-    """Trials are most of the page and very repetitive. The page unpacks a graph's when it is opened."""
+    """Compress trials, which are most of the page. The page unpacks a graph's when it is opened."""
     return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode())).decode()
 
 
@@ -102,7 +98,7 @@ def details(entry: Entry) -> dict[str, Any]:
 
 
 def _candidates(result: Result) -> list[dict[str, Any]]:
-    """Fastest first. The winner and the first guess get their final times, so that chart and table agree."""
+    """The timed trials, fastest first. The winner and the first guess get their final times, as in the table."""
     winner = str(result.program)
     guess = next((t for t in result.trials if t.candidate == result.first_guess), Trial(result.first_guess, "ok"))
     trials = {trial.candidate: trial for trial in result.trials if trial.outcome == "ok" and trial.time_us}
@@ -122,7 +118,7 @@ def _candidates(result: Result) -> list[dict[str, Any]]:
 
 
 def _failures(trials: Iterable[Trial]) -> list[dict[str, Any]]:
-    """Grouped by reasons that differ only in their figures. Wrong answers and crashes come first."""
+    """The failed trials, grouped by reasons that differ only in their figures. Wrong answers and crashes first."""
     groups = defaultdict(list)
     for trial in sorted(trials, key=lambda trial: not (trial.rejected or trial.dangerous)):
         if trial.outcome != "ok":

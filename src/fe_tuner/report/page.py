@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from .. import __version__
-from ..output_file import write_output
+from ..files import write_output
 
 _HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)[\s>]", re.IGNORECASE)
 

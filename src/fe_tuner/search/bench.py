@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from ..errors import NoPlanError
-from ..forms.program import CudnnStep, Program
 from ..ops import Graph
 from ..ops.kernel import Kernel
+from ..program import CudnnStep, Program
 from .options import Restrictions
 
 Outcome = Literal["ok", "excluded", "build", "memory", "run", "overrun", "wrong", "crash", "hang"]
@@ -96,14 +96,14 @@ class Bench(Protocol):
 
 
 class DeepBench(Bench, Protocol):
-    """`inner` is the graph that an equivalent form runs. None stands for the graph itself."""
+    """A Bench that also reaches past cuDNN's list. `inner` is a form's graph, or None for the graph itself."""
 
     def listed(self, inner: Graph) -> list[CudnnStep]: ...
 
     def engines(self, inner: Graph | None) -> list[Engine]: ...
 
     def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
-        """A hint that these will be needed."""
+        """Compile these kernels now, side by side."""
 
     def compilers(self) -> int:
         """How many plans can be compiled at once, while other candidates are checked and timed."""
@@ -111,4 +111,4 @@ class DeepBench(Bench, Protocol):
     def start_compiling(self, programs: Sequence[Program]) -> None: ...
 
     def compiled(self, wait_s: float) -> list[Program]:
-        """Those that have become ready to check since the last call. Waits for one for so long at most."""
+        """The programs that have become ready since the last call. Waits for one for so long at most."""

@@ -109,7 +109,7 @@ class Effort(NamedTuple):
     limit: int
     budget: float | None
     cold_l2: bool
-    timed: int  # listed plans that worked and were timed
+    timed: int  # candidates that worked and were timed, as far as `limit` counts them
     exhausted: bool  # whether every listed plan was tried
     settled: bool  # whether a deep search ran out of things to try, and not of time
     tried: int

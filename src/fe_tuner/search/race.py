@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from ..forms.program import Program
+from ..program import Program
 from .bench import Bench
 
 # Each stage is some rounds of timing, after which candidates this many times slower than the best drop out.
@@ -18,7 +18,7 @@ _FINAL_ROUNDS = 9
 
 
 def race(bench: Bench, programs: Sequence[Program]) -> dict[Program, list[float]]:
-    """Interleaved times of each program. Clear losers get few runs, and the close ones many."""
+    """Time the programs in turns, and return their samples. Clear losers get few, and the close ones many."""
     samples: dict[Program, list[float]] = {program: [] for program in programs}
     running = list(programs)
     for rounds, cutoff in _STAGES:
@@ -35,7 +35,7 @@ def race(bench: Bench, programs: Sequence[Program]) -> dict[Program, list[float]
 
 
 def ranking(times: Mapping[Program, float], workspace: Mapping[Program, int], first_guess: Program) -> list[Program]:
-    """Fastest first. Among those that tie for the lead: the first guess, no form, the smaller workspace."""
+    """The programs, fastest first. A tie for the lead goes to the first guess, then no form, then less workspace."""
     tied = min(times.values()) * _TIE
 
     def order(program: Program) -> tuple[float, ...]:
@@ -47,7 +47,7 @@ def ranking(times: Mapping[Program, float], workspace: Mapping[Program, int], fi
 
 
 def retime(bench: Bench, times: Mapping[Program, float]) -> dict[Program, float]:
-    """Fresh times, since the least of many noisy figures flatters."""
+    """Time the programs afresh, since the least of many noisy figures flatters."""
     programs = list(times)
     samples = bench.time(programs, _affordable(_FINAL_ROUNDS, sum(times.values())))
     return {program: median(values) for program, values in zip(programs, samples)}

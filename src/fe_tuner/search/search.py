@@ -1,21 +1,22 @@
-"""The search: cuDNN's listed plans, for a deep search more, and then a race among the best."""
+"""The search: try the most promising candidates, in a deep search refine them, and race the best."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from ..forms.program import Program
-from ..ops import Computation, Graph, describe
+from ..ops import Computation, describe
+from ..program import Program, Recipe
 from .bench import Bench, Built, Culprit, Trial, no_plan_error
-from .ledger import Ledger
+from .deep import DeepSearch
+from .history import History
 from .options import Effort, Options
 from .race import race, ranking, retime
+from .source import Context, Source, versions
 
 log = logging.getLogger("fe_tuner")
 
 _FINALISTS = 8
-_KEPT_FOR_FORMS = 0.7  # of the budget. Where a form gains most, cuDNN's own plans are slow to check
 _NONE_IS_RIGHT = "no plan is right on very negative attention scores"
 
 
@@ -28,6 +29,8 @@ class Result(NamedTuple):
     error: float | None
     trials: Sequence[Trial]
     effort: Effort
+    recipe: Recipe
+    sources: dict[str, int]  # the version of each that was searched
     caveats: tuple[str, ...] = ()
 
     @property
@@ -40,94 +43,101 @@ def search(
     bench: Bench,
     graph: Computation,
     options: Options,
+    sources: Sequence[Source],
     name: str = "",
     earlier_winners: Sequence[Program] = (),
     dangers: Sequence[Trial] = (),
 ) -> Result:
     """Find the fastest right plan. Earlier winners are tried first, on top of the limit."""
-    label, ledger = name or describe(graph.problem), Ledger(bench, options, dangers)
-    explorer, late = None, frozenset[Program]()
+    label, history = name or describe(graph.problem), History(bench, options, dangers)
+    context, asked = Context(graph, options, history), [source for source in sources if source.applies(graph, options)]
+    offered = (
+        candidate._replace(program=candidate.program._replace(source=source.name))
+        for source in asked
+        for candidate in source.candidates(context)
+    )
+    candidates = sorted(offered, key=lambda candidate: -candidate.promise)
+    rebuilt = (_rebuilt(program, sources, context) for program in dict.fromkeys(earlier_winners))
+    runners, settled = [program for program in rebuilt if program and history.works(program)], False
     if options.search == "deep":
-        from .deep import Explorer
-
-        explorer = Explorer(ledger, cast(Graph, graph), options)
-        late = explorer.prepare()
-    earlier = [program for program in earlier_winners if _is_allowed(program, options) and ledger.works(program)]
-    candidates = list(dict.fromkeys(bench.candidates()))
-    if explorer:
-        _check_listed(ledger, candidates, options.limit, late, _KEPT_FOR_FORMS * (options.budget or 0))
-        explorer.look_at_forms()
-    listed, exhausted = _check_listed(ledger, candidates, options.limit, late)
-    runners, settled = list(dict.fromkeys(earlier + listed)), False
-    if explorer:
-        settled = explorer.explore(runners)
-        listed = [p for p in candidates if p in listed or (p in late and p in ledger.trials and ledger.works(p))]
-        runners = list(dict.fromkeys(runners + listed + explorer.fastest(_FINALISTS)))
+        deep = DeepSearch(context)
+        deep.try_candidates(candidates)
+        settled = deep.refine(asked)
+        first = history.working(history.timed)[: options.limit or None]
+    else:
+        first = _first_to_work(history, context.programs(candidates), options.limit)
+    listed = history.working(context.listed)[: options.limit or None] or _first_to_work(history, context.listed, 1)
+    runners = list(dict.fromkeys(runners + first + listed + history.fastest(_FINALISTS)))
     while True:
-        if not (runners := [program for program in runners if ledger.works(program)]):
-            raise no_plan_error(label, ledger.kept_trials())
-        first_guess = next(filter(ledger.works, listed), runners[0])
+        if not (runners := [program for program in runners if history.works(program)]):
+            raise no_plan_error(label, history.kept_trials())
+        first_guess = next(filter(history.works, listed), runners[0])
         try:
-            ranked, times = _rank(ledger, runners, first_guess)
+            ranked, times = _rank(history, runners, first_guess)
         except Culprit as culprit:
-            ledger.trials[culprit.program] = culprit.trial
+            history.trials[culprit.program] = culprit.trial
             continue
-        winner, caveats = _first_to_survive(ledger, ranked, label) if graph.has_hard_inputs else (ranked[0], ())
+        winner, caveats = _first_to_survive(history, ranked, label) if graph.has_hard_inputs else (ranked[0], ())
         if isinstance(built := bench.finish(winner), Built):
             break
-        ledger.trials[winner] = built
+        history.trials[winner] = built
 
-    asked = (options.search, options.limit, options.budget, options.cold_l2)
-    counts = (len(ledger.trials), sum(trial.rejected for trial in ledger.trials.values()))
-    effort = Effort(*asked, len(listed), exhausted, settled, *counts, bench.elapsed())
-    figures = (times[winner], times[first_guess], str(first_guess), ledger.trials[winner].error)
-    return Result(winner, built, *figures, ledger.kept_trials(), effort, caveats)
+    settings = (options.search, options.limit, options.budget, options.cold_l2)
+    counts = (len(history.trials), sum(trial.rejected for trial in history.trials.values()))
+    exhausted = all(program in history.trials for program in context.listed)
+    effort = Effort(*settings, len(first), exhausted, settled, *counts, bench.elapsed())
+    figures = (times[winner], times[first_guess], str(first_guess), history.trials[winner].error)
+    recipe = Recipe.of(winner, next(source.version for source in sources if source.name == winner.source))
+    searched = versions(sources, graph, options)
+    return Result(winner, built, *figures, history.kept_trials(), effort, recipe, searched, caveats)
 
 
-def _rank(ledger: Ledger, runners: list[Program], first_guess: Program) -> tuple[list[Program], dict[Program, float]]:
-    """Best first, and their times. Those of the winner and of the first guess are fresh."""
-    samples = race(ledger.bench, runners)
+def _rank(history: History, runners: list[Program], first_guess: Program) -> tuple[list[Program], dict[Program, float]]:
+    """Race the programs. Returns them best first, and their times, which are fresh for winner and first guess."""
+    samples = race(history.bench, runners)
     times = {program: median(values) for program, values in samples.items()}
     for program in runners:
-        ledger.note(program, time_us=times[program], samples=len(samples[program]))
-    workspace = {program: ledger.trials[program].workspace_bytes for program in runners}
+        history.note(program, time_us=times[program], samples=len(samples[program]))
+    workspace = {program: history.trials[program].workspace_bytes for program in runners}
     ranked = ranking(times, workspace, first_guess)
-    final = retime(ledger.bench, {program: times[program] for program in (ranked[0], first_guess)})
+    final = retime(history.bench, {program: times[program] for program in (ranked[0], first_guess)})
     return list(dict.fromkeys([ranking(final, workspace, first_guess)[0], *ranked])), times | final
 
 
-def _is_allowed(program: Program, options: Options) -> bool:
-    """The other restrictions are enforced when the plan is built."""
-    prepares_weights = any(kernel.weights_only for kernel in program.kernels)
-    return (options.forms or not program.form) and (options.constant_weights or not prepares_weights)
+def _rebuilt(winner: Program, sources: Sequence[Source], context: Context) -> Program | None:
+    """An earlier winner as its source makes it today, or else as it was stored. None if it must not be tried."""
+    source = next((source for source in sources if source.name == winner.source), None)
+    if source is None or (winner.form and not context.options.forms):
+        return None
+    for candidate in source.candidates(context):
+        if candidate.program.variant == winner.variant:
+            return Recipe.of(winner, source.version).applied_to(candidate.program._replace(source=source.name))
+    for kernel in winner.kernels:
+        if kernel.name in source.mended or (kernel.weights_only and not context.options.constant_weights):
+            return None
+    return winner
 
 
-def _check_listed(
-    ledger: Ledger, candidates: list[Program], limit: int, late: frozenset[Program], kept_s: float = 0.0
-) -> tuple[list[Program], bool]:
-    """Go through cuDNN's list until enough plans work. Returns them, and whether the list ran out.
-
-    Those that other processes are still compiling are built here only if nothing else works.
-    """
+def _first_to_work(history: History, programs: Iterable[Program], limit: int) -> list[Program]:
+    """Check programs until `limit` work (0 for all), or time is up and one does."""
     working: list[Program] = []
-    for program in sorted(candidates, key=late.__contains__):
-        too_late = program in late or (ledger.seconds_left() <= kept_s and program not in ledger.trials)
-        if working and (len(working) == limit or too_late):
-            return working, False
-        if ledger.works(program):
+    for program in programs:
+        if program not in working and history.works(program):
             working.append(program)
-    return working, True
+        if working and (len(working) == limit or history.out_of_time()):
+            break
+    return working
 
 
-def _first_to_survive(ledger: Ledger, ranked: list[Program], label: str) -> tuple[Program, tuple[str, ...]]:
+def _first_to_survive(history: History, ranked: list[Program], label: str) -> tuple[Program, tuple[str, ...]]:
     """The best plan that is also right on the hard inputs. If none is, the best plan, with a caveat."""
     failed: dict[Program, Trial] = {}
     for program in ranked:
-        trial = ledger.bench.stress(program)
+        trial = history.bench.stress(program)
         if trial is None or trial.outcome == "ok":
             for loser, failure in failed.items():
-                ledger.note(loser, outcome=failure.outcome, reason=f"on very negative scores, {failure.reason}")
-            return program, (f"{len(failed)} faster plan(s) were wrong on very negative scores",) * bool(failed)
+                history.note(loser, outcome=failure.outcome, reason=f"on very negative scores, {failure.reason}")
+            return program, (f"{len(failed)} faster plan(s) were wrong on very negative scores",) if failed else ()
         failed[program] = trial
     # Wrong values on rare inputs can be lived with, if there is no choice. A crash or a stray write cannot.
     for program, trial in failed.items():

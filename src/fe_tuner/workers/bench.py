@@ -10,11 +10,11 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ..errors import NoPlanError, SetupError
-from ..forms.program import CudnnStep, Program
 from ..ops import Graph
 from ..ops.kernel import Kernel
+from ..program import CudnnStep, Program
 from ..search.bench import Built, Culprit, Engine, Trial
-from .farm import Farm
+from .pool import ProcessPool
 from .process import Lost, Worker
 
 Opener = Callable[[], contextlib.AbstractContextManager[Any]]  # must be picklable
@@ -29,7 +29,7 @@ _idle: dict[Hashable, Worker] = {}  # kept for the next search, since a start ta
 
 
 class Compilers(NamedTuple):
-    farm: Farm
+    pool: ProcessPool
     precompile: Callable[[CudnnStep], Any]  # must be picklable; its result goes to the bench's `adopt`
 
 
@@ -56,8 +56,8 @@ class WorkerBench:
         return self.worker
 
     def start(self) -> None:
-        """The budget pays neither for starting processes nor for the reference, whose first use compiles kernels."""
-        waking = self._compilers.farm.wake() if self._compilers else []
+        """Start the processes and compute the reference, and only then the clock of the budget."""
+        waking = self._compilers.pool.wake() if self._compilers else []
         self._ready()
         futures.wait(waking, self._deadlines.candidate_s)
         self._started = time.perf_counter()
@@ -67,13 +67,13 @@ class WorkerBench:
             future.cancel()
 
     def compilers(self) -> int:
-        return self._compilers.farm.size if self._compilers else 1
+        return self._compilers.pool.size if self._compilers else 1
 
     def start_compiling(self, programs: Sequence[Program]) -> None:
         for program in programs:
             future: Future[Any] = Future()
             if self._compilers:
-                future = self._compilers.farm.submit(functools.partial(self._compilers.precompile, program.cudnn_step))
+                future = self._compilers.pool.submit(functools.partial(self._compilers.precompile, program.cudnn_step))
             else:
                 future.set_result(None)
             self._compiling[future] = program
@@ -87,14 +87,15 @@ class WorkerBench:
                 self._ask(1, "adopt", programs[-1].cudnn_step, future.result() or "compiling it took its process down")
         return programs
 
-    def _trial(self, method: str, program: Program) -> Any:
+    def _try(self, method: str, argument: Any) -> Any:
+        """Call the bench once. If that loses the worker, a program gets a failed trial, and a question no answers."""
         try:
-            return self._ready().call(self._deadlines.candidate_s, method, program)
+            return self._ready().call(self._deadlines.candidate_s, method, argument)
         except Lost as lost:
-            return Trial(str(program), lost.outcome, str(lost))
+            return Trial(str(argument), lost.outcome, str(lost)) if isinstance(argument, Program) else []
 
     def _ask(self, candidates: int, method: str, *arguments: Any) -> Any:
-        """For calls with no single culprit. A fault may have been left by an earlier candidate, so try twice."""
+        """Call the bench, and again if the worker is lost, since an earlier candidate may have left a fault."""
         for _ in range(2):
             try:
                 return self._ready().call(self._deadlines.candidate_s * candidates, method, *arguments)
@@ -105,23 +106,17 @@ class WorkerBench:
     def candidates(self) -> list[Program]:
         return self._ask(1, "candidates")
 
-    def _list(self, method: str, inner: Graph | None) -> list[Any]:
-        try:
-            return self._ready().call(self._deadlines.candidate_s, method, inner)
-        except Lost:
-            return []
-
     def listed(self, inner: Graph) -> list[CudnnStep]:
-        return self._list("listed", inner)
+        return self._try("listed", inner)
 
     def engines(self, inner: Graph | None) -> list[Engine]:
-        return self._list("engines", inner)
+        return self._try("engines", inner)
 
     def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
         self._ask(1 + len(kernels), "compile_ahead", kernels)
 
     def check(self, program: Program) -> Trial:
-        return self._trial("check", program)
+        return self._try("check", program)
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
         deadline_s = self._deadlines.candidate_s * (1 + rounds // 4)
@@ -136,7 +131,7 @@ class WorkerBench:
         return times
 
     def stress(self, program: Program) -> Trial | None:
-        return self._trial("stress", program)
+        return self._try("stress", program)
 
     def finish(self, program: Program) -> Built | Trial:
         return self._ask(2, "finish", program)
@@ -153,7 +148,7 @@ def open_worker_bench(
     deadlines: Deadlines | None = None,
     compilers: Compilers | None = None,
 ) -> Iterator[WorkerBench]:
-    """Searches with the same `place`, such as a GPU's number, reuse one worker."""
+    """Open a bench in a worker. Searches with the same `place`, such as a GPU's number, reuse one worker."""
     with lock or contextlib.nullcontext():
         bench = WorkerBench(opener, _idle.pop(place, None), deadlines or Deadlines(), compilers)
         try:
@@ -168,7 +163,7 @@ def open_worker_bench(
 
 
 def run_in_worker(job: Callable[[], Any], place: Hashable) -> Any:
-    """In the worker that searches at this place will use."""
+    """Run a job in the worker that searches at this place will use."""
     worker = _idle.pop(place, None)
     worker = worker if worker and worker.alive else Worker()
     try:

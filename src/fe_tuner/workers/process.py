@@ -21,7 +21,7 @@ class Lost(Exception):
 
 
 class Worker:
-    """Started with subprocess: multiprocessing needs a guard in the user's script, and is barred in daemons."""
+    """A worker, started with subprocess: multiprocessing needs a guard in the user's script, and fails in daemons."""
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
@@ -70,7 +70,7 @@ class Worker:
         return f"the worker {how}. {' '.join(self._output.read().decode(errors='replace').split())}".strip()
 
     def stop(self, patience_s: float = 30.0) -> None:
-        """Waits until its GPU memory is free."""
+        """Kill the worker, and wait until its GPU memory is free."""
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience_s)

@@ -17,7 +17,7 @@ _IDLE_S = 20.0  # a CUDA context holds about 500 MB of GPU memory, which the use
 
 
 def _die_with_parent(lifeline: int) -> None:
-    """The system sends SIGIO when the parent's end closes. That ends even a worker that hangs in native code."""
+    """Ask for SIGIO when the parent's end closes, which ends even a worker that hangs in native code."""
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

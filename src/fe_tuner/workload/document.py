@@ -3,7 +3,7 @@
 Every scalar stays text. YAML would read `1e-3` as a word and `no` as false, so the schema converts them instead.
 """
 
-import codecs
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -14,18 +14,14 @@ from typing import Any
 import yaml
 
 LARGEST_FILE_BYTES = 8 * 2**20
+MOST_GRAPHS = 100_000  # in one file, after sweeps and buckets
 DEEPEST_NESTING = 32
 MOST_ALIASED_VALUES = 1_000_000  # what all of a file's aliases stand for
 MOST_KEYS = 1_000  # in one mapping
 LONGEST_VALUE = 1_000  # characters; an alias or a sweep would multiply a long one
 
+_LOADER, _FIRST_SHAPES = getattr(yaml, "CSafeLoader", yaml.SafeLoader), frozenset("xqXQ")
 _TOO_DEEP = f"is nested over the limit of {DEEPEST_NESTING} levels"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # How JSON writes a character past U+FFFF. It is the one part of JSON that YAML's parser refuses.
 _SURROGATES = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 # How a line starts, and what is then the likely cause of a syntax error.
@@ -79,8 +75,7 @@ def read_text(path: Path) -> str:
         raise Unreadable(0, f"cannot be read: {getattr(error, 'strerror', error)}") from None
     if len(data) > LARGEST_FILE_BYTES:
         raise Unreadable(0, f"is over the limit of {LARGEST_FILE_BYTES >> 20} MiB; split it into several files")
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8-sig")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), unmarked)
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -95,7 +90,11 @@ def parse(text: str, faults: list[tuple[int, str]]) -> list[Any]:
     lines = [line.rstrip(" \t") for line in text.split("\n")]  # YAML refuses a tab even on an empty line
     text = _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), "\n".join(lines))
     try:
-        return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), faults).documents()
+        # Building so many graphs takes seconds. Each has one x or q, which the parser alone counts far sooner.
+        keys = (event for event in yaml.parse(text, _LOADER) if getattr(event, "value", None) in _FIRST_SHAPES)
+        if text.count(":") > MOST_GRAPHS and next(itertools.islice(keys, MOST_GRAPHS, None), None):
+            raise Unreadable(0, f"is over the limit of {MOST_GRAPHS:,} graphs; split it into several files")
+        return _Builder(yaml.parse(text, _LOADER), faults).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
         if "maximum nesting depth" in str(error.problem):  # the parser looks ahead, and may meet its own limit first

@@ -56,9 +56,7 @@ class Item(NamedTuple):
     def resized(self, bucket: Mapping[str, int]) -> "Item":
         """Another bucket of the same family."""
         graph = BUILDERS[self.graph.op](**_resize(self.unsized or {}, bucket))
-        return Item(
-            labelled(self.family, bucket), graph, self.options, self.family, tuple(bucket.items()), self.unsized
-        )
+        return self._replace(name=labelled(self.family, bucket), graph=graph, bucket=tuple(bucket.items()))
 
 
 def canonical(key: str, value: Any) -> Any:
@@ -103,8 +101,7 @@ def takes(op: str, key: str, value: Any) -> bool:
 
 
 def labelled(name: str, point: Mapping[str, Any]) -> str:
-    def text(value: Any, joint: str = "x") -> str:
-        """Padding of [[1, 2], 3] is 1+2x3, to tell it from [1, [2, 3]]."""
+    def text(value: Any, joint: str = "x") -> str:  # padding of [[1, 2], 3] is 1+2x3, and [1, [2, 3]] is 1x2+3
         return joint.join(text(item, "+") for item in value) if isinstance(value, list) else str(value).lower()
 
     return f"{name}[{','.join(f'{axis}={text(point[axis])}' for axis in sorted(point))}]" if point else name
@@ -129,14 +126,8 @@ def expand(settings: Mapping[str, Any], defaults: Mapping[str, Any], sweep: Axes
             if bucket and not settings.get("name"):
                 raise ArgumentError("a graph with buckets needs a name, by which to select them")
             family = labelled(name, point) if bucket else ""
-            yield Item(
-                labelled(name, point | bucket),
-                graph,
-                options,
-                family,
-                tuple(bucket.items()),
-                unsized if bucket else None,
-            )
+            label = labelled(name, point | bucket)
+            yield Item(label, graph, options, family, tuple(bucket.items()), unsized if bucket else None)
 
 
 def _build(

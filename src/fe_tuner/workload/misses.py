@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..cache.files import atomic_write, locked
+from ..files import atomic_write, locked
 from ..ops import Graph
 from ..ops.graph import digest
 from ..search.options import Options
@@ -18,7 +18,7 @@ _PATIENCE_S = 5.0
 
 
 def record_misses(path: Path, requests: Iterable[tuple[Graph, Options]]) -> None:
-    """Never raises: a service must not fail because its notes cannot be kept."""
+    """Add graphs to a workload file. It never raises, since a service must not fail over its notes."""
     lines = dict(_line(graph, options) for graph, options in requests)
     try:
         with locked(path.with_name(f".{path.name}.lock"), _PATIENCE_S) as in_time:

@@ -12,14 +12,13 @@ from ..arguments import suggestion
 from ..errors import ArgumentError
 from ..ops.graph import digest
 from ..search.options import Options
-from .document import Fields, Unreadable, parse, read_text
+from .document import MOST_GRAPHS, Fields, Unreadable, parse, read_text
 from .expand import BUCKET_AXES, LENGTH_AXES, Axes, Item, canonical, expand, takes
 from .schema import AXES_ONLY, convert
 
 log = logging.getLogger("fe_tuner")
 
 FORMAT = "1"
-MOST_GRAPHS = 100_000  # in one file, after sweeps and buckets
 MOST_AXIS_VALUES = 10_000
 _MOST_FAULTS_SHOWN = 100
 _MOST_FAULTS_SOUGHT = 1_000
@@ -42,7 +41,7 @@ class _Defaults:
         self._taken: dict[tuple[str, ...], list[Axes]] = {}
 
     def applied_to(self, section: _Section) -> _Section:
-        """A default axis applies as far as the graph can take it, and has not settled that key itself."""
+        """The graph's section with the default axes that it can take, and has not settled itself."""
         ops = _ops(section) or _ops(self._section)
         if ops not in self._taken:
             self._taken[ops] = [
@@ -81,7 +80,7 @@ def read_workloads(paths: Iterable[str | os.PathLike[str]], overrides: Mapping[s
         faults = sorted(dict.fromkeys(reader.faults), key=lambda fault: fault[0])
         messages += [f"{path}{f':{line}' if line else ''}: {message}" for line, message in faults]
     if messages:
-        more = [f"and {len(messages) - _MOST_FAULTS_SHOWN} more"] * (len(messages) > _MOST_FAULTS_SHOWN)
+        more = [f"and {len(messages) - _MOST_FAULTS_SHOWN} more"] if len(messages) > _MOST_FAULTS_SHOWN else []
         raise ArgumentError("\n".join(messages[:_MOST_FAULTS_SHOWN] + more))
     return overridden(items, overrides or {})
 
@@ -108,9 +107,7 @@ class _Reader:
 
     def read(self, path: Path) -> list[Item]:
         try:
-            text = read_text(path)
-            _require_few_written_out(text)
-            documents = parse(text, self.faults)
+            documents = parse(read_text(path), self.faults)
             _require_few(documents)
             for graph in [graph for document in documents for graph in self._document(document)]:
                 self._expand(*graph)
@@ -139,7 +136,7 @@ class _Reader:
         self._items |= {item.name: item for item in items}
 
     def _add_unnamed(self, item: Item, line: int) -> None:
-        """A made-up name may be taken: by an equal item, which is enough, or by one with other options."""
+        """Add an item with a made-up name, which gets a suffix if an item with other options has it."""
         if self._items.get(item.name, item) != item:
             item = item._replace(name=f"{item.name}-{digest([item.graph.key, item.options])[:12]}")
         self._items[item.name] = item
@@ -256,12 +253,6 @@ def _count(*groups: Any) -> int:
     """How many graphs a sweep and buckets stand for, whether they have been checked or not."""
     axes = (values for group in groups if isinstance(group, Mapping) for values in group.values())
     return math.prod(len(values) or 1 for values in axes if isinstance(values, list))
-
-
-def _require_few_written_out(text: str) -> None:
-    """Parsing so many graphs takes seconds. Each has one x or one q, which are quicker to count."""
-    if len(re.findall(r"""\b[xqXQ]["']? ?:""", re.sub(r"(?m)(^| )#.*", "", text))) > MOST_GRAPHS:
-        raise Unreadable(0, f"is over the limit of {MOST_GRAPHS:,} graphs; split it into several files")
 
 
 def _require_few(documents: list[Any]) -> None:

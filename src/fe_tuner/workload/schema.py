@@ -72,7 +72,7 @@ Size = Annotated[str, Field(description="a size such as 2GiB")]
 
 
 class Settings(BaseModel):
-    """Which graphs take a key, and its range, are the builders' and `tune`'s own rules."""
+    """The keys and their types. Which graphs take a key, and its range, is left to the builders and `tune`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -161,8 +161,7 @@ def _message(key: str, value: Any) -> str:
 
 
 def _abridged(value: Any) -> str:
-    def plain(value: Any, levels: int) -> Any:
-        """reprlib prints subclasses of list and dict in full."""
+    def plain(value: Any, levels: int) -> Any:  # reprlib prints subclasses of list and dict in full
         if isinstance(value, list):
             return [plain(item, levels - 1) for item in value[:7]] if levels else [...]
         return {...} if isinstance(value, dict) else value

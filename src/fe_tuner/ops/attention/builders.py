@@ -9,7 +9,8 @@ from ... import arguments
 from ...errors import ArgumentError
 from ..graph import Graph
 from ..tensor import dtype_name
-from .graph import Attention, Sizes
+from .graph import Attention
+from .spec import Sizes
 
 Shape = Sequence[int]
 

@@ -51,15 +51,16 @@ def fill_inputs(graph: Attention, memory: Memory, hard: bool) -> None:
 
 
 def _lengths(batch: int, longest: int) -> Axis:
-    """Such as a bucket serves: from just under its size down to half of it."""
+    """Lengths such as a bucket serves: from just under its size down to half of it."""
     return np.maximum(1, longest - 1 - np.arange(batch) * longest // (2 * batch))
 
 
 def _fill_mask(memory: Memory, tensor: Tensor) -> None:
-    """Mostly open, with the two cases that kernels get wrong: padding on the left, and a row that sees nothing."""
+    """Write a mostly open mask, with what kernels get wrong: padding on the left, and a row that sees nothing."""
     memory.randomize(tensor, mean=1.2 * (tensor.dtype == "bool"))
     batch, heads, queries, keys = whole(tensor.shape)
-    closed = [(batch[-1:], heads, queries[-1:], keys[: len(keys) // 2])] * (len(keys) > 1)
-    closed += [(batch[:1], heads[:1], queries[:1], keys)] * (tensor.span > len(keys))
+    closed = [(batch[-1:], heads, queries[-1:], keys[: len(keys) // 2])] if len(keys) > 1 else []
+    if tensor.span > len(keys):
+        closed.append((batch[:1], heads[:1], queries[:1], keys))
     for axes in closed:
         memory.write(tensor, memory.xp.full([len(axis) for axis in axes], -np.inf), *mesh(axes)[0])

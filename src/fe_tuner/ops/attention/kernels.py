@@ -1,28 +1,23 @@
 """The kernels round cuDNN's attention: one puts inputs as cuDNN takes them, one settles what it leaves open."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..kernel import Kernel, cuda_source, dtype_code
 from ..tensor import Tensor, packed, scale_tensor
-
-if TYPE_CHECKING:
-    from .graph import Attention
+from .spec import AttentionSpec
 
 PROBABILITY_SCALE = 256.0  # for FP8: the largest power of two by which 1 still fits
 _THREADS = 128
 _C_TYPES = {"int32": "int", "int64": "i64", "float32": "float"}
 
 
-def _ragged(graph: Attention) -> list[Tensor]:
+def _ragged(graph: AttentionSpec) -> list[Tensor]:
     return [tensor for tensor in graph.inputs + graph.outputs if len(tensor.shape) == 3]
 
 
-def temporaries(graph: Attention) -> tuple[Tensor, ...]:
+def temporaries(graph: AttentionSpec) -> tuple[Tensor, ...]:
     tensors = []
     if graph.ragged:
         tensors.append(packed("offsets_valid'", (1,), "int32"))
@@ -32,11 +27,12 @@ def temporaries(graph: Attention) -> tuple[Tensor, ...]:
         batch, heads, queries, keys = map(max, zip(*given))
         # cuDNN's backward pass gives wrong gradients when the queries share one row.
         shape = (batch, heads, graph.q[2] if graph.backward else queries, keys)
-        tensors += [packed("bias'", shape, graph.dtype)] * bool(graph.mask or shape != graph.bias)
+        if graph.mask or shape != graph.bias:
+            tensors.append(packed("bias'", shape, graph.dtype))
     if graph.backward and (graph.lengths or graph.ragged):
         tensors.append(graph.tensors["stats"]._replace(name="stats'"))
     if graph.fp8:
-        tensors += map(scale_tensor, ("scale_p'", "descale_p'", *["descale_ds'"] * graph.backward))
+        tensors += map(scale_tensor, ["scale_p'", "descale_p'"] + (["descale_ds'"] if graph.backward else []))
     return tuple(tensors)
 
 
@@ -45,7 +41,7 @@ def row_macro(strides: Iterable[int], indices: str = "bhs") -> str:
     return "(" + " + ".join(f"({index}) * {stride}LL" for index, stride in zip(indices, strides)) + ")"
 
 
-def _row(graph: Attention, tensor: Tensor) -> str:
+def _row(graph: AttentionSpec, tensor: Tensor) -> str:
     first, head, *rest = (stride * (size > 1) for size, stride in zip(tensor.shape, tensor.strides))
     if len(tensor.shape) == 3:
         return f"(({graph.offsets_of(tensor.name)}[b] + (s)) * {first}LL + (h) * {head}LL)"
@@ -54,8 +50,8 @@ def _row(graph: Attention, tensor: Tensor) -> str:
     return row_macro([first, head, *rest])
 
 
-def _kernel(graph: Attention, file: str, name: str, threads: int, **constants: object) -> tuple[Kernel, ...]:
-    """It gets every buffer, as a parameter of its name. A temporary's has `made_` in front."""
+def _kernel(graph: AttentionSpec, file: str, name: str, threads: int, **constants: object) -> tuple[Kernel, ...]:
+    """A kernel that takes every buffer as a parameter of its name. A temporary's has `made_` in front."""
     tensors = {
         f"made_{tensor.name[:-1]}" if tensor in graph.temporaries else tensor.name: tensor
         for tensor in graph.inputs + graph.outputs + graph.temporaries
@@ -76,10 +72,11 @@ def _kernel(graph: Attention, file: str, name: str, threads: int, **constants: o
         **dict(zip(names, sizes)),
         **constants,
     )
-    return (Kernel(name, source, tuple(t.name for t in tensors.values()), -(-threads // _THREADS), _THREADS),)
+    operands = tuple(tensor.name for tensor in tensors.values())
+    return (Kernel(name, source, operands, -(-threads // _THREADS), _THREADS, may_start_early=True),)
 
 
-def prepare(graph: Attention) -> tuple[Kernel, ...]:
+def prepare(graph: AttentionSpec) -> tuple[Kernel, ...]:
     made = {tensor.name: tensor for tensor in graph.temporaries}
     if not made:
         return ()
@@ -95,7 +92,7 @@ def prepare(graph: Attention) -> tuple[Kernel, ...]:
     return _kernel(graph, "prepare.cu", "prepare_inputs", threads, **constants)
 
 
-def settle(graph: Attention) -> tuple[Kernel, ...]:
+def settle(graph: AttentionSpec) -> tuple[Kernel, ...]:
     if not (graph.lengths or graph.ragged):
         return ()
     rows = max(math.prod(tensor.shape[:-1]) for tensor in graph.outputs)

@@ -41,7 +41,7 @@ def conv(
     Fused, it is `activation(conv + bias + residual)`, and the plan also takes `bias` and `residual`.
     """
     epilogue = checked_epilogue(dtype_name(dtype), bias, residual, activation, negative_slope, out_dtype)
-    return _build("conv", x, w, stride, padding, dilation, groups, dtype, layout, epilogue)
+    return _build("conv", x, w, (stride, padding, dilation, groups, dtype, layout), epilogue)
 
 
 def conv_dgrad(
@@ -56,7 +56,7 @@ def conv_dgrad(
     layout: Any = "nchw",
 ) -> Graph:
     """The gradient of `conv` with respect to x, described by the forward arguments. Maps `dy, w` to `dx`."""
-    return _build("conv_dgrad", x, w, stride, padding, dilation, groups, dtype, layout)
+    return _build("conv_dgrad", x, w, (stride, padding, dilation, groups, dtype, layout))
 
 
 def conv_wgrad(
@@ -71,7 +71,7 @@ def conv_wgrad(
     layout: Any = "nchw",
 ) -> Graph:
     """The gradient of `conv` with respect to w, described by the forward arguments. Maps `x, dy` to `dw`."""
-    return _build("conv_wgrad", x, w, stride, padding, dilation, groups, dtype, layout)
+    return _build("conv_wgrad", x, w, (stride, padding, dilation, groups, dtype, layout))
 
 
 def conv_transpose(
@@ -92,22 +92,11 @@ def conv_transpose(
 ) -> Graph:
     """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Its plan is like `conv`'s."""
     epilogue = checked_epilogue(dtype_name(dtype), bias, residual, activation, negative_slope)
-    return _build("conv_transpose", x, w, stride, padding, dilation, groups, dtype, layout, epilogue, output_padding)
+    return _build("conv_transpose", x, w, (stride, padding, dilation, groups, dtype, layout), epilogue, output_padding)
 
 
-def _build(
-    op: str,
-    x: Any,
-    w: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
-    dtype: Any,
-    layout: Any,
-    epilogue: Epilogue | None = None,
-    output_padding: Any = 0,
-) -> Graph:
+def _build(op: str, x: Any, w: Any, settings: Any, epilogue: Epilogue | None = None, output_padding: Any = 0) -> Graph:
+    stride, padding, dilation, groups, dtype, layout = settings
     transposed = op == "conv_transpose"
     x = arguments.shape("x", x, (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
     form = "(C, K/groups, *filter)" if transposed else "(K, C/groups, *filter)"

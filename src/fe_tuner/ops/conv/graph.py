@@ -1,18 +1,13 @@
 """The graph of a convolution pass."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..epilogue import Epilogue
 from ..product import Product
 from ..tensor import Tensor, is_fp8, packed
-
-if TYPE_CHECKING:
-    from ..sampling import Memory
 
 # All passes relate the same three tensors: an image, a filter, and the image's response to the filter.
 # For each pass: their names, and the positions of its two inputs and its output among them.
@@ -62,12 +57,12 @@ class Convolution(Product):
 
     @property
     def channels(self) -> int:
-        """Of the image, in one group."""
+        """The image's channels in one group."""
         return self.filter_shape[1]
 
     @property
     def filters(self) -> int:
-        """In one group."""
+        """The filters in one group."""
         return self.filter_shape[0] // self.groups
 
     @property
@@ -113,20 +108,15 @@ class Convolution(Product):
         return shape, strides
 
     def lower_product(self, pygraph: Any, first: Any, second: Any) -> Any:
-        height = len(self.stride) == 1
+        zero, one = ([0], [1]) if len(self.stride) == 1 else ([], [])  # for the height of a 1-D image
         geometry = {
-            "pre_padding": [0] * height + [before for before, _ in self.padding],
-            "post_padding": [0] * height + [after for _, after in self.padding],
-            "stride": [1] * height + list(self.stride),
-            "dilation": [1] * height + list(self.dilation),
+            "pre_padding": zero + [before for before, _ in self.padding],
+            "post_padding": zero + [after for _, after in self.padding],
+            "stride": one + list(self.stride),
+            "dilation": one + list(self.dilation),
         }
         if self.op == "conv":
             return pygraph.conv_fprop(image=first, weight=second, **geometry)
         if self.op == "conv_wgrad":
             return pygraph.conv_wgrad(image=first, loss=second, **geometry)
         return pygraph.conv_dgrad(loss=first, filter=second, **geometry)
-
-    def sampled_sums(self, memory: Memory) -> tuple[tuple[Any, ...], tuple[Any, Any]]:
-        from .reference import sampled_sums
-
-        return sampled_sums(self, memory)

@@ -1,18 +1,13 @@
 """The graph of a matrix product."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..epilogue import Epilogue
 from ..product import Product
 from ..tensor import Tensor, packed
-
-if TYPE_CHECKING:
-    from ..sampling import Memory
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,20 +47,3 @@ class Matmul(Product):
 
     def lower_product(self, pygraph: Any, first: Any, second: Any) -> Any:
         return pygraph.matmul(first, second)
-
-    def sampled_sums(self, memory: Memory) -> tuple[tuple[Any, ...], tuple[Any, Any]]:
-        from ..sampling import SAMPLE_ELEMENTS, Axis, count, grouped_product, mesh, sample, whole
-
-        most = SAMPLE_ELEMENTS // self.sum_length
-        batches, columns = sample([math.prod(self.a[:-2]), self.b[-1]], most)
-        rows = sample([self.a[-2]], min(most // len(batches), SAMPLE_ELEMENTS // (4 * count([batches, columns]))))
-
-        def reader(tensor: Tensor) -> Any:
-            def read(batch: Axis, row: list[Axis], column: list[Axis]) -> Any:
-                return memory.read(tensor, *(batch, row[0] + 0 * batch, column[0])[-len(tensor.shape) :])
-
-            return read
-
-        [batch], [row], [column] = mesh([batches], rows, [columns])
-        sums = grouped_product(batches, rows, whole([self.sum_length]), [columns], *map(reader, self.factors))
-        return (batch, row, column)[-len(self.a) :], sums

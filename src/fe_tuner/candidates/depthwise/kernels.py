@@ -1,0 +1,144 @@
+"""How the depthwise kernels divide a channels-last graph among their threads."""
+
+import functools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from ...ops.conv.graph import Convolution
+from ...ops.kernel import Kernel, cuda_source, dtype_code
+from ...program import Program
+from ..forms.remap_kernel import EPILOGUE, epilogue_constants
+
+_STRIPS, _CONVOLVE, _WGRAD, _SUM = (
+    Path(__file__).with_name(name) for name in ("strips.cuh", "convolve.cu", "wgrad.cu", "sum_parts.cu")
+)
+_THREADS, _SUM_THREADS = 256, 512
+_MOST_SHARED_BYTES, _MOST_INPUTS, _MOST_STRIPS = 48 * 1024, 96, 2**30
+_MOST_TURNS, _MOST_UNROLLED = 8, 256  # strips for a thread that keeps a filter; products
+# Channels for each thread, and the longest strip. A small image wants many threads, and a large one long strips.
+_LARGE_ELEMENTS = 2**21
+_FOR_SMALL = ((1, 4), (2, 4), (1, 2), (1, 8), (2, 8), (4, 8))
+_FOR_LARGE = ((4, 16), (2, 16), (2, 8), (4, 8), (8, 8))
+_WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), (2**17, 2**19)  # to aim for; 2**17 fill a large GPU once
+_kernel = functools.partial(Kernel, may_start_early=True)
+
+
+class Axis(NamedTuple):
+    """One spatial dimension. For a data gradient, the inputs are the response."""
+
+    inputs: int = 1
+    taps: int = 1
+    outputs: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+class Tiling(NamedTuple):
+    graph: Convolution
+    width: int  # channels for each thread
+    length: int  # of a strip
+
+    @property
+    def transposed(self) -> bool:
+        return self.graph.op in ("conv_dgrad", "conv_transpose")
+
+    @property
+    def axes(self) -> list[Axis]:
+        graph = self.graph
+        sizes = [shape[2:] for shape in (graph.image_shape, graph.filter_shape, graph.response_shape)]
+        before = [before for before, _ in graph.padding]
+        own = list(map(Axis, *sizes[:: -1 if self.transposed else 1], graph.stride, before, graph.dilation))
+        return [Axis()] * (3 - len(own)) + own
+
+    @property
+    def vectors(self) -> int:
+        return self.graph.groups // self.width
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.graph.filter_shape[2:])
+
+    @property
+    def strips(self) -> int:
+        depth, height, row = self.axes
+        return self.graph.image_shape[0] * depth.outputs * height.outputs * -(-row.outputs // self.length)
+
+    @property
+    def fits(self) -> bool:
+        row = self.axes[-1]
+        span = self.length * (1 if self.transposed else row.stride) + (row.taps - 1) * row.dilation
+        return span <= _MOST_INPUTS and self.strips < _MOST_STRIPS and self.lanes(1) > 0
+
+    def evened(self) -> "Tiling":
+        """The nearest tiling whose width divides the channels, and whose strips share a row evenly in whole strides."""
+        row = self.axes[-1]
+        step, across = row.stride if self.transposed else 1, -(-row.outputs // self.length)
+        width = math.gcd(self.width, self.graph.groups, 16 // self.graph.inputs[0].itemsize)
+        return Tiling(self.graph, width, -(-row.outputs // (across * step)) * step)
+
+    def lanes(self, most: int) -> int:
+        """How many vectors of channels lie side by side in a block."""
+        most = min(most, _MOST_SHARED_BYTES // (4 * self.width * self.taps) - 1)
+        return next((count for count in range(most, 0, -1) if not self.vectors % count), 0)
+
+    def source(self, kernel: Path, **constants: int) -> str:
+        stride = self.axes[-1].stride
+        axes = zip(("DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS"), (", ".join(map(str, axis)) for axis in self.axes))
+        return cuda_source(
+            EPILOGUE,
+            _STRIPS,
+            kernel,
+            **epilogue_constants(self.graph) | dict(axes) | constants | {"CHANNELS": self.graph.groups},
+            BATCH=self.graph.image_shape[0],
+            TRANSPOSED=int(self.transposed),
+            WIDTH=self.width,
+            LENGTH=self.length,
+            STEP=self.length // stride if self.transposed else self.length * stride,
+        )
+
+    def words(self, turns: int) -> str:
+        return f"depthwise kernel (channels={self.width}, strip={self.length}, turns={turns})"
+
+
+def convolve(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
+    lanes = tiling.lanes(64)
+    slots = max(range(_THREADS // lanes, _THREADS // 2 // lanes - 1, -1), key=lambda count: _filled(count * lanes))
+    turns = max(1, min(_MOST_TURNS, tiling.strips * tiling.vectors // threads))
+    # Few threads mostly wait for their loads, so each asks for all at once. A row that it should skip reads as zeros.
+    at_once = tiling.strips * tiling.vectors < threads and tiling.taps * tiling.length * tiling.width <= _MOST_UNROLLED
+    at_once &= not tiling.transposed or set(tiling.graph.stride) == {1}
+    blocks = -(-tiling.strips // (slots * turns)) * (tiling.vectors // lanes)
+    source = tiling.source(_CONVOLVE, LANES=lanes, SLOTS=slots, TURNS=turns, ALL_ROWS_AT_ONCE=int(at_once))
+    return Program((_kernel("depthwise", source, operands, blocks, lanes * slots),), (), tiling.words(turns))
+
+
+def _filled(threads: int) -> float:
+    return threads / (-(-threads // 32) * 32)
+
+
+def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
+    (x, dy, dw), row, [result] = operands, tiling.axes[-1], tiling.graph.outputs
+    threads_in_part = tiling.vectors * tiling.taps // row.taps
+    turns = min(tiling.strips, -(-tiling.strips * threads_in_part // threads))
+    parts = -(-tiling.strips // turns)
+    slices = min(_SUM_THREADS // 8, 1 << (parts // 8).bit_length())
+    source = tiling.source(_WGRAD, THREADS=_THREADS, LANES=tiling.lanes(32), PARTS=parts, TURNS=turns)
+    constants = {"DTYPE": dtype_code(result.dtype), "CHANNELS": tiling.graph.groups, "TAPS": tiling.taps}
+    summing = cuda_source(_SUM, THREADS=_SUM_THREADS, PARTS=parts, SLICES=slices, **constants)
+    steps = (
+        _kernel("depthwise_wgrad", source, (x, dy, "parts'"), -(-parts * threads_in_part // _THREADS), _THREADS),
+        _kernel("sum_parts", summing, ("parts'", dw), -(-result.span * slices // _SUM_THREADS), _SUM_THREADS),
+    )
+    # A strip that sticks out has zeros for gradients.
+    return Program(steps, (("parts'", 4 * parts * result.span),), tiling.words(turns), row.outputs % tiling.length > 0)
+
+
+def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
+    """A program for each tiling that fits. The operands are the buffers of the graph's inputs and output."""
+    make, (fewer, more) = (wgrad, _WGRAD_THREADS) if graph.op == "conv_wgrad" else (convolve, _CONVOLVE_THREADS)
+    shapes, counts = (_FOR_LARGE, (fewer, more)) if graph.tensors[0].span > _LARGE_ELEMENTS else (_FOR_SMALL, (fewer,))
+    tilings = [Tiling(graph, *shape).evened() for shape in shapes]
+    programs = [make(tiling, operands, threads) for threads in counts for tiling in tilings if tiling.fits]
+    return list({program.form: program for program in programs}.values())

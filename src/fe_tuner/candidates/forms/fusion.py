@@ -1,0 +1,43 @@
+"""Where a fused graph's epilogue goes when cuDNN does not run the graph as it is."""
+
+import dataclasses
+
+from ...ops import Graph
+from ...ops.product import Product
+from ...ops.tensor import packed
+from ...program import Program
+from .form import Form
+from .remap import Side, index, remap
+
+
+def split_program(graph: Graph) -> Program | None:
+    """The bare product and then one kernel, with the engine still open. It changes no graph, so it is no form."""
+    if not isinstance(graph, Product) or not graph.bare:
+        return None
+    operands = tuple(tensor.name for tensor in graph.bare.inputs + graph.outputs)
+    return _finished_by_a_kernel(graph, Form("", graph.bare, operands, (), ())).program(constant_weights=False)
+
+
+def fused(graph: Product, form: Form) -> Form:
+    """A form of the bare graph, with the graph's epilogue added."""
+    inner, [result] = form.inner, graph.outputs
+    if form.after or not isinstance(inner, Product) or inner.op != "conv" or not graph.epilogue.is_classic:
+        return _finished_by_a_kernel(graph, form)
+    # The inner result is the same memory. If its channels are whole rounds of ours, cuDNN can add a repeated bias.
+    rounds, rest = divmod(inner.outputs[0].shape[1], result.shape[1])
+    if rest or inner.outputs[0].strides[1] != result.strides[1]:
+        return _finished_by_a_kernel(graph, form)
+    inner = dataclasses.replace(inner, epilogue=graph.epilogue)  # type: ignore[type-var]
+    first, second, last = form.operands
+    operands = (first, second, "bias" if rounds == 1 else "bias'", *(t.name for t in graph.inputs[3:]), last)
+    ours = Side(graph.inputs[2], (index("k"),))
+    theirs = Side(inner.inputs[2]._replace(name="bias'"), (index("round", "k"),))
+    repeat = (remap(ours, theirs, {"round": rounds, "k": result.shape[1]}),) if rounds > 1 else ()
+    return form._replace(inner=inner, operands=operands, before=form.before + repeat)
+
+
+def _finished_by_a_kernel(graph: Product, form: Form) -> Form:
+    """The form with its epilogue in the kernel that moves the result into place, or else in a kernel of its own."""
+    [result] = graph.outputs
+    flat = Side(packed(result.name, (result.span,), result.dtype), (index("i"),))
+    return form._replace(after=form.after or (remap(flat, flat, {"i": result.span}),), epilogue_of=graph)

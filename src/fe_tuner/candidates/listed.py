@@ -1,0 +1,17 @@
+"""The plans on cuDNN's own list."""
+
+from ..search.options import Options
+from ..search.source import Candidate, Context, Source
+
+
+class Listed(Source):
+    name, version = "listed", 1
+
+    def applies(self, graph: object, options: Options) -> bool:
+        return True
+
+    def candidates(self, context: Context) -> list[Candidate]:
+        return [Candidate(program, 1 / (1 + rank / 20)) for rank, program in enumerate(context.listed)]
+
+
+SOURCE = Listed()

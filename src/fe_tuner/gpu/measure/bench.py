@@ -1,0 +1,227 @@
+"""The Bench that runs on the GPU."""
+
+import contextlib
+import functools
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ...errors import NoPlanError, SetupError
+from ...ops import Graph, describe
+from ...ops.kernel import Kernel
+from ...ops.references import fill_inputs
+from ...program import CudnnStep, Program
+from ...search.bench import Built, Engine, Trial
+from ...search.options import Options, Restrictions
+from ..runtime.catalog import Exported, brief
+from ..runtime.compiler import compile_ahead
+from ..runtime.executor import Executable
+from ..runtime.planner import Failure, GraphPlanner, Planner, UserPlanner, deserialize
+from ..system.device import Device
+from .checker import AgreementChecker, Checker, ReferenceChecker
+from .memory import GpuMemory
+from .timer import burst_lengths, timer
+
+log = logging.getLogger("fe_tuner")
+
+# Freeing GPU memory is slow, so this much is kept for the next search.
+_KEPT_BYTES = 512 * 2**20
+
+
+class GpuBench(ABC):
+    def __init__(self, planner: Planner, options: Options, given: Mapping[str, Any]) -> None:
+        self._started, self._given = time.perf_counter(), given  # keeps the user's inputs alive
+        self._planner, self._device, self._cold = planner, planner.device, options.cold_l2
+        self._listed = planner.listed()
+        self._memory = GpuMemory(planner.graph.inputs + planner.graph.outputs, given)
+        self._executables: dict[Program, Executable] = {}
+        self._single_us: dict[Program, float] = {}
+        self._checker = self._make_checker()
+
+    @abstractmethod
+    def _make_checker(self) -> Checker: ...
+
+    @abstractmethod
+    def finish(self, program: Program) -> Built | Trial: ...
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def candidates(self) -> list[Program]:
+        return self._listed
+
+    def stress(self, program: Program) -> Trial | None:
+        return None
+
+    def _executable(self, program: Program) -> Executable:
+        if program not in self._executables:
+            self._executables[program] = self._planner.build(program)
+        return self._executables[program]
+
+    def check(self, program: Program) -> Trial:
+        try:
+            executable = self._executable(program)
+        except Failure as failure:
+            return failure.trial(program)
+        return self._verify(program, executable, self._checker)
+
+    def _verify(self, program: Program, executable: Executable, checker: Checker) -> Trial:
+        try:
+            trial = Trial(str(program), "ok", error=checker.verify(executable))
+        except Failure as failure:
+            trial = failure.trial(program)
+        except MemoryError:
+            trial = Trial(str(program), "memory", "the GPU has too little free memory for its workspace")
+        except self._device.faults as error:
+            try:
+                self._device.stream.synchronize()
+            except RuntimeError:
+                raise SetupError(
+                    f"{program} broke this process's CUDA context while tuning "
+                    f"{describe(self._planner.graph.problem)}: {brief(error)}. Restart the process"
+                ) from error
+            trial = Trial(str(program), "run", brief(error))
+        return trial._replace(workspace_bytes=executable.workspace_bytes)
+
+    def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
+        executables = [self._executable(program) for program in programs]
+        alloc, addresses, stream = self._device.cupy.cuda.alloc, self._memory.addresses, self._device.stream.ptr
+        workspace = alloc(max(executable.workspace_bytes for executable in executables))
+        weights = [alloc(executable.weights_bytes) for executable in executables]
+        calls = []
+        for executable, prepared in zip(executables, weights):
+            if executable.weights_bytes:
+                executable.prepare_weights(addresses, prepared.ptr, stream)
+            calls.append(functools.partial(executable.run, addresses, workspace.ptr, stream, prepared.ptr))
+
+        measure = functools.partial(timer(self._device).time, calls, cold=self._cold)
+        singles = None
+        if not all(program in self._single_us for program in programs):
+            singles = measure([1] * len(calls), 1)
+            self._single_us.update((program, time) for program, [time] in zip(programs, singles))
+        bursts = burst_lengths([self._single_us[program] for program in programs])
+        return singles if singles and rounds == 1 and max(bursts) == 1 else measure(bursts, rounds)
+
+
+class GraphBench(GpuBench):
+    _planner: GraphPlanner
+
+    def _make_checker(self) -> Checker:
+        fill_inputs(self._planner.graph, self._memory)
+        return ReferenceChecker(self._planner.graph, self._memory, self._planner.restrictions.tf32)
+
+    def listed(self, inner: Graph) -> list[CudnnStep]:
+        try:
+            return self._planner.catalog(inner).listed()
+        except NoPlanError:
+            return []
+
+    def engines(self, inner: Graph | None) -> list[Engine]:
+        try:
+            return self._planner.catalog(inner).engines()
+        except NoPlanError:
+            return []
+
+    def adopt(self, step: CudnnStep, precompiled: Exported | str) -> None:
+        self._planner.precompiled[step] = precompiled
+
+    def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
+        compile_ahead(kernels, self._device.platform.gpu.capability)
+
+    @functools.cached_property
+    def _hard_checker(self) -> Checker:
+        graph = self._planner.graph
+        memory = GpuMemory(graph.inputs + graph.outputs)
+        fill_inputs(graph, memory, hard=True)
+        return ReferenceChecker(graph, memory, self._planner.restrictions.tf32)
+
+    def stress(self, program: Program) -> Trial | None:
+        return self._verify(program, self._executable(program), self._hard_checker)
+
+    def finish(self, program: Program) -> Built | Trial:
+        graph, executable = self._planner.graph, self._executable(program)
+        blobs, (_, deterministic, tf32) = self._planner.export(program)
+        try:  # what is served is the serialized plan, so that is checked too
+            executable = deserialize(graph, self._device, program, blobs)
+        except self._device.faults as error:
+            log.info("%s does not survive serialization (%s), so every load will rebuild it", program, brief(error))
+            blobs = (b"",) * len(blobs)
+        # The user's own inputs may be too tame, all zeros say, to show a fault.
+        on_random_inputs = [self._hard_checker] if self._given and not graph.has_hard_inputs else []
+        for checker in (self._checker, *on_random_inputs):
+            if (trial := self._verify(program, executable, checker)).outcome != "ok":
+                return trial._replace(reason=f"in the last check, {trial.reason}")
+        uses = (deterministic, tf32, bool(program.form), bool(executable.weights_bytes))
+        return Built(blobs, Restrictions(executable.workspace_bytes, *uses), "reference")
+
+
+class UserBench(GpuBench):
+    _planner: UserPlanner
+    _checker: AgreementChecker
+
+    def _make_checker(self) -> Checker:
+        graph = self._planner.graph
+        fill_inputs(graph, self._memory)
+        return AgreementChecker(graph, self._memory, self._planner.restrictions.tf32, self._witnesses())
+
+    def _witnesses(self) -> Iterator[Executable]:
+        """The plans to compare, with different engines first, since two settings of one engine may share a fault."""
+        first_of_engine = {program.cudnn_step.engine: program for program in reversed(self._listed)}.values()
+        for program in sorted(self._listed, key=lambda program: program not in first_of_engine):
+            with contextlib.suppress(Failure):
+                yield self._planner.build(program)
+
+    def finish(self, program: Program) -> Built:
+        allowed = self._planner.restrictions
+        needs = allowed._replace(
+            max_workspace=self._executables[program].workspace_bytes,
+            tf32=allowed.tf32 and self._planner.graph.can_use_tf32,
+            forms=False,
+            constant_weights=False,
+        )
+        return Built((b"",), needs, "agreement" if self._checker.has_agreement else "none")
+
+
+@functools.cache
+def _pool(device: Device) -> Any:
+    return device.cupy.cuda.MemoryPool()
+
+
+@contextlib.contextmanager
+def workbench(device: Device) -> Iterator[None]:
+    """Work alone on the device's own stream, with memory that is not the caller's."""
+    cuda, pool = device.cupy.cuda, _pool(device)
+    with device.current(), device.tuning_lock, device.stream, cuda.using_allocator(pool.malloc):
+        cuda.runtime.deviceSynchronize()  # the user's inputs may still be in the making
+        try:
+            yield
+        finally:
+            with contextlib.suppress(RuntimeError):  # a broken context has been reported already
+                device.stream.synchronize()
+                if pool.total_bytes() > _KEPT_BYTES:
+                    pool.free_all_blocks()
+
+
+@contextlib.contextmanager
+def open_bench(planner: Planner, options: Options, given: Mapping[str, Any]) -> Iterator[GpuBench]:
+    with workbench(planner.device):
+        bench = None
+        try:
+            bench = (UserBench if isinstance(planner, UserPlanner) else GraphBench)(planner, options, given)
+            yield bench
+        except MemoryError as error:
+            raise NoPlanError(f"too little GPU memory to tune {describe(planner.graph.problem)}: {error}") from None
+        except RuntimeError as error:
+            label = describe(planner.graph.problem)
+            raise SetupError(f"the GPU failed while tuning {label}: {brief(error)}. Restart the process") from error
+        finally:
+            if bench:
+                vars(bench).clear()  # frees the buffers now, while the pool can still give them back
+
+
+def open_graph_bench(
+    device: Device, graph: Graph, options: Options, given: Mapping[str, Any] | None = None
+) -> contextlib.AbstractContextManager[GpuBench]:
+    return open_bench(GraphPlanner(graph, device, options.restrictions), options, given or {})

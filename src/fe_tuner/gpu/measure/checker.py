@@ -1,0 +1,136 @@
+"""Decides whether one run of a candidate gave the right result."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ...ops import Graph
+from ...ops.pygraph import UserGraph
+from ...ops.references import reference
+from ...ops.sampling import SAMPLE_ELEMENTS, sample, tolerance
+from ...ops.tensor import DTYPES, Tensor
+from ..runtime.executor import Executable
+from ..runtime.planner import Failure
+from .memory import GpuMemory, Guarded
+
+
+def guarded_run(executable: Executable, memory: GpuMemory, outputs: Sequence[Tensor]) -> list[int]:
+    """Run once on outputs and a workspace full of NaN. Returns how many elements of each output are not finite."""
+    xp = memory.xp
+    workspace = Guarded(executable.workspace_bytes)
+    watched = [*((memory.buffers[tensor.name], tensor) for tensor in outputs), (workspace, None)]
+    for buffer, _ in watched:
+        buffer.poison()
+    executable.run(memory.addresses, workspace.ptr, xp.cuda.get_current_stream().ptr)
+    counters = xp.zeros((len(watched), 2), dtype=np.uint64)
+    for row, (buffer, tensor) in enumerate(watched):
+        buffer.scan(tensor, counters.data.ptr + 16 * row)
+    counts = counters.tolist()
+    for (_, tensor), (changed, _) in zip(watched, counts):
+        if changed:
+            raise Failure("overrun", f"it wrote {changed} bytes outside {tensor.name if tensor else 'its workspace'}")
+    return [bad for _, bad in counts[:-1]]
+
+
+class Checker(Protocol):
+    def verify(self, executable: Executable) -> float | None:
+        """Returns the error, or raises Failure."""
+
+
+def _judge(name: str, error: float, allowed: float, against: str) -> float:
+    if not error <= allowed:
+        reason = f"{name} differs from {against} by {error:.3g} of its scale, where rounding explains {allowed:.3g}"
+        raise Failure("wrong", reason, error if math.isfinite(error) else None)
+    return error
+
+
+class ReferenceChecker:
+    """Checks against float64 arithmetic that does not go through cuDNN."""
+
+    def __init__(self, graph: Graph, memory: GpuMemory, tf32: bool) -> None:
+        self._outputs, self._memory = graph.outputs, memory
+        self._expected = reference(graph, memory, tf32)
+
+    def verify(self, executable: Executable) -> float:
+        for tensor, bad in zip(self._outputs, guarded_run(executable, self._memory, self._outputs)):
+            if bad:
+                raise Failure(
+                    "wrong", f"{bad} of the {tensor.span} elements of {tensor.name} are unwritten or not finite"
+                )
+        return max(
+            _judge(expected.tensor.name, expected.error(self._memory), expected.tolerance, "the float64 reference")
+            for expected in self._expected
+        )
+
+
+class _Snapshot(NamedTuple):
+    bad: list[int]
+    samples: list[Any]
+
+
+class AgreementChecker:
+    """Checks against the first result on which two plans agree. A single plan cannot be checked."""
+
+    def __init__(self, graph: UserGraph, memory: GpuMemory, tf32: bool, witnesses: Iterable[Executable]) -> None:
+        self._outputs, self._memory = graph.outputs, memory
+        self._indices = [np.ix_(*sample(tensor.shape, SAMPLE_ELEMENTS)) for tensor in graph.outputs]
+        # The coarsest type anywhere in the graph sets the tolerance. FP8 operands are exact, but their products not.
+        coarsest = max((t.dtype for t in graph.inputs + graph.outputs), key=lambda dtype: DTYPES[dtype].rounding)
+        self._allowed = min(0.2, tolerance(coarsest, max(tensor.span for tensor in graph.inputs), tf32))
+        self._agreed: _Snapshot | None = None
+        self._results = 0
+        self._find_agreement(witnesses)
+
+    @property
+    def has_agreement(self) -> bool:
+        return self._agreed is not None
+
+    def _find_agreement(self, witnesses: Iterable[Executable]) -> None:
+        seen: list[_Snapshot] = []
+        for executable in witnesses:
+            try:
+                snapshot = self._snapshot(executable)
+            except (Failure, RuntimeError, MemoryError):  # reported when its turn as a candidate comes
+                continue
+            for earlier in seen:
+                try:
+                    self._compare(snapshot, earlier)
+                except Failure:
+                    continue
+                self._agreed = earlier
+                return
+            seen.append(snapshot)
+            self._results = len(seen)
+
+    def _snapshot(self, executable: Executable) -> _Snapshot:
+        bad = guarded_run(executable, self._memory, self._outputs)
+        for tensor, count in zip(self._outputs, bad):
+            if count == tensor.span:
+                raise Failure("wrong", f"all of {tensor.name} is unwritten or not finite")
+        xp = self._memory.xp
+        samples = [self._memory.read(tensor, *index) for tensor, index in zip(self._outputs, self._indices)]
+        return _Snapshot(bad, [xp.where(xp.isfinite(values), values, 0.0) for values in samples])
+
+    def _compare(self, snapshot: _Snapshot, other: _Snapshot) -> float:
+        errors = []
+        for tensor, bad, other_bad, found, values in zip(
+            self._outputs, snapshot.bad, other.bad, snapshot.samples, other.samples
+        ):
+            # Padded and strided outputs have gaps, so only more gaps than another plan leaves are a fault.
+            if bad > other_bad:
+                raise Failure("wrong", f"{bad - other_bad} more elements of {tensor.name} are unwritten or not finite")
+            size = abs(values)
+            floor = float(size.mean()) + float(size.max()) / 8 + (DTYPES[tensor.dtype].smallest_normal or 1.0)
+            error = float((abs(found - values) / (size + floor)).max())
+            errors.append(_judge(tensor.name, error, self._allowed, "the other plans' result"))
+        return max(errors)
+
+    def verify(self, executable: Executable) -> float | None:
+        snapshot = self._snapshot(executable)
+        if self._agreed:
+            return self._compare(snapshot, self._agreed)
+        if self._results > 1:
+            raise Failure("wrong", "no two plans agree on the result")
+        return None

@@ -1,0 +1,181 @@
+"""Calls an Executable on the user's arrays. Everything here is on the hot path."""
+
+import ctypes
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ...errors import ArgumentError
+from ...ops import Graph
+from ...ops.host_values import HOST_ROLES, host_bytes
+from ...ops.tensor import Tensor
+from .arrays import NOT_AN_ARRAY, Library, checked_address, library_of
+from .checks import ALIGNMENT, require_apart
+from .cuda_graphs import Replays, worth_replaying
+from .executor import Executable
+
+_HOST_TO_DEVICE = 1
+_MOST_REMEMBERED = 32
+
+Wanted = list[tuple[Tensor, set[Hashable]]]  # each tensor, and the kinds of array that were found to fit it
+
+
+class Runner:
+    """Runs an Executable with a workspace that it borrows from the caller's allocator for each call.
+
+    So all plans share their workspace memory, and two streams or threads never hold the same piece.
+    """
+
+    def __init__(self, executable: Executable, replay: bool = False) -> None:
+        self.executable, self.device = executable, executable.device
+        self.replays = Replays(executable) if replay else None
+        self._runtime = self.device.cupy.cuda.runtime
+        self._captured: list[Any] = []
+
+    def capturing(self, stream: int) -> bool:
+        return bool(stream) and self._runtime.streamIsCapturing(stream)
+
+    def run(self, library: Library, addresses: list[Any], weights: int = 0) -> None:
+        executable, stream, workspace = self.executable, library.current_stream(self.device.ordinal), 0
+        capturing = stream and self._runtime.streamIsCapturing(stream)
+        if executable.workspace_bytes:
+            memory = library.scratch(executable.workspace_bytes)
+            workspace = library.scratch_address(memory)
+            if capturing and not library.follows_capture:
+                self._captured.append(memory)  # every launch of the caller's graph will use it
+        if self.replays and not capturing and not weights:
+            self.replays.run(addresses, workspace, stream)
+        else:
+            executable.run(addresses, workspace, stream, weights)
+
+
+class Caller(Runner):
+    """Checks a builder's arrays in full once per kind of array, and from then on by one look-up."""
+
+    def __init__(self, graph: Graph, executable: Executable, time_us: float | None) -> None:
+        super().__init__(executable, worth_replaying(time_us))
+        self._inputs: Wanted = [(tensor, set()) for tensor in graph.inputs]
+        self._outputs: Wanted = [(tensor, set()) for tensor in graph.outputs]
+        self._names, self._nbytes = zip(*((tensor.name, tensor.nbytes) for tensor in graph.inputs + graph.outputs))
+        with self.device.current():
+            self._full_lengths = {t.name: self._constant(t, *t.limits) for t in graph.inputs if t.role == "lengths"}
+
+    def _constant(self, tensor: Tensor, value: int) -> Any:
+        memory = self.device.cupy.cuda.Memory(tensor.nbytes)
+        self._send(host_bytes(tensor, value), memory.ptr, self.device.stream.ptr)
+        self.device.stream.synchronize()
+        return memory
+
+    def _send(self, data: bytes, address: int, stream: int) -> None:
+        """Copy to the GPU. From pageable memory, this returns once the driver has its own copy."""
+        buffer = ctypes.create_string_buffer(data)
+        self._runtime.memcpyAsync(address, ctypes.addressof(buffer), len(data), _HOST_TO_DEVICE, stream)
+
+    def shortcut(self, library: Library) -> Callable[[Sequence[Any]], Any]:
+        """`call` for the usual case, flattened, since each Python call costs a tenth of PyTorch's whole one.
+
+        It returns None, and does nothing, unless the arrays are like some that `call` has accepted.
+        """
+        device, context, facts, address_of = self.device, self.device.context, library.facts, library.address
+        accepted, makers = [kinds for _, kinds in self._inputs], [library.maker(tensor) for tensor, _ in self._outputs]
+        count, single, run = len(accepted), len(makers) == 1, self.run
+
+        def call(arrays: Sequence[Any]) -> Any:
+            if len(arrays) != count or device.current_context() != context:
+                return None
+            addresses = []
+            try:
+                for array, kinds in zip(arrays, accepted):
+                    address = address_of(array)
+                    if address % ALIGNMENT or not address or facts(array) not in kinds:
+                        return None
+                    addresses.append(address)
+            except NOT_AN_ARRAY:
+                return None
+            if single:
+                result = makers[0]()
+                addresses.append(address_of(result))
+            else:
+                result = tuple(make() for make in makers)
+                addresses += map(address_of, result)
+            run(library, addresses)
+            return result
+
+        return call
+
+    def unchecked(self, library: Library, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        """A function like `call`, for a caller that has checked all but the addresses. There must be one output."""
+        device, context, address_of, run = self.device, self.device.context, library.address, self.run
+        [make] = [library.maker(tensor) for tensor, _ in self._outputs]
+
+        def call(*arrays: Any) -> Any:
+            addresses = [*map(address_of, arrays)]
+            for address in addresses:
+                if address % ALIGNMENT or not address:
+                    return otherwise(*arrays)
+            if device.current_context() != context:
+                return otherwise(*arrays)
+            addresses.append(address_of(result := make()))
+            run(library, addresses)
+            return result
+
+        return call
+
+    def call(self, library: Library, arrays: Sequence[Any], out: Any) -> Any:
+        device = self.device
+        if device.current_context() != device.context:
+            with device.current():
+                return self.call(library, arrays, out)
+        held: list[Any] = []
+        addresses, result = self.prepare(library, arrays, out, held)
+        self.run(library, addresses)
+        return result
+
+    def prepare(self, library: Library, arrays: Sequence[Any], out: Any, held: list[Any]) -> tuple[list[int], Any]:
+        """The addresses of all inputs and outputs, and what the call returns. `held` gets what must stay alive."""
+        addresses = self._addresses(library, arrays, self._inputs, held)
+        if out is not None:
+            return addresses, self._use_out(library, out, addresses, held)
+        results = [library.maker(tensor)() for tensor, _ in self._outputs]
+        addresses += map(library.address, results)
+        return addresses, results[0] if len(results) == 1 else tuple(results)
+
+    def _addresses(self, library: Library, arrays: Sequence[Any], wanted: Wanted, held: list[Any]) -> list[int]:
+        addresses = []
+        for array, (tensor, accepted) in zip(arrays, wanted):
+            try:
+                facts, address = library.facts(array), library.address(array)
+            except NOT_AN_ARRAY:
+                facts, address = None, 0
+            if facts not in accepted or address % ALIGNMENT or not address:
+                if tensor.role in HOST_ROLES and not library_of(array):
+                    address = self._from_host(library, tensor, array, held)
+                else:
+                    name = tensor.name if wanted is self._inputs else f"out ({tensor.name})"
+                    address = checked_address(library, array, tensor, self.device.ordinal, name)
+                    if len(accepted) < _MOST_REMEMBERED:
+                        accepted.add(facts)
+            addresses.append(address)
+        return addresses
+
+    def _use_out(self, library: Library, out: Any, addresses: list[int], held: list[Any]) -> Any:
+        results = tuple(out) if isinstance(out, tuple | list) else (out,)
+        if len(results) != len(self._outputs):
+            names = ", ".join(tensor.name for tensor, _ in self._outputs)
+            raise ArgumentError(f"out must have one array for each of {names}, and has {len(results)}")
+        addresses += self._addresses(library, results, self._outputs, held)
+        require_apart(self._names, self._nbytes, addresses, len(self._inputs))
+        return results[0] if len(results) == 1 else results
+
+    def _from_host(self, library: Library, tensor: Tensor, value: Any, held: list[Any]) -> int:
+        """Check Python numbers, send them to the GPU, and return their address. None is the full length."""
+        if value is None and tensor.role == "lengths":
+            return self._full_lengths[tensor.name].ptr
+        data, stream = host_bytes(tensor, value), library.current_stream(self.device.ordinal)
+        if self.capturing(stream):
+            raise ArgumentError(
+                f"{tensor.name} must be an array of {tensor.dtype} on the GPU while a CUDA graph is captured"
+            )
+        held.append(library.scratch(len(data)))
+        address = library.scratch_address(held[-1])
+        self._send(data, address, stream)
+        return address

@@ -1,0 +1,46 @@
+"""Compiles and loads the kernels that are steps of a Program."""
+
+import functools
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from ...ops.kernel import Kernel
+from ..system import loader
+from ..system.device import Device
+
+_MOST_THREADS = 16
+
+
+@functools.lru_cache(maxsize=256)
+def compile_cubin(source: str, capability: str) -> bytes:
+    """Compile CUDA source with NVRTC, which needs no GPU."""
+    nvrtc = loader.cupy().cuda.nvrtc
+    options = [f"-arch=sm_{capability.replace('.', '')}", "-std=c++17"]
+    if nvrtc.getVersion() >= (12, 4):
+        options.append("-minimal")  # leaves out built-ins that are slow to parse
+    program = nvrtc.createProgram(source, "fe_tuner.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, options)
+        return nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"{error}: {nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def compile_ahead(kernels: Iterable[Kernel], capability: str) -> None:
+    """Compile kernels in threads. A failure shows again when its candidate is built."""
+    with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
+        for source in dict.fromkeys(kernel.source for kernel in kernels):
+            threads.submit(compile_cubin, source, capability)
+
+
+def kernel_function(device: Device, kernel: Kernel, cubin: bytes) -> int:
+    return _function(device, cubin or compile_cubin(kernel.source, device.platform.gpu.capability), kernel.name)
+
+
+@functools.cache  # never unloaded, since a captured CUDA graph may still use it
+def _function(device: Device, cubin: bytes, name: str) -> int:
+    driver = device.cupy.cuda.driver
+    return driver.moduleGetFunction(driver.moduleLoadData(cubin), name)

@@ -1,0 +1,1 @@
+"""Finds and loads NVIDIA's libraries, and opens devices."""

@@ -1,0 +1,75 @@
+"""Every private name of PyTorch's that we use, by feature. A feature that lacks one gets None, with one warning."""
+
+import functools
+import logging
+import pkgutil
+from types import SimpleNamespace
+from typing import Any
+
+
+@functools.cache
+def _find(consequence: str, **paths: str) -> Any:
+    try:
+        return SimpleNamespace(**{name: pkgutil.resolve_name(f"torch.{path}") for name, path in paths.items()})
+    except (ImportError, AttributeError) as error:
+        logging.getLogger("fe_tuner").warning("this PyTorch lacks a name that we use (%s), so %s", error, consequence)
+        return None
+
+
+def shortcuts() -> Any:
+    """What the code from torch.compile calls too. Each saves over a microsecond."""
+    stream, empty = "_C:_cuda_getCurrentRawStream", "_C._dynamo.guards:_empty_strided_cuda"
+    return _find("calls cost the host more", current_stream=stream, empty=empty)
+
+
+def switches() -> Any:
+    """The getters behind torch.backends, whose properties are slow to read at every call."""
+    return _find(
+        "its switches are read more slowly",
+        deterministic="_C:_get_deterministic_algorithms",
+        cudnn_deterministic="_C:_get_cudnn_deterministic",
+        cudnn_enabled="_C:_get_cudnn_enabled",
+        cudnn_attention_enabled="_C:_get_cudnn_sdp_enabled",
+        precision="_C:_get_fp32_precision_getter",
+    )
+
+
+def modes() -> Any:
+    """What tells whether a call may leave PyTorch, and the check that guards compiled code."""
+    found = _find(
+        "every call stays with PyTorch",
+        transforms_active="_C:_are_functorch_transforms_active",
+        dispatch_modes="_C:_len_torch_dispatch_stack",
+        tracing_state="_C:_get_tracing_state",
+        saved_tensor_hooks="_C._autograd:_top_saved_tensors_default_hooks",
+        TensorGuards="_C._dynamo.guards:TensorGuards",
+        forward_ad="autograd:forward_ad",
+        first_dual_level="autograd.forward_ad:_current_level",
+    )
+    if found:
+        found.dual_level = functools.partial(getattr, found.forward_ad, "_current_level")
+    return found
+
+
+def dynamo() -> Any:
+    return _find(
+        "compiled calls stay with PyTorch",
+        skip_module="_dynamo.trace_rules:add",
+        FakeTensor="_subclasses.fake_tensor:FakeTensor",
+        FunctionalTensor="_subclasses.functional_tensor:FunctionalTensor",
+    )
+
+
+def inductor() -> Any:
+    return _find(
+        "compiled code calls plans through the dispatcher",
+        FixedLayout="_inductor.ir:FixedLayout",
+        ExternKernelAlloc="_inductor.ir:ExternKernelAlloc",
+        realize="_inductor.ir:ExternKernel.realize_input",
+        require_strides="_inductor.ir:ExternKernel.require_exact_strides",
+        box="_inductor.ir:TensorBox.create",
+        fallback="_inductor.lowering:fallback_handler",
+        register="_inductor.lowering:register_lowering",
+        extern_kernels="_inductor.select_algorithm:extern_kernels",
+        state="_inductor.virtualized:V",
+    )

@@ -1,0 +1,1 @@
+"""A request, and the Plan or Plans that answer it."""

@@ -1,0 +1,71 @@
+"""What the search asks of a source of candidates, and what it shows to one."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, cast
+
+from ..ops import Graph
+from ..program import CudnnStep, Program
+from .bench import DeepBench
+from .history import History
+from .options import Options
+
+
+class Candidate(NamedTuple):
+    program: Program
+    promise: float  # its expected speed, where cuDNN's first guess has 1
+    rank: int | None = None  # if set, the program takes the engine at this place on cuDNN's list for its inner graph
+
+
+class Context:
+    """One search so far. cuDNN's lists are fetched when first needed."""
+
+    def __init__(self, graph: Any, options: Options, history: History) -> None:
+        self.graph: Graph = graph  # a user's pygraph reaches only the sources that apply to it
+        self.options, self.history, self.bench = options, history, cast(DeepBench, history.bench)
+        self.listed = list(dict.fromkeys(self.bench.candidates()))
+        self._plans: dict[Graph | None, list[CudnnStep]] = {
+            None: [program.cudnn_step for program in self.listed if program.uses_cudnn and not program.cudnn_step.graph]
+        }
+
+    def listed_plans(self, inner: Graph | None) -> list[CudnnStep]:
+        """cuDNN's list for a program's inner graph, or with None for the graph itself."""
+        if inner and inner not in self._plans:
+            self._plans[inner] = self.bench.listed(inner)
+        return self._plans[inner]
+
+    def programs(self, candidates: Iterable[Candidate]) -> Iterator[Program]:
+        """The candidates' programs, each with its engine. A rank past the end of cuDNN's list is left out."""
+        for program, _, rank in candidates:
+            if rank is None:
+                yield program
+            elif rank < len(plans := self.listed_plans(program.cudnn_step.graph)):
+                yield program.with_plan(plans[rank])
+
+    def must_compile(self, program: Program) -> bool:
+        return program.uses_cudnn and (program.cudnn_step.graph or self.graph).compiles_every_plan
+
+
+class Source:
+    """Where candidates come from. docs/development.md says how to add one."""
+
+    name: str
+    version: int  # raised when it offers something new, so that stored searches are repeated
+    mended: ClassVar[Mapping[str, int]] = {}  # kernels that were wrong, and the version that put each right
+    compiles = False  # whether its refinements are slow to build, and so are built in other processes
+
+    def applies(self, graph: object, options: Options) -> bool:
+        """Whether such a search asks this source. It must be quick, since it also decides on cache hits."""
+        return isinstance(graph, Graph)
+
+    def candidates(self, context: Context) -> Iterable[Candidate]:
+        """What is worth timing before any time is known."""
+        return ()
+
+    def refinements(self, context: Context) -> Iterator[Sequence[Program]]:
+        """For a deep search: batches that follow from the times so far. Each is timed before the next is asked for."""
+        return iter(())
+
+
+def versions(sources: Iterable[Source], graph: object, options: Options) -> dict[str, int]:
+    """The version of each source that such a search asks."""
+    return {source.name: source.version for source in sources if source.applies(graph, options)}

@@ -1,0 +1,44 @@
+"""Processes that compile plans side by side. Building a plan holds the GIL, so threads would not do."""
+
+import contextlib
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from ..errors import Error
+from .process import Lost, Worker
+
+_DEADLINE_S = 60.0
+
+
+class ProcessPool:
+    """Runs picklable functions in workers. One that takes its worker down gives None."""
+
+    def __init__(self, size: int, warm_up: Callable[[], object]) -> None:
+        self.size, self._warm_up = size, warm_up
+        self._threads = ThreadPoolExecutor(size, "fe_tuner pool")
+        self._workers: set[Worker] = set()
+        self._free: queue.SimpleQueue[Worker | None] = queue.SimpleQueue()
+        for _ in range(size):
+            self._free.put(None)
+
+    def wake(self) -> list[Future[Any]]:
+        """Start the processes that are not running. They end by themselves when they have been idle for a while."""
+        if len(self._workers) == self.size and all(worker.alive for worker in list(self._workers)):
+            return []
+        return [self.submit(self._warm_up) for _ in range(self.size)]
+
+    def submit(self, job: Callable[[], Any]) -> Future[Any]:
+        return self._threads.submit(self._run, job)
+
+    def _run(self, job: Callable[[], Any]) -> Any:
+        worker = self._free.get()
+        try:
+            if worker is None or not worker.alive:
+                self._workers.discard(worker)
+                self._workers.add(worker := Worker())
+            with contextlib.suppress(Lost, Error):
+                return worker.call(_DEADLINE_S, "run", job)
+        finally:
+            self._free.put(worker)

@@ -1,0 +1,95 @@
+"""Where a builder's graph is timed: in this process, or in workers."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from ..errors import SetupError
+from ..gpu.runtime.planner import precompile
+from ..gpu.system import driver, loader
+from ..gpu.system.device import Device, open_device
+from ..hardware import Platform
+from ..ops import Graph
+from ..search.bench import Bench
+from ..search.options import Options
+from .bench import Compilers, open_worker_bench, run_in_worker
+from .pool import ProcessPool
+
+# Each compiling process has a CUDA context. Together they may take an eighth of the GPU's free memory.
+_CONTEXT_BYTES, _MOST_COMPILERS = 600 * 2**20, 14
+
+
+class Facts(NamedTuple):
+    platform: Platform
+    free_bytes: int
+    other_processes: int
+
+
+class RemoteGpu:
+    """A GPU that this process uses through workers alone. `gpus_in_use` share the machine's cores."""
+
+    def __init__(self, number: int, gpus_in_use: int = 1) -> None:
+        self._number, self._gpus_in_use = number, gpus_in_use
+        self.facts: Facts = run_in_worker(functools.partial(_facts, number), place=number)
+
+    @functools.cached_property
+    def _pool(self) -> ProcessPool:
+        cores = len(os.sched_getaffinity(0)) // self._gpus_in_use - 2
+        size = min(_MOST_COMPILERS, cores, self.facts.free_bytes // 8 // _CONTEXT_BYTES)
+        return ProcessPool(max(1, size), functools.partial(_warm_up, self._number))
+
+    def open_bench(
+        self, graph: Graph, options: Options, inputs: Mapping[str, bytes] | None = None, lock: Any = None
+    ) -> AbstractContextManager[Bench]:
+        opener = functools.partial(_open_bench, self._number, graph, options, inputs or {})
+        compilers = None
+        if options.search == "deep":
+            compilers = Compilers(self._pool, functools.partial(precompile, self._number, graph, options.restrictions))
+        return open_worker_bench(opener, place=self._number, lock=lock, compilers=compilers)
+
+
+_remote_gpu = functools.cache(RemoteGpu)
+
+
+def open_gpu_bench(
+    device: Device, graph: Graph, options: Options, given: Mapping[str, int]
+) -> AbstractContextManager[Bench]:
+    """Open a bench in this process, or for a deep search in a worker, since unlisted settings may crash or hang."""
+    from ..gpu.measure import bench, inputs
+
+    if options.search != "deep":
+        return bench.open_graph_bench(device, graph, options, given)
+    copies = inputs.to_host(graph, given, device)
+    return _remote_gpu(device.ordinal).open_bench(graph, options, copies, device.tuning_lock)
+
+
+# The rest runs in workers.
+
+
+@functools.cache
+def _facts(number: int) -> Facts:
+    with ThreadPoolExecutor(1) as thread:  # the driver starts while the libraries load
+        counting = thread.submit(driver.processes_on, number)  # before this process joins them
+        with contextlib.suppress(SetupError):  # a missing GPU is the first thing to report
+            loader.frontend(), loader.cupy()
+        others = counting.result()
+    device = open_device(number)
+    with device.current():
+        return Facts(device.platform, device.cupy.cuda.runtime.memGetInfo()[0], others)
+
+
+def _open_bench(
+    number: int, graph: Graph, options: Options, copies: Mapping[str, bytes]
+) -> AbstractContextManager[Bench]:
+    from ..gpu.measure import bench, inputs
+
+    device = open_device(number)
+    return bench.open_graph_bench(device, graph, options, inputs.to_device(copies, device))
+
+
+def _warm_up(number: int) -> None:
+    open_device(number)
