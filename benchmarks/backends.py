@@ -7,7 +7,6 @@ PyTorch runs with cudnn.benchmark=True. One timer takes all sides in turns, on t
 
 import argparse
 import functools
-import os
 import subprocess
 import sys
 import tempfile
@@ -85,7 +84,6 @@ def main() -> None:
     parser.add_argument("--search", choices=["heuristic", "deep"], default="heuristic")
     parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
     settings = parser.parse_args()
-    os.environ["FE_TUNER_CUDA_GRAPHS"] = "0"  # PyTorch launches kernel by kernel, so we do too
     workloads = {path: read_workloads([path]) for path in settings.workloads}
     with tempfile.TemporaryDirectory() as folder:
         cache = settings.cache or folder

@@ -5,6 +5,7 @@
 Calls are made in short runs on an empty queue, so that the host never waits for the GPU.
 """
 
+import itertools
 import tempfile
 import time
 from statistics import geometric_mean, median
@@ -45,19 +46,23 @@ def measure(graph: fe_tuner.Graph, cache: str) -> list[float]:
     x, w = peer.random_inputs(graph)
     cupy_x, cupy_w = cupy.from_dlpack(x), cupy.from_dlpack(w)
     conv2d, stride, padding = torch.nn.functional.conv2d, graph.stride[0], graph.padding[0][0]
+    # More sets of addresses than a plan keeps count of, so that none comes back often enough for a CUDA graph.
+    pool = torch.zeros(x.numel() + 128 * 4096, dtype=x.dtype, device="cuda")
+    views = itertools.cycle([pool[128 * n :].as_strided(x.shape, x.stride()) for n in range(4096)])
     calls = [
         lambda: conv2d(x, w, None, stride, padding),
         lambda: plan(x, w),
-        plan.bind(x, w),
         lambda: plan(cupy_x, cupy_w),
+        lambda: plan(next(views), w),
+        plan.bind(x, w),
     ]
     with torch.inference_mode():  # PyTorch at its cheapest
-        return host_us(calls) + list(peer.gpu_times({"plan": calls[1], "bound": calls[2]}).values())
+        return host_us(calls)
 
 
 def main() -> None:
     torch.backends.cudnn.benchmark = True
-    print(f"{peer.versions()}; host us per call, median of {ROUNDS} runs of {CALLS}")
+    print(f"{peer.versions()}; host us per call, and its share of conv2d's; median of {ROUNDS} runs of {CALLS}")
     with tempfile.TemporaryDirectory() as cache:
         rows = {
             f"{name}, {layout}": measure(fe_tuner.conv(**layer, layout=layout), cache)
@@ -66,21 +71,8 @@ def main() -> None:
         }
     rows["geometric mean"] = [geometric_mean(column) for column in zip(*rows.values())]
     table(
-        [
-            "layer",
-            ">conv2d",
-            ">plan",
-            ">bound",
-            ">plan on CuPy",
-            ">GPU us, plan",
-            ">bound",
-            ">plan / conv2d",
-            ">bound / conv2d",
-        ],
-        (
-            [name, *(f"{time:.1f}" for time in times), f"{times[1] / times[0]:.2f}", f"{times[2] / times[0]:.2f}"]
-            for name, times in rows.items()
-        ),
+        ["layer", ">conv2d", ">plan", ">on CuPy", ">on new addresses", ">bound"],
+        ([name, f"{own:.1f}", *(f"{t:.1f} ({t / own:.2f})" for t in times)] for name, (own, *times) in rows.items()),
     )
 
 

@@ -1,6 +1,6 @@
 """Draws the speed-up over PyTorch against the time that a deep search has had.
 
-    python benchmarks/compare.py WORKLOAD... --search deep --json deep.json
+    python benchmarks/compare.py WORKLOAD... --deep --json deep.json
     python benchmarks/chart.py docs/speedup.svg deep.json
 
 Each curve follows one search per graph: the best time that it had found by then, scaled so that its last value is
@@ -17,13 +17,12 @@ import matplotlib.pyplot as plt
 
 
 def speedup(row: dict[str, Any], seconds: float) -> float:
-    found = [(trial["found_s"], trial["time_us"]) for trial in row["trials"] if trial["outcome"] == "ok"]
-    found = [(when, time) for when, time in found if time]
+    theirs, guess, deep = (row["us"][side][0] for side in ("PyTorch", "first guess", "deep"))
+    found = [(when, time) for when, time in row["trials"] if time]
     so_far = [time for when, time in found if when <= seconds]
     if not so_far:
-        return row["pytorch_us"] / row["first_guess_us"]
-    scaled = min(so_far) * row["ours_us"][0] / min(time for _, time in found)
-    return row["pytorch_us"] / min(scaled, row["first_guess_us"])
+        return theirs / guess
+    return theirs / min(guess, min(so_far) * deep / min(time for _, time in found))
 
 
 def main() -> None:

@@ -17,15 +17,18 @@ from fe_tuner.batch.replay import Replay
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss, look_up
 from fe_tuner.cache.maintenance import export_bundle
+from fe_tuner.cache.nearest import nearest_recipes
 from fe_tuner.cache.store import entry_path
 from fe_tuner.plans import tuning
 from fe_tuner.search.options import Options, Restrictions
 
-SIZES = (100, 1_000, 10_000)
+SIZES = (1_000, 10_000, 100_000)
 
 
 def numbered(number):
-    return fe_tuner.conv((number + 1, 64, 56, 56), (64, 64, 3, 3), padding=1, layout="nhwc")
+    """A hundred batch sizes of each layer."""
+    layer, batch = divmod(number, 100)
+    return fe_tuner.conv((batch + 1, 64, 56, 56), (64 + layer, 64, 3, 3), padding=1, layout="nhwc")
 
 
 def replayed_entry():
@@ -55,7 +58,7 @@ def python(*arguments):
 
 
 def command_s(*arguments):
-    return median(seconds(python, "-m", "fe_tuner", *arguments) for _ in range(3))
+    return seconds(python, "-m", "fe_tuner", *arguments)
 
 
 def lookup_us(location, graphs, platform):
@@ -65,17 +68,28 @@ def lookup_us(location, graphs, platform):
     return 1e6 * median(seconds(find, graph) for graph in graphs[:: len(graphs) // 100] * 5)
 
 
+def neighbours_s(location, graph, platform):
+    def find():
+        assert nearest_recipes(open_store(location), graph, platform)
+
+    return seconds(find)
+
+
 def measure(scratch, size, model):
     folder, bundle, workload = scratch / "cache", scratch / "plans.zip", scratch / "workload.yaml"
     graphs = [numbered(number) for number in range(size)]
     fill(folder, graphs, model)
     export_bundle(open_store(folder), bundle)
-    lines = (json.dumps({"name": f"layer{n}", "op": graph.op, **graph.arguments}) for n, graph in enumerate(graphs))
+    checked = enumerate(graphs[:10_000])  # a workload's limit
+    lines = (json.dumps({"name": f"layer{n}", "op": graph.op, **graph.arguments}) for n, graph in checked)
     workload.write_text("graphs:\n" + "".join(f"  - {line}\n" for line in lines))
     return {
         "look up in a folder (us)": lookup_us(folder, graphs, model.platform),
         "open a bundle, once (ms)": 1e3 * seconds(open_store, bundle),
         "look up in a bundle (us)": lookup_us(bundle, graphs, model.platform),
+        "index a folder, once (s)": neighbours_s(folder, graphs[0], model.platform),
+        "neighbours in a folder (ms)": 1e3 * neighbours_s(folder, graphs[-1], model.platform),
+        "neighbours in a bundle (ms)": 1e3 * neighbours_s(bundle, graphs[-1], model.platform),
         "cache list (s)": command_s("cache", "list", "--cache", folder),
         "cache export (s)": command_s("cache", "export", bundle, "--cache", folder),
         "check (s)": command_s("check", workload),
@@ -87,9 +101,9 @@ def main():
     for size in SIZES:
         with tempfile.TemporaryDirectory() as scratch:
             columns.append(measure(Path(scratch), size, model))
-    print(f"{'entries or graphs':26}" + "".join(f"{size:10,}" for size in SIZES))
+    print(f"{'entries or graphs':28}" + "".join(f"{size:10,}" for size in SIZES))
     for label in columns[0]:
-        print(f"{label:26}" + "".join(f"{column[label]:10.2f}" for column in columns))
+        print(f"{label:28}" + "".join(f"{column[label]:10.2f}" for column in columns))
     print(f"\nEach command includes {command_s('--version'):.2f} s of start-up.")
     extra = median(seconds(python, "-c", "import fe_tuner") - seconds(python, "-c", "pass") for _ in range(21))
     print(f"import fe_tuner takes {1e3 * extra:.1f} ms more than bare Python.")

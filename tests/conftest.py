@@ -32,3 +32,10 @@ def cache(tmp_path, monkeypatch):
     """Every test, and every process that it starts, gets an empty cache."""
     monkeypatch.setenv("FE_TUNER_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def gpu_may_be_shared(request, monkeypatch):
+    """Tests run side by side, and those that look at warnings are not about that."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("fe_tuner.workers.remote_gpu._warned", set(range(64)))

@@ -80,7 +80,8 @@ def test_a_recorded_deep_search_takes_a_kernel_unless_forms_are_off():
         with replay.open_bench(graph, options) as bench:
             return search(bench, graph, options, all_sources())
 
-    listed, deep = searched(), searched(search="deep")
+    listed, deep = searched(forms=False), searched(search="deep")
+    assert searched().program.form.startswith("depthwise kernel")
     assert listed.first_guess.endswith("then epilogue") and deep.first_guess == listed.first_guess
     assert not deep.program.uses_cudnn and deep.built.needs.forms and deep.time_us < 0.6 * listed.time_us
     assert searched(search="deep", budget=0.1).program.form.startswith("depthwise kernel")

@@ -73,7 +73,7 @@ def test_a_deep_search_shows_its_true_count_and_its_final_times(cache):
     assert row["tried"] == result.effort.tried > shown["kept"]
     assert len(shown["candidates"]) + sum(len(group["candidates"]) for group in shown["failures"]) == shown["kept"]
     assert marked(shown, "winner") == [(str(result.program), row["time_us"])]
-    assert marked(shown, "first_guess") == [(result.trials[0].candidate, row["default_time_us"])]
+    assert marked(shown, "first_guess") == [(result.first_guess, row["default_time_us"])]
 
 
 def test_the_first_guess_is_marked_even_after_an_earlier_winner_of_its_speed():
@@ -269,7 +269,7 @@ def test_opening_a_graph_draws_its_candidates(show):
     page.locator(".chart").wait_for()
     assert len(texts(page, ".chart rect")) == sum(bool(trial.time_us) for trial in result.trials)
     assert texts(page, "rect.winner") == [f"{result.time_us:.1f} µs: {result.program}"]
-    assert texts(page, "rect.guess") == [f"{result.default_time_us:.1f} µs: {result.trials[0].candidate}"]
+    assert texts(page, "rect.guess") == [f"{result.default_time_us:.1f} µs: {result.first_guess}"]
     assert "cold" in texts(page, "dd")
     page.locator("summary", has_text="2 gave a wrong result").click()
     assert texts(page, "details[open] td") == ["engine 98", "off by 0.5", "engine 99", "off by 0.7"]

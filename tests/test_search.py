@@ -49,20 +49,35 @@ def timed(result):
 
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize("limit", [1, 3, 10, 0])
-def test_the_winner_is_the_fastest_of_the_first_plans_that_work(name, limit):
+def test_without_forms_the_winner_is_the_fastest_of_the_first_listed_plans_that_work(name, limit):
     recorded = Recorded(name)
-    result, allowed = recorded.search(limit=limit), recorded.working[: limit or None]
+    result, allowed = recorded.search(limit=limit, forms=False), recorded.working[: limit or None]
     assert timed(result) == list(map(str, allowed))
     assert recorded.time_us(result.program) <= 1.03 * min(map(recorded.time_us, allowed))
     assert result.default_time_us == pytest.approx(recorded.time_us(allowed[0]), rel=0.05)
     assert result.time_us <= result.default_time_us
 
 
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("limit", [1, 3, 10])
+def test_the_limit_counts_candidates_of_every_source_and_always_has_the_first_guess(name, limit):
+    recorded = Recorded(name)
+    result, everything = recorded.search(limit=limit), timed(recorded.search(limit=0))
+    assert timed(result) == everything[:limit] and everything[0] == result.first_guess == str(recorded.working[0])
+    assert set(map(str, recorded.working)) <= set(everything)
+
+
+def test_ten_candidates_get_most_of_a_stems_gain():
+    recorded = Recorded("resnet_stem")
+    listed, light, deep = (recorded.search(**more).time_us for more in ({"forms": False}, {}, {"search": "deep"}))
+    assert listed - light > 0.8 * (listed - deep) > 0.2 * listed
+
+
 @pytest.mark.parametrize("outcome", ["build", "memory", "run", "overrun", "wrong", "crash", "hang"])
 def test_a_failure_is_recorded_and_uses_none_of_the_limit(outcome):
     recorded = Recorded("resnet_3x3")
     recorded.fail(recorded.working[0], outcome)
-    result = recorded.search(limit=3)
+    result = recorded.search(limit=3, forms=False)
     assert result.trials[0].outcome == outcome
     assert timed(result) == list(map(str, recorded.working[1:4]))
 
@@ -70,7 +85,7 @@ def test_a_failure_is_recorded_and_uses_none_of_the_limit(outcome):
 def test_repeats_in_the_list_are_dropped():
     recorded = Recorded("resnet_3x3")
     recorded.answers["listed"][0] = [step for step in recorded.answers["listed"][0] for _ in range(2)]
-    assert timed(recorded.search(limit=3)) == list(map(str, recorded.working[:3]))
+    assert timed(recorded.search(limit=3, forms=False)) == list(map(str, recorded.working[:3]))
 
 
 def test_a_plan_that_was_really_wrong_never_wins():
@@ -91,7 +106,7 @@ def test_when_nothing_works_the_error_lists_every_plan_and_why():
 def test_clear_losers_get_few_runs_and_close_ones_many():
     result = Recorded("resnet_3x3").search(limit=0)
     trials = sorted((trial for trial in result.trials if trial.time_us), key=lambda trial: trial.time_us)
-    assert trials[-1].samples == 1 and trials[0].samples == trials[1].samples > 5
+    assert trials[-1].samples == 2 and trials[0].samples == trials[1].samples > 5
 
 
 def test_a_lucky_figure_is_not_what_is_reported():
@@ -99,7 +114,7 @@ def test_a_lucky_figure_is_not_what_is_reported():
     first, lucky = recorded.working[:2]
     honest = recorded.time_us(first)
     recorded.answers[f"time {lucky}"][0] = [honest / 3] + [honest * 1.2] * 30
-    result = recorded.search(limit=2)
+    result = recorded.search(limit=2, forms=False)
     assert result.program == first and result.time_us == pytest.approx(honest, rel=0.05)
 
 
@@ -196,7 +211,7 @@ def test_deep_search_finds_a_form_for_a_stem_unless_forms_are_off():
     recorded = Recorded("resnet_stem")
     result = recorded.search(search="deep")
     assert result.program.form and result.built.needs.forms
-    assert result.time_us < 0.75 * recorded.search(limit=0).time_us
+    assert result.time_us < 0.75 * recorded.search(limit=0, forms=False).time_us
     assert all(trial.candidate.startswith("engine") for trial in recorded.search(search="deep", forms=False).trials)
 
 
@@ -210,7 +225,9 @@ def test_listed_plans_that_are_slow_to_check_leave_time_for_forms():
 def test_deep_search_finds_settings_that_no_list_has():
     recorded = Recorded("resnet_3x3")
     result = recorded.search(search="deep", forms=False)
-    assert result.program not in recorded.listed and result.time_us < 0.97 * recorded.search(limit=0).time_us
+    assert (
+        result.program not in recorded.listed and result.time_us < 0.97 * recorded.search(limit=0, forms=False).time_us
+    )
 
 
 def test_what_crashed_before_is_not_run_again_and_stays_remembered():

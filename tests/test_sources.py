@@ -88,7 +88,7 @@ def test_a_source_in_one_new_file_is_timed_stored_and_loaded(add_toy, cache):
     assert [trial.samples > 0 for trial in searched.trials if trial.candidate == "a toy kernel"] == [True]
     loaded = served(cache).result
     assert loaded.program == searched.program and loaded.program.kernels[0].shared_bytes == 512
-    assert loaded.recipe == Recipe("toy", 1, "a toy kernel", None, {}) and loaded.sources["toy"] == 1
+    assert loaded.recipe == Recipe("toy", 1, "a toy kernel", None, {}, True) and loaded.sources["toy"] == 1
 
 
 def test_a_new_source_reaches_a_cache_that_is_served_meanwhile(add_toy, cache):
@@ -147,4 +147,4 @@ def test_an_entry_without_a_recipe_is_served_listed_and_searched_again_with_its_
         assert all(kernel.may_start_early for kernel in old.result.program.kernels)
         bench = contextlib.nullcontext(Listening(REPLAY.recordings[GRAPH] | old.problem, old.restrictions))
         assert stored_or_searched(graph, Options(), platform, lambda bench=bench: bench, store).fresh
-        assert Recipe.of(checked[0], 0) == old.result.recipe
+        assert Recipe.of(checked[0], 0).is_like(old.result.recipe)

@@ -220,14 +220,30 @@ def test_a_search_is_repeated_only_to_look_harder(cache):
     assert tune(cache, force=True).fresh and len(open_store(cache).entries()) == 4
 
 
-def test_the_least_restricted_wins_then_the_most_thorough_then_the_newest(cache):
+def timed(name, time_us, restrictions=ANYTHING, caveats=(), **effort):
+    result = entry().result
+    result = result._replace(time_us=time_us, caveats=caveats, effort=result.effort._replace(**effort))
+    return entry(name=name, restrictions=restrictions)._replace(result=result)
+
+
+def test_the_fastest_plan_that_the_request_permits_is_served(cache):
     ascending = [
-        entry(name="restricted", restrictions=Restrictions(deterministic=True), limit=0, created=9),
-        entry(name="capped", restrictions=Restrictions(max_workspace=2**30), limit=0, created=8),
-        entry(name="brief", limit=2, created=7),
-        entry(name="longer", limit=5, created=6),
-        entry(name="exhaustive", limit=0, created=1),
-        entry(name="newer", limit=0, created=2),
+        timed("faulty", 1.0, caveats=("no plan is right on very negative attention scores",)),
+        timed("light", 91.8),
+        timed("deep and capped", 51.5, Restrictions(max_workspace=2**30), search="deep"),
+        timed("brief and restricted", 50.0, Restrictions(deterministic=True), limit=2, timed=2),
+    ]
+    for each in ascending:
+        assert look_up(stored(cache, each), GRAPH, PLATFORM, ANYTHING).name == each.name
+
+
+def test_times_that_were_not_taken_alike_are_not_compared(cache):
+    ascending = [
+        timed("old timer", 10.0, timer=1),
+        timed("restricted", 20.0, Restrictions(deterministic=True)),
+        timed("cold", 30.0, cold_l2=True),
+        timed("deep, with the old timer", 9.0, timer=1, search="deep"),
+        timed("deep", 15.0, search="deep"),
     ]
     for each in ascending:
         assert look_up(stored(cache, each), GRAPH, PLATFORM, ANYTHING).name == each.name

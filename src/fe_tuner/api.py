@@ -36,10 +36,10 @@ def tune(
     device: Any = None,
     cache: CachePath = None,
 ) -> Plan:
-    """Time `limit` of cuDNN's plans (0 for all), check them, and store and return the fastest right one.
+    """Time the `limit` most promising plans (0 for all), check them, and store and return the fastest right one.
 
-    `search="deep"` goes on, for `budget` seconds, through knobs and equivalent forms. `cold_l2` empties the L2 cache
-    before each timed run.
+    `search="deep"` goes on, for `budget` seconds, through every form and the engines' knobs. `cold_l2` empties the L2
+    cache before each timed run.
 
     `graph` comes from a builder, or is your own `cudnn.pygraph`. Nothing is timed if a stored search with the same
     restrictions looked at least as hard, unless `force` is set.
@@ -64,7 +64,7 @@ def load(
     device: Any = None,
     cache: CachePath = None,
 ) -> Plan:
-    """The stored plan for a graph. With none, `on_miss` gives cuDNN's first guess, tunes, or raises CacheMiss."""
+    """The stored plan for a graph. With none, `on_miss` guesses, tries the nearest sizes' plans, tunes, or raises."""
     options = Options().updated(**_restrictions(max_workspace, deterministic, tf32, forms, constant_weights))
     on_miss, misses_file = arguments.choice("on_miss", on_miss, ON_MISS), _misses_file(record_misses)
     if misses_file and not isinstance(graph, Graph):
@@ -99,7 +99,7 @@ def preload(
 
     on_miss, misses_file = arguments.choice("on_miss", on_miss, ON_MISS), _misses_file(record_misses)
     overrides = _restrictions(max_workspace, deterministic, tf32, forms, constant_weights)
-    with contextlib.nullcontext() if on_miss == "tune" else _no_garbage_collection():
+    with contextlib.nullcontext() if on_miss in ("tune", "nearest") else _no_garbage_collection():
         items = read_workloads([path], overrides)
         store, gpu = open_store(cache), open_device(device)
         gpu.start_cublas()

@@ -22,7 +22,7 @@ from . import oracle
 
 pytestmark = pytest.mark.gpu
 
-GRAPHS = [fe_tuner.conv((batch, 32, 14, 14), (32, 32, 3, 3), layout="nhwc") for batch in (1, 2, 3)]
+GRAPHS = [fe_tuner.conv((2, 32, 14, 14), (filters, 32, 3, 3), layout="nhwc") for filters in (32, 64, 96)]
 FAULTS = {
     GRAPHS[0]: "*(int*)at = 1;",
     GRAPHS[1]: "for (long long start = clock64(); clock64() - start < 60000000000LL;) {}",  # half a minute
@@ -51,7 +51,7 @@ def test_an_illegal_access_and_a_hang_each_cost_one_candidate(cache):
         deadlines = Deadlines(300, 10 if graph == GRAPHS[1] else 120)  # a busy machine must not make a hang of a crash
         return open_worker_bench(functools.partial(faulty_bench, graph, options), "faulty", deadlines=deadlines)
 
-    items = [Item(str(number), graph, Options(limit=4)) for number, graph in enumerate(GRAPHS)]
+    items = [Item(str(number), graph, Options(limit=4, forms=False)) for number, graph in enumerate(GRAPHS)]
     rows = list(tune_locally(jobs_for(items), [Machine(open_device().platform, open_bench)], open_store(cache)))
     outcomes = [[trial.outcome for trial in row.entry.result.trials] for row in rows]
     assert outcomes == [["ok", "crash", "ok", "ok", "ok"], ["ok", "hang", "ok", "ok", "ok"], ["ok"] * 4]

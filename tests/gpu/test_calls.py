@@ -244,7 +244,7 @@ def test_use_after_fork_is_a_clear_error(tuned_cache):
 
 
 def test_repeated_calls_stay_right_when_their_memory_is_given_back_and_taken_again():
-    """Repeated calls are replayed as CUDA graphs. Some of these plans have a memset in theirs."""
+    """Repeated calls are launched directly or as CUDA graphs. Some of these plans have a memset in theirs."""
     from fe_tuner.gpu.runtime.planner import Failure, GraphPlanner
     from fe_tuner.gpu.system.device import open_device
     from fe_tuner.plans.plan import GraphPlan

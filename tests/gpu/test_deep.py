@@ -59,6 +59,7 @@ def store_programs(graph, programs_for, cache, options):
             bench.candidates = lambda: programs
             yield bench
 
+    options = options._replace(forms=False)  # so that no source adds to them
     return stored_or_searched(graph, options, device.platform, open_bench, open_store(cache)).entry
 
 

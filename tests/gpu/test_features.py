@@ -27,7 +27,7 @@ SHARDS = 13
 
 
 def tuned_and_right(graph):
-    plan = fe_tuner.tune(graph, limit=1 if "sdpa" in graph.op else 3)  # the third is the one with our own epilogue
+    plan = fe_tuner.tune(graph, limit=1 if "sdpa" in graph.op else 3, forms=False)  # the third has our own epilogue
     assert (plan.source, plan.check) == ("tuned", "reference")
     oracle.assert_right(plan)
     assert_rejected_plans_are_off(plan)

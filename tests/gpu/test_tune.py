@@ -128,7 +128,7 @@ def test_a_workspace_that_does_not_fit_costs_one_candidate():
 
 @pytest.mark.parametrize("graph", [CONV, fe_tuner.sdpa((1, 2, 64, 64), causal=True)], ids=["conv", "sdpa"])
 def test_a_blob_that_does_not_load_is_rebuilt(graph, cache, caplog):
-    fe_tuner.tune(graph, limit=2)
+    fe_tuner.tune(graph, limit=2, forms=False)
 
     def truncated(entry):
         built = entry.result.built

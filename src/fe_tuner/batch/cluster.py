@@ -15,7 +15,8 @@ from ..cache.choose import covering
 from ..cache.entry import Entry
 from ..errors import Error, SetupError
 from ..hardware import Platform
-from ..plans.tuning import Tuned, keep, searched
+from ..plans.tuning import Tuned, keep, neighbours_for, searched
+from ..program import Recipe
 from .machines import Machine
 from .work import Job, Row
 
@@ -39,10 +40,10 @@ def _introduce(make_machine: MakeMachine, version: str) -> Platform:
     return _machine(make_machine).platform
 
 
-def _search(make_machine: MakeMachine, job: Job, earlier: list[Entry]) -> Entry:
+def _search(make_machine: MakeMachine, job: Job, earlier: list[Entry], neighbours: list[Recipe]) -> Entry:
     machine = _machine(make_machine)
     bench = functools.partial(machine.open_bench, job.graph, job.options)
-    return searched(job.graph, job.options, machine.platform, bench, job.name, earlier)
+    return searched(job.graph, job.options, machine.platform, bench, job.name, earlier, neighbours)
 
 
 class _Task(NamedTuple):
@@ -116,7 +117,9 @@ class Cluster:
             if entry := covering(earlier, job.graph, platform, job.options):
                 yield from job.rows(platform, Tuned(entry, fresh=False), 0.0)
             else:
-                self._tasks[worker] = _Task(self._submit(worker, _search, job, earlier), job, losses, time.monotonic())
+                neighbours = neighbours_for(job.graph, job.options, platform, self._store)
+                future = self._submit(worker, _search, job, earlier, neighbours)
+                self._tasks[worker] = _Task(future, job, losses, time.monotonic())
 
     def _collect(self, worker: str, task: _Task) -> Iterator[Row]:
         result = None

@@ -36,13 +36,11 @@ def device_numbers(devices: str) -> list[int]:
 
 
 def gpu_machine(number: int = 0, gpus_in_use: int = 1) -> Machine:
-    from ..workers.remote_gpu import RemoteGpu
+    from ..workers.remote_gpu import BUSY_GPU, RemoteGpu
 
     gpu = RemoteGpu(number, gpus_in_use)
     if gpu.facts.other_processes:
-        log.warning(
-            "GPU %d is in use by %d other process(es), which will spoil the timings", number, gpu.facts.other_processes
-        )
+        log.warning(BUSY_GPU, number, gpu.facts.other_processes)
     return Machine(gpu.facts.platform, gpu.open_bench)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ..cache import Store
-from ..cache.choose import best, covering
+from ..cache.choose import covering, most_thorough
 from ..cache.entry import Entry
 from ..hardware import Platform
 from ..ops import describe, rebuild
@@ -24,7 +24,7 @@ def stale_work(store: Store, platform: Platform) -> list[tuple[Entry, Item | Non
                 groups[entry.restrictions, entry.result.effort.cold_l2].append(entry)
         for entries in groups.values():
             graph = rebuild(entries[0].problem)
-            old = best(entry for entry in entries if not covering(entries, graph, platform, _options(entry)))
+            old = most_thorough(entry for entry in entries if not covering(entries, graph, platform, _options(entry)))
             if old:  # kept without its megabytes of native code
                 old = old._replace(result=old.result._replace(trials=(), built=old.result.built._replace(blobs=())))
                 work.append((old, Item(old.name or describe(old.problem), graph, _options(old)) if graph else None))

@@ -1,6 +1,7 @@
 """Which of a problem's entries answers a request, and why none does."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -19,15 +20,26 @@ class Miss(NamedTuple):
     stale: bool = False  # an entry would serve, but for its software or a withdrawn kernel
 
 
-def _preference(entry: Entry) -> tuple[object, ...]:
-    effort, recency = entry.result.effort, (entry.created, len(entry.comparisons))
-    search = effort.search == "deep", sum(entry.result.sources.values()), effort.thoroughness
-    return entry.restrictions.looseness, search, recency
-
-
 def best(entries: Iterable[Entry]) -> Entry | None:
-    """The entry to prefer: the least restricted, then the most thorough, then the newest."""
-    return max(entries, key=_preference, default=None)
+    """The entry to serve: the fastest of those that were timed alike, and among those the better search's."""
+    alike = defaultdict(list)
+    for entry in entries:
+        alike[entry.result.effort.timer, entry.result.effort.cold_l2].append(entry)
+    return max((max(group, key=_by_time) for group in alike.values()), key=_by_search, default=None)
+
+
+def _by_time(entry: Entry) -> tuple[object, ...]:
+    return not entry.result.known_fault, -entry.result.time_us, entry.created, len(entry.comparisons)
+
+
+def _by_search(entry: Entry) -> tuple[object, ...]:
+    effort = entry.result.effort
+    search = effort.search == "deep", effort.timer, entry.restrictions.looseness, effort.thoroughness
+    return not entry.result.known_fault, search, entry.created
+
+
+def most_thorough(entries: Iterable[Entry]) -> Entry | None:
+    return max(entries, key=_by_search, default=None)
 
 
 def withdrawn_kernel(entry: Entry) -> str | None:

@@ -127,9 +127,10 @@ def _from_json(data: dict[str, Any]) -> Entry:
     if data["kind"] not in ("plan", "replay"):
         raise NewerFormat(f"is of kind {data['kind']!r}, which this fe_tuner does not know; upgrade it")
     program = Program.from_json(data["program"])
+    searched_deeply = data["effort"]["search"] == "deep"
     result = Result(
         program=program,
-        recipe=Recipe(**data["recipe"]) if "recipe" in data else Recipe.of(program, version=0),
+        recipe=Recipe(**data["recipe"]) if "recipe" in data else Recipe.of(program, 0, listed=not searched_deeply),
         sources=data.get("sources", {}),
         built=Built(tuple(map(base64.b64decode, data["blobs"])), Restrictions(**data["needs"]), data["check"]),
         **{name: data[name] for name in (*_PLAIN_FIELDS, "trials")},

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,14 @@ from ..files import atomic_write, locked
 from ..hardware import Platform
 from ..ops.graph import digest
 from .entry import LARGEST_ENTRY_BYTES, Entry, decode
+from .index import HEAD_BYTES, index_lines
 
 log = logging.getLogger("fe_tuner")
 
 # The only names that a store reads, writes or removes.
 ENTRY_PATH = re.compile(r"([0-9a-f]{2})/(\1[0-9a-f]{62})/[0-9a-f]{32}\.entry")
+
+_unwritten_indexes: dict[Path, str] = {}  # those of read-only folders
 
 
 class File(NamedTuple):
@@ -40,12 +43,25 @@ class Store(ABC):
     def __init__(self, location: Path) -> None:
         self.location = location
 
+    @property
+    def is_writable(self) -> bool:
+        existing = next(path for path in (self.location, *self.location.parents) if os.path.exists(path))
+        return existing.is_dir() and os.access(existing, os.W_OK)
+
     @abstractmethod
     def paths(self, key: str | None = None) -> list[str]:
         """The paths of one problem's entries, or of all."""
 
     @abstractmethod
-    def read(self, path: str) -> bytes: ...
+    def read(self, path: str, most: int = LARGEST_ENTRY_BYTES) -> bytes:
+        """An entry's file, or its first `most` bytes."""
+
+    @abstractmethod
+    def index(self) -> str:
+        """The index of the problems' families."""
+
+    def _index_of(self, paths: Iterable[str]) -> str:
+        return index_lines(paths, lambda path: self.read(path, HEAD_BYTES))
 
     def problem_keys(self) -> list[str]:
         return sorted({path.split("/")[1] for path in self.paths()})
@@ -108,11 +124,37 @@ class Folder(Store):
             log.warning("cannot read the cache at %s: %s", self.location / folder, error.strerror)
             return []
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: str, most: int = LARGEST_ENTRY_BYTES) -> bytes:
         with open(os.path.join(self.location, path), "rb") as file:
             if os.fstat(file.fileno()).st_size > LARGEST_ENTRY_BYTES:
                 raise CacheError(f"is over the limit of {LARGEST_ENTRY_BYTES >> 20} MiB")
-            return file.read()
+            return file.read(most) if most < LARGEST_ENTRY_BYTES else file.read()
+
+    def index(self) -> str:
+        return "".join(self._shard_index(shard) for shard in self._list("") if re.fullmatch("[0-9a-f]{2}", shard))
+
+    def _shard_index(self, shard: str) -> str:
+        """Each shard's part is kept in a file, under the shard's time of change, which a new key moves on."""
+        file = self.location / "index" / shard
+        try:
+            stamp = f"{os.stat(self.location / shard).st_mtime_ns}\n"
+            text = _unwritten_indexes.get(file) or (file.read_text("ascii", "replace") if file.exists() else "")
+        except OSError:
+            return ""
+        if text.startswith(stamp):
+            return text
+        lines = text.partition("\n")[2]
+        new = set(self._list(shard)).difference(re.findall("[0-9a-f]{64}", lines))
+        added = self._index_of(path for key in sorted(new) for path in self.paths(key))
+        # A key's folder may still be waiting for its entry, so then the shard is listed again next time.
+        fresh = (stamp if added.count("\n") == len(new) else "\n") + lines + added
+        try:
+            if fresh != text:
+                with atomic_write(file, sync=False) as opened:
+                    opened.write(fresh.encode())
+        except OSError:
+            _unwritten_indexes[file] = fresh
+        return fresh
 
     def add(self, key: str, data: bytes) -> None:
         if len(data) > LARGEST_ENTRY_BYTES:

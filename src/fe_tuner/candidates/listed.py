@@ -11,7 +11,7 @@ class Listed(Source):
         return True
 
     def candidates(self, context: Context) -> list[Candidate]:
-        return [Candidate(program, 1 / (1 + rank / 20)) for rank, program in enumerate(context.listed)]
+        return [Candidate(program, 1 / (1 + rank / 10)) for rank, program in enumerate(context.listed)]
 
 
 SOURCE = Listed()

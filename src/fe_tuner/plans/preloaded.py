@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("fe_tuner")
 
 _NAMED_IN_THE_LOG = 5
+_ACTIONS = {
+    "heuristic": "Using cuDNN's first guess, unchecked, for",
+    "nearest": "Trying the plans of the nearest tuned sizes for",
+    "tune": "Tuning",
+}
 
 
 class UnknownName(ArgumentError, KeyError):
@@ -152,6 +157,6 @@ def _report(label: str, total: int, missed: Mapping[str, Miss], on_miss: str) ->
     elif on_miss == "error":
         raise CacheMiss("\n  ".join([summary, *reasons]))
     else:
-        action = "Tuning" if on_miss == "tune" else "Using cuDNN's first guess, unchecked, for"
+        action = _ACTIONS[on_miss]
         more = [f"and {len(reasons) - _NAMED_IN_THE_LOG} more"] if len(reasons) > _NAMED_IN_THE_LOG else []
         log.warning("%s. %s %s", summary, action, " | ".join(reasons[:_NAMED_IN_THE_LOG] + more))

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..cache import Store
-from ..cache.choose import Miss, look_up
+from ..cache.choose import Miss, covering, look_up
 from ..cache.entry import Entry
-from ..errors import ArgumentError, CacheMiss, NoPlanError
+from ..errors import ArgumentError, CacheMiss, NoPlanError, SetupError
 from ..gpu.runtime.catalog import uids_of
 from ..gpu.runtime.executor import Executable
 from ..gpu.runtime.planner import Failure, GraphPlanner, Planner, UserPlanner, load_entry
 from ..gpu.runtime.warming import load_kernels
+from ..gpu.system import driver
 from ..gpu.system.device import Device, open_device
 from ..ops import Graph, describe
 from ..program import CudnnStep, Program
@@ -25,7 +26,7 @@ from .tuning import Tuned, searched, stored_or_searched
 
 log = logging.getLogger("fe_tuner")
 
-ON_MISS = {name: name for name in ("heuristic", "tune", "error")}
+ON_MISS = {name: name for name in ("heuristic", "nearest", "tune", "error")}
 
 
 class Request:
@@ -57,15 +58,25 @@ class Request:
         except Failure as failure:
             return Miss(f"the stored plan, {found.result.program}, cannot be built: {failure}")
 
-    def stored_or_searched(self, inputs: Any = None, force: bool = False) -> Tuned:
-        """The entry of a stored search that looked as hard, or else of a new one, which is stored."""
+    def stored_or_searched(self, inputs: Any = None, **changes: Any) -> Tuned:
+        """The entry of a stored search that looked as hard, or else of a new one. `changes` replace options."""
         if inputs is not None:
             self._given(inputs)  # a mistake in them must not depend on the cache to be seen
-        options, platform = self.options._replace(force=force or self.options.force), self.device.platform
-        bench = functools.partial(self._open_bench, {} if inputs is None else inputs)
+        options, platform = self.options._replace(**changes), self.device.platform
+        here, in_worker = (functools.partial(self._open_bench, options, inputs, apart) for apart in (False, True))
         if self.storable:
-            return stored_or_searched(self.graph, options, platform, bench, self.store, self.name)
-        return Tuned(searched(self.graph, options, platform, bench, self.name), fresh=True, stored=False)
+            return stored_or_searched(self.graph, options, platform, here, self.store, self.name, in_worker)
+        return Tuned(searched(self.graph, options, platform, here, self.name), fresh=True, stored=False)
+
+    def in_place_of_a_miss(self) -> Tuned:
+        """The search that `on_miss` asks for, if it is "tune" or "nearest"."""
+        if self.on_miss == "tune":
+            return self.stored_or_searched()
+        try:
+            return self.stored_or_searched(search="nearest", limit=1, budget=None)
+        except (NoPlanError, SetupError) as error:  # a worker may lack the memory for its own CUDA context
+            log.warning("trying only cuDNN's first guess for %s: %s", self.label, error)
+            return self.stored_or_searched(search="heuristic", limit=1, budget=None)
 
     def load_winner(self, tuned: Tuned, inputs: Any = None) -> Plan:
         """The winner's plan. If a stored one no longer loads, the graph is searched again."""
@@ -87,8 +98,8 @@ class Request:
 
     def fallback(self) -> Plan:
         """The plan that `on_miss` asks for."""
-        if self.on_miss == "tune":
-            return self.load_winner(self.stored_or_searched())
+        if self.on_miss != "heuristic":
+            return self.load_winner(self.in_place_of_a_miss())
         return self._plan(*self._planner().first_guess(), "heuristic", None)
 
     def _planner(self) -> Planner:
@@ -97,12 +108,12 @@ class Request:
     def _given(self, inputs: Any) -> Mapping[str, Any]:
         from ..gpu.measure.inputs import graph_inputs
 
-        return graph_inputs(self.graph, inputs, self.device)
+        return graph_inputs(self.graph, {} if inputs is None else inputs, self.device)
 
-    def _open_bench(self, inputs: Any) -> contextlib.AbstractContextManager[Bench]:
+    def _open_bench(self, options: Options, inputs: Any, in_worker: bool) -> contextlib.AbstractContextManager[Bench]:
         from ..workers.remote_gpu import open_gpu_bench
 
-        return open_gpu_bench(self.device, self.graph, self.options, self._given(inputs))
+        return open_gpu_bench(self.device, self.graph, options, self._given(inputs), in_worker)
 
     def _executable(self, entry: Entry) -> Executable:
         return load_entry(self.graph, self.device, entry)
@@ -139,12 +150,23 @@ class PygraphRequest(Request):
     def _given(self, inputs: Any) -> Mapping[str, Any]:
         from ..gpu.measure.inputs import pygraph_tuning_inputs
 
-        return pygraph_tuning_inputs(self.graph, inputs, self.device)
+        return pygraph_tuning_inputs(self.graph, {} if inputs is None else inputs, self.device)
 
-    def _open_bench(self, inputs: Any) -> contextlib.AbstractContextManager[Bench]:
+    def _open_bench(self, options: Options, inputs: Any, in_worker: bool) -> contextlib.AbstractContextManager[Bench]:
         from ..gpu.measure.bench import open_bench
+        from ..workers.remote_gpu import warn_of_other_processes
 
-        return open_bench(self._own, self.options, self._given(inputs))
+        warn_of_other_processes(self.device.ordinal)
+        return open_bench(self._own, options, self._given(inputs))
+
+    def stored_or_searched(self, inputs: Any = None, **changes: Any) -> Tuned:
+        if driver.launches_block() and self.storable:  # a pygraph cannot escape into a worker
+            options = self.options._replace(**changes)
+            if entry := covering(self.store.entries(self.graph.key), self.graph, self.device.platform, options):
+                return Tuned(entry, fresh=False)
+            log.warning("CUDA_LAUNCH_BLOCKING spoils timings, so the plan for %s is not stored", self.label)
+            self.storable = False
+        return super().stored_or_searched(inputs, **changes)
 
     def _executable(self, entry: Entry) -> Executable:
         return self._own.build(entry.result.program)

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from ..cache import Store
 from ..cache.choose import covering
 from ..cache.entry import Entry
+from ..cache.nearest import nearest_recipes
 from ..candidates import all_sources
 from ..errors import CacheError
 from ..hardware import Platform
 from ..ops import Computation, describe
+from ..program import Recipe
 from ..search.bench import Bench
 from ..search.options import Options
 from ..search.search import search
@@ -32,8 +34,18 @@ class Tuned(NamedTuple):
 
 
 def stored_or_searched(
-    graph: Computation, options: Options, platform: Platform, open_bench: OpenBench, store: Store, name: str = ""
+    graph: Computation,
+    options: Options,
+    platform: Platform,
+    open_bench: OpenBench,
+    store: Store,
+    name: str = "",
+    open_in_worker: OpenBench | None = None,
 ) -> Tuned:
+    """The entry of a stored search that looked as hard, or else of a new one, which is stored.
+
+    `open_in_worker` is used if a neighbour's recipe may crash, and `open_bench` would not survive that.
+    """
     if entry := covering(store.entries(graph.key), graph, platform, options):
         return Tuned(entry, fresh=False)
     with store.turn(graph.key, platform, PATIENCE_S + (options.budget or 0)) as in_time:
@@ -42,7 +54,18 @@ def stored_or_searched(
         entries = [file.entry for file in store.files(graph.key) if file.entry]  # with what others added meanwhile
         if entry := covering(entries, graph, platform, options):
             return Tuned(entry, fresh=False)
-        return keep(store, searched(graph, options, platform, open_bench, name, entries))
+        neighbours = neighbours_for(graph, options, platform, store)
+        if open_in_worker and not all(recipe.listed for recipe in neighbours):
+            open_bench = open_in_worker
+        entry = searched(graph, options, platform, open_bench, name, entries, neighbours)
+        if options.search == "nearest" and not store.is_writable:  # as a service's bundle is, so it is no fault
+            return Tuned(entry, fresh=True, stored=False)
+        return keep(store, entry)
+
+
+def neighbours_for(graph: Computation, options: Options, platform: Platform, store: Store) -> list[Recipe]:
+    only_the_first_guess = options.search == "heuristic" and options.limit == 1
+    return [] if only_the_first_guess else nearest_recipes(store, graph, platform)
 
 
 def keep(store: Store, entry: Entry) -> Tuned:
@@ -61,11 +84,12 @@ def searched(
     open_bench: OpenBench,
     name: str = "",
     earlier: Sequence[Entry] = (),
+    neighbours: Sequence[Recipe] = (),
 ) -> Entry:
     same_gpu = [entry for entry in earlier if entry.platform.has_gpu_of(platform)]
     winners = [entry.result.program for entry in sorted(same_gpu, key=lambda entry: -entry.created)]
     trials = (trial for entry in earlier if entry.platform == platform for trial in entry.result.trials)
     dangers = [trial for trial in trials if trial.dangerous]
     with open_bench() as bench:
-        result = search(bench, graph, options, all_sources(), name, winners, dangers)
+        result = search(bench, graph, options, all_sources(), name, winners, dangers, neighbours)
     return Entry(name, graph.problem, platform, options.restrictions, result, time.time())

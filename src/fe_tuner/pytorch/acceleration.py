@@ -33,7 +33,7 @@ def accelerate(
 ) -> torch.nn.Module:
     """Run the model's convolutions and attention on stored plans where those are faster. In place; returns the model.
 
-    A call with no stored plan stays with PyTorch, is tuned with `search` and `budget`, or raises CacheMiss.
+    A call with no stored plan stays with PyTorch, tries the nearest sizes' plans, is tuned, or raises CacheMiss.
     """
     options = Options().updated(search=search, budget=budget, max_workspace=max_workspace, forms=forms)
     router = Router(Chooser(options, open_store(cache), arguments.choice("on_miss", on_miss, ON_MISS)))

@@ -20,7 +20,7 @@ from .calls import Call
 from .comparing import comparison
 from .switches import numerics
 
-ON_MISS = {name: name for name in ("pytorch", "tune", "error")}
+ON_MISS = {name: name for name in ("pytorch", "nearest", "tune", "error")}
 
 _AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, over PyTorch's own
 _HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for so long leaves the host the time for that
@@ -85,12 +85,12 @@ class Chooser:
     def _choose(self, passes: Passes, ordinal: int, compiled: bool) -> list[Choice] | Choice:
         device = open_device(ordinal)
         device.start_cublas()
-        requests, entries = [Request(*each, device, self._store, "error") for each in passes], []
+        requests, entries = [Request(*each, device, self._store, self._on_miss) for each in passes], []
         try:
             for request in requests:
                 entry = request.look_up()
-                if isinstance(entry, Miss) and self._on_miss == "tune":
-                    entry = request.stored_or_searched().entry
+                if isinstance(entry, Miss) and self._on_miss in ("tune", "nearest"):
+                    entry = request.in_place_of_a_miss().entry
                 if isinstance(entry, Miss):
                     miss = CacheMiss(f"no stored plan for {request.label}: {entry.reason}")
                     return Choice(None, entry.reason, miss=miss if self._on_miss == "error" else None)

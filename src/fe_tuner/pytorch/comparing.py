@@ -1,6 +1,7 @@
 """Times a stored plan against PyTorch's own way, once, and stores the outcome beside the plan."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
@@ -11,12 +12,15 @@ from ..cache.entry import Comparison, Entry
 from ..gpu.runtime.arrays import torch_library
 from ..gpu.runtime.calls import Runner
 from ..gpu.runtime.planner import load_entry
+from ..gpu.system import driver
 from ..gpu.system.device import Device
 from ..ops import BUILDERS, Graph
 from ..plans.request import Request
 from ..plans.tuning import keep
 from . import native
 from .tensors import empty, laid_out
+
+log = logging.getLogger("fe_tuner")
 
 _BURST_US, _LONGEST_BURST, _SLOW_US = 300, 16, 20_000
 _ROUNDS = 7
@@ -43,7 +47,10 @@ def comparison(request: Request, entry: Entry, compiled: bool) -> Comparison:
             return found
     with ThreadPoolExecutor(1) as thread:  # a new thread has no autocast, no modes, and the default streams
         found = Comparison(peer, *thread.submit(_measure, graph, theirs, request.device, entry).result())
-    keep(request.store, entry._replace(comparisons=(*entry.comparisons, found)))
+    if driver.launches_block():
+        log.warning("CUDA_LAUNCH_BLOCKING spoils timings, so the comparison for %s is not stored", request.label)
+    else:
+        keep(request.store, entry._replace(comparisons=(*entry.comparisons, found)))
     return found
 
 
@@ -70,7 +77,7 @@ def example_inputs(graph: Graph, device: Device) -> list[torch.Tensor]:
 
 
 def gpu_times(device: Device, calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """Median µs per call, by the timer that the search uses, with longer bursts."""
+    """Median µs per call between other kernels, by the timer that the search uses, with longer bursts."""
     from ..gpu.measure.timer import timer
 
     for call in calls:

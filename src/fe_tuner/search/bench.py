@@ -83,7 +83,10 @@ class Bench(Protocol):
         """Build the program, run it once on its own, and check the result."""
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
-        """Run checked programs in turns. Returns `rounds` times in µs for each, or raises Culprit."""
+        """Run checked programs in turns. Returns `rounds` times in µs for each, or raises Culprit.
+
+        A single round is a quick look, and may be rougher.
+        """
 
     def stress(self, program: Program) -> Trial | None:
         """Check a program on the graph's hard inputs. None if this bench cannot."""

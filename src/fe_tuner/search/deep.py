@@ -25,7 +25,8 @@ class DeepSearch:
         quick = [each for each in candidates if not context.must_compile(each.program)]
         self._bench.compile_ahead(list(dict.fromkeys(k for each in candidates for k in each.program.kernels)))
         # Earlier winners, and what should beat the first guess, are timed however short the budget is.
-        likely = [*self._history.trials, *context.programs(each for each in quick if each.promise > 1)]
+        ahead = [each for each in quick[: context.options.limit or None] if each.promise > 1]
+        likely = [*self._history.trials, *context.programs(ahead)]
         self._time(list(filter(self._history.works, dict.fromkeys(likely))))
         self._try(filter(self._is_within_limit, context.programs(quick)))
 

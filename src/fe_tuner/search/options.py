@@ -11,6 +11,7 @@ from ..ops.graph import Computation, Graph
 log = logging.getLogger("fe_tuner")
 
 DEEP_BUDGET_S = 3.0
+TIMER = 2  # raised when times stop being comparable with stored ones. Timer 1 ran a call back to back
 
 
 class Restrictions(NamedTuple):
@@ -45,7 +46,7 @@ class Restrictions(NamedTuple):
 
 class Options(NamedTuple):
     limit: int = 10
-    search: str = "heuristic"
+    search: str = "heuristic"  # or "deep"; or, only for on_miss, "nearest"
     budget: float | None = None
     force: bool = False
     max_workspace: int | None = None
@@ -110,11 +111,12 @@ class Effort(NamedTuple):
     budget: float | None
     cold_l2: bool
     timed: int  # candidates that worked and were timed, as far as `limit` counts them
-    exhausted: bool  # whether every listed plan was tried
+    exhausted: bool  # whether every candidate was tried that needs no deep search
     settled: bool  # whether a deep search ran out of things to try, and not of time
     tried: int
     rejected: int  # by the checker
     seconds: float
+    timer: int = 1
 
     def covers(self, options: Options) -> bool:
         """Whether a search with these options would look no further."""

@@ -8,7 +8,7 @@ from ..program import Program
 from .bench import Bench
 
 # Each stage is some rounds of timing, after which candidates this many times slower than the best drop out.
-_STAGES = ((1, 2.0), (2, 1.2), (4, 1.06), (8, 1.0))
+_STAGES = ((2, 1.25), (4, 1.06), (8, 1.0))
 _NOISE_US = 0.25
 # Times this close are a tie.
 _TIE = 1.01

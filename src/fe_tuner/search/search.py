@@ -1,7 +1,8 @@
 """The search: try the most promising candidates, in a deep search refine them, and race the best."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -10,9 +11,9 @@ from ..program import Program, Recipe
 from .bench import Bench, Built, Culprit, Trial, no_plan_error
 from .deep import DeepSearch
 from .history import History
-from .options import Effort, Options
+from .options import TIMER, Effort, Options
 from .race import race, ranking, retime
-from .source import Context, Source, versions
+from .source import Candidate, Context, Source, versions
 
 log = logging.getLogger("fe_tuner")
 
@@ -47,25 +48,25 @@ def search(
     name: str = "",
     earlier_winners: Sequence[Program] = (),
     dangers: Sequence[Trial] = (),
+    neighbours: Sequence[Recipe] = (),
 ) -> Result:
     """Find the fastest right plan. Earlier winners are tried first, on top of the limit."""
     label, history = name or describe(graph.problem), History(bench, options, dangers)
-    context, asked = Context(graph, options, history), [source for source in sources if source.applies(graph, options)]
-    offered = (
-        candidate._replace(program=candidate.program._replace(source=source.name))
-        for source in asked
-        for candidate in source.candidates(context)
-    )
-    candidates = sorted(offered, key=lambda candidate: -candidate.promise)
-    rebuilt = (_rebuilt(program, sources, context) for program in dict.fromkeys(earlier_winners))
+    context = Context(graph, options, history, sources, neighbours)
+    rebuilt = (_rebuilt(program, context) for program in dict.fromkeys(earlier_winners))
     runners, settled = [program for program in rebuilt if program and history.works(program)], False
     if options.search == "deep":
-        deep = DeepSearch(context)
+        candidates, deep = _by_promise(context, context.sources), DeepSearch(context)
         deep.try_candidates(candidates)
-        settled = deep.refine(asked)
+        settled = deep.refine(list(context.sources.values()))
         first = history.working(history.timed)[: options.limit or None]
+        exhausted = all(program in history.trials for program in context.listed) and not history.out_of_time()
+    elif options.search == "nearest":
+        first, exhausted = _first_to_work(history, context.listed, 1), False
+        borrowed = _by_promise(context, [name for name, source in context.sources.items() if source.borrows])
+        runners += _first_to_work(history, _with_kernels_compiled(context, borrowed, len(borrowed)), 0)
     else:
-        first = _first_to_work(history, context.programs(candidates), options.limit)
+        first, exhausted = _most_promising(context)
     listed = history.working(context.listed)[: options.limit or None] or _first_to_work(history, context.listed, 1)
     runners = list(dict.fromkeys(runners + first + listed + history.fastest(_FINALISTS)))
     while True:
@@ -82,12 +83,11 @@ def search(
             break
         history.trials[winner] = built
 
-    settings = (options.search, options.limit, options.budget, options.cold_l2)
+    settings = ("deep" if options.search == "deep" else "heuristic", options.limit, options.budget, options.cold_l2)
     counts = (len(history.trials), sum(trial.rejected for trial in history.trials.values()))
-    exhausted = all(program in history.trials for program in context.listed)
-    effort = Effort(*settings, len(first), exhausted, settled, *counts, bench.elapsed())
+    effort = Effort(*settings, len(first), exhausted, settled, *counts, bench.elapsed(), TIMER)
     figures = (times[winner], times[first_guess], str(first_guess), history.trials[winner].error)
-    recipe = Recipe.of(winner, next(source.version for source in sources if source.name == winner.source))
+    recipe = Recipe.of(winner, context.sources[winner.source].version, context.is_listed(winner))
     searched = versions(sources, graph, options)
     return Result(winner, built, *figures, history.kept_trials(), effort, recipe, searched, caveats)
 
@@ -104,18 +104,38 @@ def _rank(history: History, runners: list[Program], first_guess: Program) -> tup
     return list(dict.fromkeys([ranking(final, workspace, first_guess)[0], *ranked])), times | final
 
 
-def _rebuilt(winner: Program, sources: Sequence[Source], context: Context) -> Program | None:
+def _rebuilt(winner: Program, context: Context) -> Program | None:
     """An earlier winner as its source makes it today, or else as it was stored. None if it must not be tried."""
-    source = next((source for source in sources if source.name == winner.source), None)
-    if source is None or (winner.form and not context.options.forms):
+    if not (source := context.sources.get(winner.source)):
         return None
-    for candidate in source.candidates(context):
-        if candidate.program.variant == winner.variant:
-            return Recipe.of(winner, source.version).applied_to(candidate.program._replace(source=source.name))
+    if (program := context.rebuild(Recipe.of(winner, 0))) and program.variant == winner.variant:
+        return program
     for kernel in winner.kernels:
         if kernel.name in source.mended or (kernel.weights_only and not context.options.constant_weights):
             return None
     return winner
+
+
+def _by_promise(context: Context, sources: Iterable[str]) -> list[Candidate]:
+    return sorted((each for name in sources for each in context.offered_by(name)), key=lambda each: -each.promise)
+
+
+def _most_promising(context: Context) -> tuple[list[Program], bool]:
+    """The first guess, then the most promising that work, `limit` in all. Also whether every candidate was tried."""
+    history, limit = context.history, context.options.limit
+    first_guess = _first_to_work(history, context.listed, 1)
+    if first_guess and (limit == 1 or history.out_of_time()):
+        return first_guess, False
+    rest = _with_kernels_compiled(context, _by_promise(context, context.sources), limit)
+    working = _first_to_work(history, itertools.chain(first_guess, rest), limit)
+    return working, all(program in history.trials for program in rest)
+
+
+def _with_kernels_compiled(context: Context, candidates: list[Candidate], count: int) -> Iterator[Program]:
+    """The candidates' programs. The kernels of the first `count` (0 for all) are compiled side by side beforehand."""
+    if kernels := [kernel for each in candidates[: count or None] for kernel in each.program.kernels]:
+        context.bench.compile_ahead(list(dict.fromkeys(kernels)))
+    return context.programs(candidates)
 
 
 def _first_to_work(history: History, programs: Iterable[Program], limit: int) -> list[Program]:

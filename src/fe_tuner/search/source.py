@@ -1,10 +1,11 @@
 """What the search asks of a source of candidates, and what it shows to one."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
 from ..ops import Graph
-from ..program import CudnnStep, Program
+from ..program import CudnnStep, Program, Recipe
 from .bench import DeepBench
 from .history import History
 from .options import Options
@@ -17,21 +18,52 @@ class Candidate(NamedTuple):
 
 
 class Context:
-    """One search so far. cuDNN's lists are fetched when first needed."""
+    """One search so far. cuDNN's lists and the sources' candidates are fetched when first needed."""
 
-    def __init__(self, graph: Any, options: Options, history: History) -> None:
+    def __init__(
+        self,
+        graph: Any,
+        options: Options,
+        history: History,
+        sources: Sequence["Source"] = (),
+        neighbours: Sequence[Recipe] = (),
+    ) -> None:
         self.graph: Graph = graph  # a user's pygraph reaches only the sources that apply to it
         self.options, self.history, self.bench = options, history, cast(DeepBench, history.bench)
+        self.sources = {source.name: source for source in sources if source.applies(graph, options)}
+        self.neighbours = neighbours  # the recipes that won at the layer's nearest other sizes
         self.listed = list(dict.fromkeys(self.bench.candidates()))
         self._plans: dict[Graph | None, list[CudnnStep]] = {
             None: [program.cudnn_step for program in self.listed if program.uses_cudnn and not program.cudnn_step.graph]
         }
+        self._offers: dict[str, list[Candidate]] = {}
+
+    def offered_by(self, name: str) -> list[Candidate]:
+        """A source's candidates, each marked as its own unless it borrows them. Empty if it does not apply."""
+        if name not in self._offers and (source := self.sources.get(name)):
+            offers = list(source.candidates(self))
+            if not source.borrows:
+                offers = [each._replace(program=each.program._replace(source=name)) for each in offers]
+            self._offers[name] = offers
+        return self._offers.get(name, [])
+
+    def rebuild(self, recipe: Recipe) -> Program | None:
+        """The recipe's program for this graph, in the nearest variant that its source offers."""
+        programs = (candidate.program for candidate in self.offered_by(recipe.source))
+        nearest = min(programs, key=lambda program: recipe.distance(program.variant), default=None)
+        return recipe.applied_to(nearest) if nearest and recipe.distance(nearest.variant) < math.inf else None
 
     def listed_plans(self, inner: Graph | None) -> list[CudnnStep]:
         """cuDNN's list for a program's inner graph, or with None for the graph itself."""
         if inner and inner not in self._plans:
             self._plans[inner] = self.bench.listed(inner)
         return self._plans[inner]
+
+    def is_listed(self, program: Program) -> bool:
+        """Whether cuDNN lists the program's engine and knobs, or it has none."""
+        if not program.uses_cudnn:
+            return True
+        return program.cudnn_step[:2] in [plan[:2] for plan in self.listed_plans(program.cudnn_step.graph)]
 
     def programs(self, candidates: Iterable[Candidate]) -> Iterator[Program]:
         """The candidates' programs, each with its engine. A rank past the end of cuDNN's list is left out."""
@@ -51,6 +83,7 @@ class Source:
     name: str
     version: int  # raised when it offers something new, so that stored searches are repeated
     mended: ClassVar[Mapping[str, int]] = {}  # kernels that were wrong, and the version that put each right
+    borrows = False  # whether its programs are made by other sources
     compiles = False  # whether its refinements are slow to build, and so are built in other processes
 
     def applies(self, graph: object, options: Options) -> bool:

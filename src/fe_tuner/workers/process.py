@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import weakref
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -28,15 +29,17 @@ class Worker:
         their_lifeline, self._lifeline = Pipe(duplex=False)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (lives as long as the worker)
         ends = [theirs.fileno(), their_lifeline.fileno()]
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.serve", *map(str, ends)],
             pass_fds=ends,
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | {"PYTHONPATH": path, "CUDA_LAUNCH_BLOCKING": "0"},  # blocking would spoil the timings
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
+        _workers.add(self)
         theirs.close()
         their_lifeline.close()
 
@@ -76,3 +79,10 @@ class Worker:
             self._process.wait(patience_s)
         for resource in (self._connection, self._lifeline, self._output):
             resource.close()
+
+
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+
+def running_workers() -> int:
+    return sum(worker.alive for worker in list(_workers))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,12 @@ from ..search.bench import Bench
 from ..search.options import Options
 from .bench import Compilers, open_worker_bench, run_in_worker
 from .pool import ProcessPool
+from .process import running_workers
+
+log = logging.getLogger("fe_tuner")
+
+BUSY_GPU = "GPU %d is in use by %d other process(es), which will spoil the timings"
+_warned: set[int] = set()
 
 # Each compiling process has a CUDA context. Together they may take an eighth of the GPU's free memory.
 _CONTEXT_BYTES, _MOST_COMPILERS = 600 * 2**20, 14
@@ -56,15 +63,25 @@ _remote_gpu = functools.cache(RemoteGpu)
 
 
 def open_gpu_bench(
-    device: Device, graph: Graph, options: Options, given: Mapping[str, int]
+    device: Device, graph: Graph, options: Options, given: Mapping[str, int], in_worker: bool = False
 ) -> AbstractContextManager[Bench]:
-    """Open a bench in this process, or for a deep search in a worker, since unlisted settings may crash or hang."""
+    """Open a bench in this process, or in a worker where unlisted settings may crash or hang."""
     from ..gpu.measure import bench, inputs
 
-    if options.search != "deep":
+    warn_of_other_processes(device.ordinal)
+    if driver.launches_block():
+        log.warning("CUDA_LAUNCH_BLOCKING would spoil the timings, so %r is tuned in a worker without it", graph)
+    elif options.search != "deep" and not in_worker:
         return bench.open_graph_bench(device, graph, options, given)
     copies = inputs.to_host(graph, given, device)
     return _remote_gpu(device.ordinal).open_bench(graph, options, copies, device.tuning_lock)
+
+
+def warn_of_other_processes(number: int) -> None:
+    """Warn once for each GPU, if it has users beside this process and its workers."""
+    if number not in _warned and (others := driver.processes_on(number) - 1 - running_workers()) > 0:
+        _warned.add(number)
+        log.warning(BUSY_GPU, number, others)
 
 
 # The rest runs in workers.

@@ -40,10 +40,11 @@ class Depthwise(Source):
     name, version = "depthwise", 1
 
     def applies(self, graph: object, options: Options) -> bool:
-        return _has_kernels(graph) and options.forms and options.search == "deep"
+        return _has_kernels(graph) and options.forms
 
     def candidates(self, context: Context) -> list[Candidate]:
-        return [Candidate(program, 2.0) for program in direct_programs(context.graph, context.options.constant_weights)]
+        programs = direct_programs(context.graph, context.options.constant_weights)
+        return [Candidate(program, 2 / (1 + place / 5)) for place, program in enumerate(programs)]
 
 
 SOURCE = Depthwise()

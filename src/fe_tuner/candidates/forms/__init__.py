@@ -1,24 +1,38 @@
 """Equivalent forms: other graphs that give the same result, each on the first plans that cuDNN lists for it."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 
 from ...ops import Graph
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
+from .form import estimated_cost
 from .rules import all_forms
+
+# A form's promise. The factors were fitted to the times of every candidate of 173 layers on an H100.
+_CHEAPEST, _COST_EXPONENT, _EACH_OF_ITS_KIND, _EACH_RANK = 1.1, 0.25, 0.9, 0.8
+_NOT_OF_THE_KIND = re.compile(r"\d+|channels (last|padded to a multiple of )|, ")
 
 
 class Forms(Source):
     name, version = "forms", 1
 
     def applies(self, graph: object, options: Options) -> bool:
-        return isinstance(graph, Graph) and options.forms and options.search == "deep"
+        return isinstance(graph, Graph) and options.forms
 
     def candidates(self, context: Context) -> Iterator[Candidate]:
-        for place, form in enumerate(all_forms(context.graph)):
-            program = form.program(context.options.constant_weights)
-            for rank in range(2 if context.must_compile(program) else 3):
-                yield Candidate(program, 0.9 / (1 + place / 20 + rank / 10), rank)
+        forms, kinds = all_forms(context.graph), Counter[str]()
+        for form in forms:
+            kind = _NOT_OF_THE_KIND.sub("", form.words)
+            promise = _CHEAPEST * (estimated_cost(forms[0]) / estimated_cost(form)) ** _COST_EXPONENT
+            promise *= _EACH_OF_ITS_KIND ** kinds[kind]
+            kinds[kind] += 1
+            program, ranks = form.program(context.options.constant_weights), 3
+            if context.must_compile(program):  # each plan takes about a second
+                ranks = 2 if context.options.search == "deep" else 1
+            for rank in range(ranks):
+                yield Candidate(program, promise * _EACH_RANK**rank, rank)
 
 
 SOURCE = Forms()

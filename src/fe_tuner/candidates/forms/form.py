@@ -11,7 +11,7 @@ from ...program import CudnnStep, Program
 from .remap import Axes, Remap, Side, is_view, remap
 from .remap_kernel import remap_kernel
 
-# Rough proportions of a recent GPU, in bytes moved. They only choose which variants of a rule are timed.
+# Rough proportions of a recent GPU, in bytes moved. They only choose which forms are timed first.
 _LAUNCH_BYTES = 5_000_000
 _MULTIPLIES_PER_BYTE = 100
 
@@ -71,7 +71,8 @@ def connect(words: str, inner: Graph, pairs: Sequence[tuple[Side, Side] | None],
     return Form(words, inner, tuple(operands), tuple(before), tuple(after))
 
 
-def _estimated_cost(form: Form) -> float:
+def estimated_cost(form: Form) -> float:
+    """A rough time for the form, as a number of bytes moved."""
     copies = sum((step.elements + step.source_elements) * step.element_bytes for step in form.before + form.after)
     moved = sum(tensor.nbytes for tensor in form.inner.inputs + form.inner.outputs)
     multiplies = 0.0
@@ -83,4 +84,4 @@ def _estimated_cost(form: Form) -> float:
 
 
 def most_promising(forms: Iterable[Form], count: int) -> list[Form]:
-    return sorted(forms, key=_estimated_cost)[:count]
+    return sorted(forms, key=estimated_cost)[:count]

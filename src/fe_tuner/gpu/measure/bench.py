@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...errors import NoPlanError, SetupError
@@ -17,6 +17,7 @@ from ...search.bench import Built, Engine, Trial
 from ...search.options import Options, Restrictions
 from ..runtime.catalog import Exported, brief
 from ..runtime.compiler import compile_ahead
+from ..runtime.cuda_graphs import CudaGraph, Work
 from ..runtime.executor import Executable
 from ..runtime.planner import Failure, GraphPlanner, Planner, UserPlanner, deserialize
 from ..system.device import Device
@@ -90,19 +91,38 @@ class GpuBench(ABC):
         alloc, addresses, stream = self._device.cupy.cuda.alloc, self._memory.addresses, self._device.stream.ptr
         workspace = alloc(max(executable.workspace_bytes for executable in executables))
         weights = [alloc(executable.weights_bytes) for executable in executables]
-        calls = []
+        runs = []
         for executable, prepared in zip(executables, weights):
             if executable.weights_bytes:
                 executable.prepare_weights(addresses, prepared.ptr, stream)
-            calls.append(functools.partial(executable.run, addresses, workspace.ptr, stream, prepared.ptr))
+            runs.append(functools.partial(executable.run, addresses, workspace.ptr, weights=prepared.ptr))
 
-        measure = functools.partial(timer(self._device).time, calls, cold=self._cold)
+        calls, clock = list(map(self._on_current_stream, runs)), timer(self._device)
         singles = None
         if not all(program in self._single_us for program in programs):
-            singles = measure([1] * len(calls), 1)
+            singles = clock.time(calls, [1] * len(calls), 1, self._cold)
             self._single_us.update((program, time) for program, [time] in zip(programs, singles))
         bursts = burst_lengths([self._single_us[program] for program in programs])
-        return singles if singles and rounds == 1 and max(bursts) == 1 else measure(bursts, rounds)
+        if max(bursts) == 1 or self._cold:
+            return singles if singles and rounds == 1 else clock.time(calls, [1] * len(calls), rounds, self._cold)
+        if rounds > 1:
+            with contextlib.suppress(RuntimeError):  # one of them cannot be captured
+                return self._time_both_ways(runs, bursts, rounds)
+        return clock.time(calls, bursts, rounds)
+
+    def _on_current_stream(self, run: Work) -> Callable[[], object]:
+        return lambda: run(self._device.cupy.cuda.get_current_stream().ptr)
+
+    def _time_both_ways(self, runs: Sequence[Work], bursts: list[int], rounds: int) -> list[list[float]]:
+        """The mean of a plan's time as it is served and in a model's CUDA graph, where a kernel can cost 1 µs less."""
+        clock, close = timer(self._device), [place for place, burst in enumerate(bursts) if burst > 1]
+        graphs = {place: CudaGraph(self._device, runs[place]) for place in close}
+        served = [graphs[n].launch if n in graphs and graphs[n].saves_gpu_time else run for n, run in enumerate(runs)]
+        times = clock.time(list(map(self._on_current_stream, served)), bursts, rounds)
+        calls = [self._on_current_stream(runs[place]) for place in close]
+        for place, captured in zip(close, clock.time_captured(calls, [bursts[place] for place in close], rounds)):
+            times[place] = [(one + other) / 2 for one, other in zip(times[place], captured)]
+        return times
 
 
 class GraphBench(GpuBench):

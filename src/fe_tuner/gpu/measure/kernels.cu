@@ -70,3 +70,6 @@ extern "C" __global__ void gate(const volatile i64* released, i64 ticket) {
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     } while (*released < ticket && now - start < 20000000);
 }
+
+// Stands for a model's other layers: an ordinary kernel, which neither starts early nor lets the next one.
+extern "C" __global__ void neighbour(i64* count) { ++*count; }

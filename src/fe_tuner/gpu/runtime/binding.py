@@ -1,19 +1,18 @@
 """A call on fixed buffers, which are checked once."""
 
-import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from .arrays import Library
 from .calls import Caller
-from .cuda_graphs import CudaGraph
+from .launcher import Launcher
 
 _PER_THREAD_STREAM = 2  # one address for many streams
 
 
 class _Arena:
-    """The workspace of the CUDA graphs that run on one stream. A stream runs them one after another."""
+    """The workspace of the bound calls on one stream, which runs them one after another."""
 
     def __init__(self, library: Library, nbytes: int) -> None:
         self.nbytes = 1 << max(16, (nbytes - 1).bit_length())
@@ -35,7 +34,7 @@ class Binding:
         self._held: list[Any] = []
         self._addresses, self._result = caller.prepare(library, arrays, out, self._held)
         self._weights = 0
-        self._graph: CudaGraph | None = None
+        self._launcher: Launcher | None = None
         if not caller.capturing(self._home):
             if executable.weights_bytes:
                 self._held.append(library.scratch(executable.weights_bytes))
@@ -43,31 +42,31 @@ class Binding:
                 executable.prepare_weights(self._addresses, self._weights, self._home)
             if self._held:  # they are still being written, and the calls may come on another stream
                 runtime.streamSynchronize(self._home)
-            if caller.replays and self._home != _PER_THREAD_STREAM:
-                with contextlib.suppress(RuntimeError):  # a plan that cannot be captured is launched directly
-                    self._graph = self._instantiate()
+            if caller.launcher and self._home != _PER_THREAD_STREAM:
+                self._fixed = (*self._addresses, self._arena().address, self._weights)
+                self._launcher = Launcher(executable)
+                self._launcher.fix(library, self._fixed)
         results = self._result if isinstance(self._result, tuple) else (self._result,)
         self._held += [library.keep(array) for array in (*arrays, *results) if isinstance(array, library.array_type)]
 
-    def _instantiate(self) -> CudaGraph:
+    def _arena(self) -> _Arena:
         executable = self._caller.executable
         place = (self._library, self._device.ordinal, self._home)
         arena = _arenas.get(place)
         if arena is None or arena.nbytes < executable.workspace_bytes:
             arena = _arenas[place] = _Arena(self._library, executable.workspace_bytes)
         self._held.append(arena)
-        return CudaGraph(executable, self._addresses, arena.address, self._weights)
+        return arena
 
     def call(self) -> Any:
         device, home = self._device, self._home
         if (
-            self._graph
+            self._launcher
             and device.current_context() == device.context
             and (self._stream is not None or self._library.current_stream(device.ordinal) == home)
             and not (home and self._caller.capturing(home))
         ):
-            with device.lock:
-                self._graph.launch(home)
+            self._launcher.run(self._library, self._fixed, home)
         elif self._stream is None and device.current_context() == device.context:
             self._caller.run(self._library, self._addresses, self._weights)
         else:

@@ -10,8 +10,8 @@ from ...ops.host_values import HOST_ROLES, host_bytes
 from ...ops.tensor import Tensor
 from .arrays import NOT_AN_ARRAY, Library, checked_address, library_of
 from .checks import ALIGNMENT, require_apart
-from .cuda_graphs import Replays, worth_replaying
 from .executor import Executable
+from .launcher import Launcher, needs_launcher
 
 _HOST_TO_DEVICE = 1
 _MOST_REMEMBERED = 32
@@ -25,9 +25,9 @@ class Runner:
     So all plans share their workspace memory, and two streams or threads never hold the same piece.
     """
 
-    def __init__(self, executable: Executable, replay: bool = False) -> None:
+    def __init__(self, executable: Executable, short: bool = False) -> None:
         self.executable, self.device = executable, executable.device
-        self.replays = Replays(executable) if replay else None
+        self.launcher = Launcher(executable) if short else None
         self._runtime = self.device.cupy.cuda.runtime
         self._captured: list[Any] = []
 
@@ -42,8 +42,8 @@ class Runner:
             workspace = library.scratch_address(memory)
             if capturing and not library.follows_capture:
                 self._captured.append(memory)  # every launch of the caller's graph will use it
-        if self.replays and not capturing and not weights:
-            self.replays.run(addresses, workspace, stream)
+        if self.launcher and not capturing and not weights:
+            self.launcher.run(library, (*addresses, workspace, 0), stream)
         else:
             executable.run(addresses, workspace, stream, weights)
 
@@ -52,7 +52,7 @@ class Caller(Runner):
     """Checks a builder's arrays in full once per kind of array, and from then on by one look-up."""
 
     def __init__(self, graph: Graph, executable: Executable, time_us: float | None) -> None:
-        super().__init__(executable, worth_replaying(time_us))
+        super().__init__(executable, needs_launcher(time_us))
         self._inputs: Wanted = [(tensor, set()) for tensor in graph.inputs]
         self._outputs: Wanted = [(tensor, set()) for tensor in graph.outputs]
         self._names, self._nbytes = zip(*((tensor.name, tensor.nbytes) for tensor in graph.inputs + graph.outputs))

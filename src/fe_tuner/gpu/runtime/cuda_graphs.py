@@ -1,28 +1,23 @@
-"""Replays a call as a CUDA graph, which costs the host a quarter of what a launch through cuDNN does."""
+"""Captures work as a CUDA graph, to look into it or to replay it."""
 
 import contextlib
 import functools
-import os
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from ..system import loader
 from ..system.device import Device
-from .executor import Executable
 
-# A longer plan keeps the GPU busy while the host makes the next call.
-_HOST_BOUND_US = 50.0
-_FIRST_THRESHOLD, _MOST_GRAPHS, _MOST_COUNTED = 16, 32, 512
+Work = Callable[[int], object]  # queues something on the stream that it is given
 
-
-def worth_replaying(time_us: float | None) -> bool:
-    return (time_us or 0) < _HOST_BOUND_US and os.environ.get("FE_TUNER_CUDA_GRAPHS") != "0"
+# A launch of a graph costs the GPU over a microsecond, and each kernel that waits for the last saves under one in it.
+_WAITING_KERNELS_TO_PAY = 3
 
 
 @contextlib.contextmanager
-def _beside_any_capture() -> Iterator[None]:
-    """Relax the capture mode, so that making or destroying a graph breaks no capture of the application."""
+def beside_any_capture() -> Iterator[None]:
+    """Relax this thread's capture mode, so that what it does breaks no capture of the application's."""
     cuda = loader.bindings()
     _, mode = cuda.cuThreadExchangeStreamCaptureMode(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
@@ -31,68 +26,69 @@ def _beside_any_capture() -> Iterator[None]:
         cuda.cuThreadExchangeStreamCaptureMode(mode)
 
 
-def _has_only_kernels(graph: int) -> bool:
+@contextlib.contextmanager
+def captured(device: Device, work: Work) -> Iterator[int]:
+    """The work as a CUDA graph, which has not run. Raises RuntimeError if it cannot be captured."""
+    runtime, stream = device.cupy.cuda.runtime, device.capture_stream.ptr
+    with contextlib.ExitStack() as stack:
+        with device.lock:
+            runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+            try:
+                work(stream)
+            finally:
+                graph = runtime.streamEndCapture(stream)
+                stack.callback(runtime.graphDestroy, graph)
+        yield graph
+
+
+def checked(answer: tuple[Any, ...]) -> Any:
+    """What a function of the driver returns after its status. Raises RuntimeError if it failed."""
+    if answer[0]:
+        raise RuntimeError(answer[0].name)
+    return answer[1] if len(answer) == 2 else answer[1:]
+
+
+class Node(NamedTuple):
+    handle: Any
+    kind: str  # "KERNEL", "MEMSET" and so on
+    after: tuple[int, ...]  # the positions of the nodes that it depends on
+    starts_early: bool  # whether it is launched before those have ended
+
+
+def nodes_of(graph: int) -> list[Node]:
+    """The graph's nodes, in the order of their capture. Raises RuntimeError with a driver before CUDA 12.3."""
     cuda = loader.bindings()
-    _, nodes, _ = cuda.cuGraphGetNodes(graph, cuda.cuGraphGetNodes(graph)[2])
-    return all(cuda.cuGraphNodeGetType(node)[1] == cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL for node in nodes)
+    get_edges = getattr(cuda, "cuGraphGetEdges_v2", cuda.cuGraphGetEdges)  # CUDA 13 dropped the suffix
+    handles, _ = checked(cuda.cuGraphGetNodes(graph, cuda.cuGraphGetNodes(graph)[-1]))
+    *edges, _ = checked(get_edges(graph, get_edges(graph)[-1]))
+    positions = {int(handle): position for position, handle in enumerate(handles)}
+    kinds = (checked(cuda.cuGraphNodeGetType(handle)).name.removeprefix("CU_GRAPH_NODE_TYPE_") for handle in handles)
+    nodes = [Node(handle, kind, (), False) for handle, kind in zip(handles, kinds)]
+    for source, target, data in zip(*edges):
+        node = nodes[positions[int(target)]]
+        after = (*node.after, positions[int(source)])
+        nodes[positions[int(target)]] = node._replace(after=after, starts_early=bool(data.type))
+    return nodes
 
 
 class CudaGraph:
-    """One call on fixed addresses. Raises RuntimeError if the plan cannot be captured."""
+    """Work on fixed addresses, ready to be launched. Raises RuntimeError if it cannot be captured."""
 
-    def __init__(self, executable: Executable, addresses: list[int], workspace: int, weights: int = 0) -> None:
-        runtime = executable.device.cupy.cuda.runtime
-        with _beside_any_capture(), executable.captured(addresses, workspace, weights) as graph:
-            self.only_kernels = _has_only_kernels(graph)
+    def __init__(self, device: Device, work: Work) -> None:
+        runtime = device.cupy.cuda.runtime
+        self.only_kernels = self.saves_gpu_time = False
+        with beside_any_capture(), captured(device, work) as graph:
             instance = runtime.graphInstantiate(graph)
-            weakref.finalize(self, _destroy, executable.device, instance).atexit = False
+            weakref.finalize(self, _destroy, device, instance).atexit = False
+            with contextlib.suppress(RuntimeError):
+                nodes = nodes_of(graph)
+                self.only_kernels = all(node.kind == "KERNEL" for node in nodes)
+                waiting = sum(node.kind == "KERNEL" and not node.starts_early for node in nodes)
+                self.saves_gpu_time = waiting >= _WAITING_KERNELS_TO_PAY
         self.launch = functools.partial(runtime.graphLaunch, instance)  # takes the stream; needs the device's lock
 
 
 def _destroy(device: Device, instance: int) -> None:
     if not device.forked:
-        with _beside_any_capture(), contextlib.suppress(RuntimeError):
+        with beside_any_capture(), contextlib.suppress(RuntimeError):
             device.cupy.cuda.runtime.graphExecDestroy(instance)
-
-
-class Replays:
-    """The calls of one plan that keep coming with the same addresses, as they do from a caching allocator."""
-
-    def __init__(self, executable: Executable) -> None:
-        self._executable, self._lock = executable, executable.device.lock
-        self._graphs: dict[tuple[int, ...], tuple[CudaGraph, Any]] = {}
-        self._counts: dict[tuple[int, ...], int] = {}
-        self._threshold: float = _FIRST_THRESHOLD
-
-    def _allocations(self, key: tuple[int, ...]) -> list[int | None]:
-        """Each address's allocation. A kernel knows only addresses, but a memset is tied to its allocation."""
-        cuda = loader.bindings()
-        return [cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, a)[1] for a in key]
-
-    def run(self, addresses: list[int], workspace: int, stream: int) -> None:
-        """Launch the call, as a CUDA graph if it has one. The stream must not be capturing."""
-        key = (*addresses, workspace)
-        with self._lock:
-            if known := self._graphs.get(key):
-                graph, allocations = known
-                if allocations is None or allocations == self._allocations(key):
-                    return graph.launch(stream)
-                del self._graphs[key]
-            self._executable.run(addresses, workspace, stream)
-            self._counts[key] = count = self._counts.get(key, 0) + 1
-            if count >= self._threshold:
-                self._capture(key)
-            elif len(self._counts) > _MOST_COUNTED:
-                self._counts.clear()
-
-    def _capture(self, key: tuple[int, ...]) -> None:
-        del self._counts[key]
-        if len(self._graphs) == _MOST_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
-            self._threshold *= 1.1  # so that too many sets of buffers cannot keep it capturing
-        try:
-            graph = CudaGraph(self._executable, list(key[:-1]), key[-1])
-        except RuntimeError:
-            self._threshold = float("inf")
-        else:
-            self._graphs[key] = graph, None if graph.only_kernels else self._allocations(key)

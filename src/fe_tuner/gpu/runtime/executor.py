@@ -2,16 +2,18 @@
 
 import contextlib
 import ctypes
+import functools
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ops import Computation
 from ...ops.kernel import Kernel
 from ...program import CudnnStep, Program
 from ..system.device import Device
+from .cuda_graphs import captured
 from .step_kernels import Launch, address_array, kernel_launch
 
 _PRIVATE_PARAMETERS = ["user_ptrs_array", "n_user", "workspace", "handle", "plan_index"]
@@ -49,6 +51,7 @@ class Executable:
         ]
         self._only_launch = launches[0] if len(launches) == 1 and not program.form else None
         first = program.steps[0]
+        self.largest_written_bytes = max(self.workspace_bytes, *(tensor.nbytes for tensor in graph.outputs))
         self.weights_bytes = 0  # of the rebuilt filter, if it may be kept between calls
         if isinstance(first, Kernel) and first.weights_only:
             self.weights_bytes = dict(program.temporaries)[first.operands[-1]]
@@ -77,24 +80,11 @@ class Executable:
             buffers[self._weights_position] = weights
         return buffers
 
-    @contextlib.contextmanager
-    def captured(self, addresses: list[Any], workspace: int, weights: int = 0) -> Iterator[int]:
-        """The work as a CUDA graph. Raises RuntimeError if the plan cannot be captured."""
-        runtime, stream = self.device.cupy.cuda.runtime, self.device.capture_stream.ptr
-        with contextlib.ExitStack() as stack:
-            with self.device.lock:
-                runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
-                try:
-                    self.run(addresses, workspace, stream, weights)
-                finally:
-                    graph = runtime.streamEndCapture(stream)
-                    stack.callback(runtime.graphDestroy, graph)
-            yield graph
-
     def warm_up(self) -> None:
         """Load the kernels now, without running them, so that the first call does not stall."""
         with self.device.current():
-            with contextlib.suppress(RuntimeError), self.captured(self._pretend[1:], self._pretend[0]):
+            work = functools.partial(self.run, self._pretend[1:], self._pretend[0])
+            with contextlib.suppress(RuntimeError), captured(self.device, work):
                 pass
             # A copy to a pretended address fails, and PyTorch would report that after its next kernel.
             self.device.forget_error()

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ops.kernel import Kernel
@@ -13,12 +13,29 @@ from .compiler import kernel_function
 # Takes the addresses of a step's operands, then the workspace's address and the stream.
 Launch = Callable[[Any, int, int], None]
 
-_FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS = 12030
+_EARLY_START_DRIVER = 12030  # that can capture an early start
 
 
 def address_array(count: int) -> tuple[Any, Callable[..., None]]:
     """An array, and a quick way to fill it: fill(array, 0, *addresses)."""
     return (ctypes.c_uint64 * count)(), struct.Struct(f"{count}Q").pack_into
+
+
+def launch_config(sizes: Sequence[int], starts_early: bool, others: Sequence[tuple[Any, bytes]] = ()) -> Any:
+    """`sizes` are the grid's, a block's and the shared memory's. `others` are more attributes, as raw bytes."""
+    cuda, attributes = loader.bindings(), []
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ = sizes[:6]
+    config.sharedMemBytes = sizes[6]
+    if starts_early:
+        others = [*others, (cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, b"\1")]
+    for name, raw in others:
+        attributes.append(cuda.CUlaunchAttribute())
+        attributes[-1].id = name
+        ctypes.memmove(attributes[-1].value.getPtr(), raw, len(raw))
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
 
 
 def kernel_launch(device: Device, kernel: Kernel, cubin: bytes) -> Launch:
@@ -27,18 +44,12 @@ def kernel_launch(device: Device, kernel: Kernel, cubin: bytes) -> Launch:
     function = cuda.CUfunction(kernel_function(device, kernel, cubin))
     array, fill = address_array(count)
     parameters = (ctypes.c_uint64 * count)(*(ctypes.addressof(array) + 8 * position for position in range(count)))
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = kernel.blocks, kernel.threads, kernel.shared_bytes
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     if kernel.shared_bytes:  # over 48 KiB must be asked for; if that is refused, the launch fails
         most = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         cuda.cuFuncSetAttribute(function, most, kernel.shared_bytes)
-    can_start_early = float(device.platform.gpu.capability) >= 9
-    if kernel.may_start_early and can_start_early and driver.driver_version() >= _FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS:
-        early = cuda.CUlaunchAttribute()
-        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [early], 1
+    can_start_early = float(device.platform.gpu.capability) >= 9 and driver.driver_version() >= _EARLY_START_DRIVER
+    sizes = (kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+    config = launch_config(sizes, kernel.may_start_early and can_start_early)
 
     def launch(addresses: Any, workspace: int, stream: int) -> None:
         fill(array, 0, *addresses)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 
 from ...errors import SetupError
 
@@ -79,3 +80,8 @@ def processes_on(number: int) -> int:
     except (OSError, AttributeError):
         return 0
     return count.value
+
+
+def launches_block() -> bool:
+    """Whether each launch waits for its kernel, which puts the host's time into every timing."""
+    return os.environ.get("CUDA_LAUNCH_BLOCKING", "0").strip() not in ("", "0")

@@ -1,0 +1,89 @@
+"""What tuned neighbours give a model that runs at many image sizes.
+
+    python benchmarks/sizes.py [--model resnet18] [--others 32] [--sample 12]
+
+The model is searched deeply at three sizes. Then the other sizes are tuned with limit=10 and, from a bundle of the
+three alone, loaded with on_miss="nearest". A sample of their graphs is timed beside its own deep search.
+"""
+
+import argparse
+import functools
+import logging
+import random
+import tempfile
+import time
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import peer
+import torch
+import torchvision
+import two_ways
+
+import fe_tuner
+import fe_tuner.pytorch
+from fe_tuner.cache import open_store
+from fe_tuner.cache.maintenance import export_bundle
+
+DEEP_SIZES = (256, 512, 768)
+OTHER_SIZES = [size for size in range(224, 784, 16) if size not in DEEP_SIZES]
+
+
+def graphs_at(model: torch.nn.Module, batch: int, sizes: list[int]) -> list[fe_tuner.Graph]:
+    images = (torch.empty(batch, size, size, 3, device="meta", dtype=torch.half).permute(0, 3, 1, 2) for size in sizes)
+    return list(dict.fromkeys(graph for x in images for graph in fe_tuner.pytorch.trace(model, x).graphs.values()))
+
+
+def timed(function, graphs, **settings) -> tuple[dict[fe_tuner.Graph, fe_tuner.Plan], list[float]]:
+    plans, seconds = {}, []
+    for graph in graphs:
+        started = time.perf_counter()
+        plans[graph] = function(graph, **settings)
+        seconds.append(time.perf_counter() - started)
+    return plans, seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="resnet18", help="one of torchvision's")
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--others", type=int, default=32, help="how many other sizes")
+    parser.add_argument("--sample", type=int, default=12)
+    settings, seeded = parser.parse_args(), random.Random(0)
+    logging.getLogger("fe_tuner").setLevel(logging.ERROR)
+    model = (
+        torchvision.models.get_model(settings.model).to("meta", torch.half, memory_format=torch.channels_last).eval()
+    )
+    known = graphs_at(model, settings.batch, list(DEEP_SIZES))
+    others = [
+        g for g in graphs_at(model, settings.batch, seeded.sample(OTHER_SIZES, settings.others)) if g not in known
+    ]
+    sample = seeded.sample(others, settings.sample)
+    with tempfile.TemporaryDirectory() as folder:
+        cache, bundle = Path(folder, "cache"), Path(folder, "plans.zip")
+        timed(fe_tuner.tune, known, search="deep", cache=cache)
+        export_bundle(open_store(cache), bundle)
+        light, light_s = timed(fe_tuner.tune, others, cache=cache)
+        print(f"{peer.versions()}; {settings.model}, {len(known)} graphs searched deeply")
+        print(f"limit=10 at {settings.others} other sizes: {len(others)} graphs in {sum(light_s):.0f} s")
+        nearest, nearest_s = timed(fe_tuner.load, others, on_miss="nearest", cache=bundle)
+        print(f"nearest: a median of {median(nearest_s):.3f} s, and at most {max(nearest_s):.1f} s")
+        guess, _ = timed(fe_tuner.load, others, cache=Path(folder, "empty"))
+        deep = {graph: fe_tuner.tune(graph, search="deep", cache=Path(folder, graph.key)) for graph in sample}
+    sides, rows = {"first guess": guess, "nearest": nearest, "limit=10": light, "deep": deep}, {}
+    for graph in others:
+        inputs = peer.random_inputs(graph)
+        calls = {side: functools.partial(plans[graph], *inputs) for side, plans in sides.items() if graph in plans}
+        rows[graph] = two_ways.gpu_times(calls)
+    for number, way in enumerate(two_ways.WAYS):
+        over = {side: geometric_mean(rows[g][side][number] / rows[g]["deep"][number] for g in sample) for side in sides}
+        print(
+            f"Time over a graph's own deep search, {way}:", ", ".join(f"{s} {ratio:.3f}" for s, ratio in over.items())
+        )
+        shares = [row["nearest"][number] / row["first guess"][number] for row in rows.values()]
+        slower = f"over 3% slower on {sum(share > 1.03 for share in shares)}, at worst {max(shares):.3f}"
+        print(f"  nearest over the first guess: {geometric_mean(shares):.3f}; {slower}")
+
+
+if __name__ == "__main__":
+    main()

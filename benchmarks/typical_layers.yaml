@@ -1,0 +1,63 @@
+# 60 of 2801 passes of 36 models, by draw_layers.py with seed 0.
+defaults: {dtype: bfloat16, layout: nhwc}
+graphs:
+  - {name: cspdarknet53.stages.0.conv_down.conv.dgrad, op: conv_dgrad, x: [64, 32, 224, 224], w: [64, 32, 3, 3], stride: [2, 2], padding: [1, 1]}
+  - {name: densenet121.features.denseblock2.denselayer1.conv1.conv, op: conv, x: [64, 128, 28, 28], w: [128, 128, 1, 1]}
+  - {name: densenet121.features.denseblock2.denselayer1.conv1.dgrad, op: conv_dgrad, x: [64, 128, 28, 28], w: [128, 128, 1, 1]}
+  - {name: densenet121.features.denseblock3.denselayer1.conv1.conv, op: conv, x: [64, 256, 14, 14], w: [128, 256, 1, 1]}
+  - {name: densenet121.features.denseblock3.denselayer2.conv1.conv, op: conv, x: [64, 288, 14, 14], w: [128, 288, 1, 1]}
+  - {name: densenet121.features.denseblock3.denselayer2.conv1.wgrad, op: conv_wgrad, x: [64, 288, 14, 14], w: [128, 288, 1, 1]}
+  - {name: densenet121.features.denseblock4.denselayer1.conv2.dgrad, op: conv_dgrad, x: [64, 128, 7, 7], w: [32, 128, 3, 3], padding: [1, 1]}
+  - {name: dpn68.features.conv4_4.c1x1_a.conv.dgrad, op: conv_dgrad, x: [16, 416, 14, 14], w: [512, 416, 1, 1]}
+  - {name: dpn68.features.conv4_8.c1x1_a.conv.dgrad, op: conv_dgrad, x: [16, 544, 14, 14], w: [512, 544, 1, 1]}
+  - {name: efficientnet_b0.features.2.0.block.1.0.dgrad, op: conv_dgrad, x: [32, 96, 112, 112], w: [96, 1, 3, 3], stride: [2, 2], padding: [1, 1], groups: 96}
+  - {name: efficientnet_b0.features.4.1.block.3.0.conv, op: conv, x: [32, 480, 14, 14], w: [80, 480, 1, 1]}
+  - {name: efficientnet_b0.features.5.1.block.2.fc1.wgrad, op: conv_wgrad, x: [32, 672, 1, 1], w: [28, 672, 1, 1]}
+  - {name: efficientnet_b0.features.5.1.block.2.fc2.wgrad, op: conv_wgrad, x: [32, 28, 1, 1], w: [672, 28, 1, 1]}
+  - {name: efficientnet_v2_s.features.2.1.block.1.0.conv, op: conv, x: [16, 192, 56, 56], w: [48, 192, 1, 1]}
+  - {name: efficientnet_v2_s.features.5.1.block.1.0.dgrad, op: conv_dgrad, x: [16, 960, 14, 14], w: [960, 1, 3, 3], padding: [1, 1], groups: 960}
+  - {name: efficientnet_v2_s.features.6.0.block.1.0.dgrad, op: conv_dgrad, x: [16, 960, 14, 14], w: [960, 1, 3, 3], stride: [2, 2], padding: [1, 1], groups: 960}
+  - {name: efficientnet_v2_s.features.7.0.wgrad, op: conv_wgrad, x: [16, 256, 7, 7], w: [1280, 256, 1, 1]}
+  - {name: ghostnet_100.blocks.3.0.ghost2.cheap_operation.0.wgrad, op: conv_wgrad, x: [8, 20, 28, 28], w: [20, 1, 3, 3], padding: [1, 1], groups: 20}
+  - {name: ghostnet_100.blocks.4.0.ghost1.cheap_operation.0.dgrad, op: conv_dgrad, x: [8, 60, 28, 28], w: [60, 1, 3, 3], padding: [1, 1], groups: 60}
+  - {name: ghostnet_100.blocks.6.3.ghost2.cheap_operation.0.conv, op: conv, x: [8, 56, 14, 14], w: [56, 1, 3, 3], padding: [1, 1], groups: 56}
+  - {name: ghostnet_100.blocks.6.3.ghost2.cheap_operation.0.dgrad, op: conv_dgrad, x: [8, 56, 14, 14], w: [56, 1, 3, 3], padding: [1, 1], groups: 56}
+  - {name: ghostnet_100.blocks.6.4.ghost1.primary_conv.0.wgrad, op: conv_wgrad, x: [8, 112, 14, 14], w: [336, 112, 1, 1]}
+  - {name: ghostnet_100.blocks.7.0.ghost2.primary_conv.0.dgrad, op: conv_dgrad, x: [8, 672, 7, 7], w: [80, 672, 1, 1]}
+  - {name: ghostnet_100.blocks.7.0.ghost2.primary_conv.0.wgrad, op: conv_wgrad, x: [8, 672, 7, 7], w: [80, 672, 1, 1]}
+  - {name: ghostnet_100.blocks.8.0.ghost1.cheap_operation.0.wgrad, op: conv_wgrad, x: [8, 480, 7, 7], w: [480, 1, 3, 3], padding: [1, 1], groups: 480}
+  - {name: googlenet.inception3a.branch3.1.conv.conv, op: conv, x: [32, 16, 28, 28], w: [32, 16, 3, 3], padding: [1, 1]}
+  - {name: googlenet.inception4a.branch1.conv.dgrad, op: conv_dgrad, x: [32, 480, 14, 14], w: [192, 480, 1, 1]}
+  - {name: googlenet.inception4d.branch3.1.conv.conv, op: conv, x: [32, 32, 14, 14], w: [64, 32, 3, 3], padding: [1, 1]}
+  - {name: googlenet.inception5a.branch2.1.conv.wgrad, op: conv_wgrad, x: [32, 160, 7, 7], w: [320, 160, 3, 3], padding: [1, 1]}
+  - {name: hrnet_w18_small.incre_modules.0.0.conv1.wgrad, op: conv_wgrad, x: [64, 16, 56, 56], w: [32, 16, 1, 1]}
+  - {name: inception_v3.Mixed_7c.branch1x1.conv.conv, op: conv, x: [16, 2048, 8, 8], w: [320, 2048, 1, 1]}
+  - {name: inception_v3.Mixed_7c.branch_pool.conv.wgrad, op: conv_wgrad, x: [16, 2048, 8, 8], w: [192, 2048, 1, 1]}
+  - {name: legacy_xception.block3.skip.wgrad, op: conv_wgrad, x: [8, 256, 37, 37], w: [728, 256, 1, 1], stride: [2, 2]}
+  - {name: legacy_xception.conv1.conv, op: conv, x: [8, 3, 299, 299], w: [32, 3, 3, 3], stride: [2, 2]}
+  - {name: mnasnet1_0.layers.8.0.layers.6.conv, op: conv, x: [16, 48, 56, 56], w: [24, 48, 1, 1]}
+  - {name: mnasnet1_0.layers.8.1.layers.3.wgrad, op: conv_wgrad, x: [16, 72, 56, 56], w: [72, 1, 3, 3], padding: [1, 1], groups: 72}
+  - {name: mobilenet_v2.features.12.conv.2.wgrad, op: conv_wgrad, x: [16, 576, 14, 14], w: [96, 576, 1, 1]}
+  - {name: mobilenet_v2.features.2.conv.0.0.wgrad, op: conv_wgrad, x: [16, 16, 112, 112], w: [96, 16, 1, 1]}
+  - {name: mobilenet_v2.features.3.conv.0.0.conv, op: conv, x: [16, 24, 56, 56], w: [144, 24, 1, 1]}
+  - {name: mobilenet_v3_large.features.13.block.1.0.conv, op: conv, x: [32, 672, 14, 14], w: [672, 1, 5, 5], stride: [2, 2], padding: [2, 2], groups: 672}
+  - {name: mobilenet_v3_large.features.14.block.2.fc1.dgrad, op: conv_dgrad, x: [32, 960, 1, 1], w: [240, 960, 1, 1]}
+  - {name: mobilenet_v3_large.features.4.block.1.0.dgrad, op: conv_dgrad, x: [32, 72, 56, 56], w: [72, 1, 5, 5], stride: [2, 2], padding: [2, 2], groups: 72}
+  - {name: mobilenet_v3_large.features.7.block.0.0.dgrad, op: conv_dgrad, x: [32, 40, 28, 28], w: [240, 40, 1, 1]}
+  - {name: mobilevit_s.stages.3.1.conv_1x1.conv, op: conv, x: [8, 128, 14, 14], w: [192, 128, 1, 1]}
+  - {name: nfnet_l0.stages.0.0.conv2.conv, op: conv, x: [64, 64, 56, 56], w: [64, 64, 3, 3], padding: [1, 1], bias: true}
+  - {name: nfnet_l0.stages.2.0.conv1.dgrad, op: conv_dgrad, x: [64, 512, 28, 28], w: [384, 512, 1, 1]}
+  - {name: poolformer_s12.stem.conv.wgrad, op: conv_wgrad, x: [8, 3, 224, 224], w: [64, 3, 7, 7], stride: [4, 4], padding: [2, 2]}
+  - {name: regnet_y_1_6gf.trunk_output.block2.block2-0.proj.0.wgrad, op: conv_wgrad, x: [32, 48, 56, 56], w: [120, 48, 1, 1], stride: [2, 2]}
+  - {name: repvgg_a2.stages.3.0.conv_1x1.conv.dgrad, op: conv_dgrad, x: [32, 384, 14, 14], w: [1408, 384, 1, 1], stride: [2, 2]}
+  - {name: resnest50d.layer2.1.conv2.conv.dgrad, op: conv_dgrad, x: [8, 128, 28, 28], w: [256, 64, 3, 3], padding: [1, 1], groups: 2}
+  - {name: resnest50d.layer4.0.conv1.conv, op: conv, x: [8, 1024, 14, 14], w: [512, 1024, 1, 1]}
+  - {name: resnet50.layer1.0.conv3.wgrad, op: conv_wgrad, x: [64, 64, 56, 56], w: [256, 64, 1, 1]}
+  - {name: resnet50.layer3.0.conv1.dgrad, op: conv_dgrad, x: [64, 512, 28, 28], w: [256, 512, 1, 1]}
+  - {name: rexnet_100.features.14.conv_pwl.conv.conv, op: conv, x: [32, 972, 7, 7], w: [174, 972, 1, 1]}
+  - {name: rexnet_100.features.15.conv_exp.conv.conv, op: conv, x: [32, 174, 7, 7], w: [1044, 174, 1, 1]}
+  - {name: rexnet_100.features.16.conv.dgrad, op: conv_dgrad, x: [32, 185, 7, 7], w: [1280, 185, 1, 1]}
+  - {name: rexnet_100.features.8.se.fc2.wgrad, op: conv_wgrad, x: [32, 47, 1, 1], w: [570, 47, 1, 1]}
+  - {name: shufflenet_v2_x1_0.stage2.0.branch1.0.conv, op: conv, x: [8, 24, 56, 56], w: [24, 1, 3, 3], stride: [2, 2], padding: [1, 1], groups: 24}
+  - {name: wide_resnet50_2.layer2.0.conv1.dgrad, op: conv_dgrad, x: [32, 256, 56, 56], w: [256, 256, 1, 1]}
+  - {name: wide_resnet50_2.layer3.0.conv3.wgrad, op: conv_wgrad, x: [32, 512, 14, 14], w: [1024, 512, 1, 1]}
