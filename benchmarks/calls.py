@@ -53,8 +53,9 @@ def measure(graph: fe_tuner.Graph, cache: str) -> list[float]:
         lambda: conv2d(x, w, None, stride, padding),
         lambda: plan(x, w),
         lambda: plan(cupy_x, cupy_w),
-        lambda: plan(next(views), w),
         plan.bind(x, w),
+        lambda: conv2d(next(views), w, None, stride, padding),
+        lambda: plan(next(views), w),
     ]
     with torch.inference_mode():  # PyTorch at its cheapest
         return host_us(calls)
@@ -70,9 +71,13 @@ def main() -> None:
             for name, layer in LAYERS.items()
         }
     rows["geometric mean"] = [geometric_mean(column) for column in zip(*rows.values())]
+
+    def cells(theirs: float, *ours: float) -> list[str]:
+        return [f"{theirs:.1f}", *(f"{time:.1f} ({time / theirs:.2f})" for time in ours)]
+
     table(
-        ["layer", ">conv2d", ">plan", ">on CuPy", ">on new addresses", ">bound"],
-        ([name, f"{own:.1f}", *(f"{t:.1f} ({t / own:.2f})" for t in times)] for name, (own, *times) in rows.items()),
+        ["layer", ">conv2d", ">plan", ">on CuPy", ">bound", ">conv2d on new addresses", ">plan"],
+        ([name, *cells(*times[:4]), *cells(*times[4:])] for name, times in rows.items()),
     )
 
 

@@ -119,10 +119,11 @@ def _read_kernel(node: Node) -> tuple[_Kernel, bytes]:
 def _read_parameters(found: Any) -> tuple[tuple[int, ...] | None, bytes]:
     cuda = loader.bindings()
     if found.extra:
-        first_key, buffer, second_key, size, end = (ctypes.c_uint64 * 5).from_address(int(found.extra))
-        if (first_key, second_key, end) != (_BUFFER_POINTER, _BUFFER_SIZE, 0):
+        table = (ctypes.c_uint64 * 5).from_address(int(found.extra))
+        extra = {table[0]: table[1], table[2]: table[3]}
+        if set(extra) != {_BUFFER_POINTER, _BUFFER_SIZE} or table[4]:
             raise RuntimeError("a kernel takes its parameters in an unknown way")
-        return None, ctypes.string_at(buffer, ctypes.c_uint64.from_address(size).value)
+        return None, ctypes.string_at(extra[_BUFFER_POINTER], ctypes.c_uint64.from_address(extra[_BUFFER_SIZE]).value)
     offsets: list[int] = []
     data = b""
     while (answer := cuda.cuFuncGetParamInfo(found.func, len(offsets)))[0] != cuda.CUresult.CUDA_ERROR_INVALID_VALUE:
