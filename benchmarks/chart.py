@@ -39,7 +39,7 @@ def main() -> None:
             gpu = results["versions"].split(",")[0]
             axes.plot(times, curve, label=f"{name.replace('_', ' ')}, {len(rows)} graphs on {gpu}: {curve[-1]:.2f}x")
     axes.axhline(1, color="gray", linewidth=0.8)
-    axes.set(xlabel="seconds of search per graph", ylabel="speed against PyTorch, geometric mean", xlim=(0, times[-1]))
+    axes.set(xlabel="seconds of search per graph", ylabel="speed against PyTorch, from Python", xlim=(0, times[-1]))
     figure.legend(frameon=False, loc="outside lower center")
     figure.savefig(settings.picture, metadata={"Date": None})
 

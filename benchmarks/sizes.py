@@ -1,9 +1,9 @@
 """What tuned neighbours give a model that runs at many image sizes.
 
-    python benchmarks/sizes.py [--model resnet18] [--others 32] [--sample 12]
+    python benchmarks/sizes.py [--model resnet18] [--budget 3] [--others 32] [--sample 60] [--deep 12]
 
-The model is searched deeply at three sizes. Then the other sizes are tuned with limit=10 and, from a bundle of the
-three alone, loaded with on_miss="nearest". A sample of their graphs is timed beside its own deep search.
+The model is searched deeply at three sizes, and then tuned with limit=10 at the others. A sample of those graphs is
+also loaded with on_miss="nearest" from a bundle of the three sizes alone, and a part of it gets its own deep search.
 """
 
 import argparse
@@ -43,46 +43,52 @@ def timed(function, graphs, **settings) -> tuple[dict[fe_tuner.Graph, fe_tuner.P
     return plans, seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="resnet18", help="one of torchvision's")
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--others", type=int, default=32, help="how many other sizes")
-    parser.add_argument("--sample", type=int, default=12)
-    settings, seeded = parser.parse_args(), random.Random(0)
-    logging.getLogger("fe_tuner").setLevel(logging.ERROR)
-    model = (
-        torchvision.models.get_model(settings.model).to("meta", torch.half, memory_format=torch.channels_last).eval()
-    )
-    known = graphs_at(model, settings.batch, list(DEEP_SIZES))
-    others = [
-        g for g in graphs_at(model, settings.batch, seeded.sample(OTHER_SIZES, settings.others)) if g not in known
-    ]
-    sample = seeded.sample(others, settings.sample)
-    with tempfile.TemporaryDirectory() as folder:
-        cache, bundle = Path(folder, "cache"), Path(folder, "plans.zip")
-        timed(fe_tuner.tune, known, search="deep", cache=cache)
-        export_bundle(open_store(cache), bundle)
-        light, light_s = timed(fe_tuner.tune, others, cache=cache)
-        print(f"{peer.versions()}; {settings.model}, {len(known)} graphs searched deeply")
-        print(f"limit=10 at {settings.others} other sizes: {len(others)} graphs in {sum(light_s):.0f} s")
-        nearest, nearest_s = timed(fe_tuner.load, others, on_miss="nearest", cache=bundle)
-        print(f"nearest: a median of {median(nearest_s):.3f} s, and at most {max(nearest_s):.1f} s")
-        guess, _ = timed(fe_tuner.load, others, cache=Path(folder, "empty"))
-        deep = {graph: fe_tuner.tune(graph, search="deep", cache=Path(folder, graph.key)) for graph in sample}
-    sides, rows = {"first guess": guess, "nearest": nearest, "limit=10": light, "deep": deep}, {}
-    for graph in others:
+def report(sides: dict[str, dict[fe_tuner.Graph, fe_tuner.Plan]]) -> None:
+    rows = {}
+    for graph in sides["nearest"]:
         inputs = peer.random_inputs(graph)
         calls = {side: functools.partial(plans[graph], *inputs) for side, plans in sides.items() if graph in plans}
         rows[graph] = two_ways.gpu_times(calls)
     for number, way in enumerate(two_ways.WAYS):
-        over = {side: geometric_mean(rows[g][side][number] / rows[g]["deep"][number] for g in sample) for side in sides}
-        print(
-            f"Time over a graph's own deep search, {way}:", ", ".join(f"{s} {ratio:.3f}" for s, ratio in over.items())
+        deep = [row for row in rows.values() if "deep" in row]
+        over = (
+            f"{side} {geometric_mean(row[side][number] / row['deep'][number] for row in deep):.3f}" for side in sides
         )
+        print(f"Time over a graph's own deep search, {way}: {', '.join(over)}")
         shares = [row["nearest"][number] / row["first guess"][number] for row in rows.values()]
         slower = f"over 3% slower on {sum(share > 1.03 for share in shares)}, at worst {max(shares):.3f}"
-        print(f"  nearest over the first guess: {geometric_mean(shares):.3f}; {slower}")
+        print(f"  nearest over the first guess, on {len(rows)} graphs: {geometric_mean(shares):.3f}; {slower}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="resnet18", help="one of torchvision's")
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--budget", type=float, help="seconds for each deep search at the three sizes")
+    parser.add_argument("--others", type=int, default=32, help="how many other sizes")
+    parser.add_argument("--sample", type=int, default=60, help="how many of their graphs are timed")
+    parser.add_argument("--deep", type=int, default=12, help="how many of those get their own deep search")
+    settings, seeded = parser.parse_args(), random.Random(0)
+    logging.getLogger("fe_tuner").setLevel(logging.ERROR)
+    with torch.device("meta"):
+        model = torchvision.models.get_model(settings.model).to(torch.half, memory_format=torch.channels_last).eval()
+    known = graphs_at(model, settings.batch, list(DEEP_SIZES))
+    sizes = seeded.sample(OTHER_SIZES, settings.others)
+    others = [graph for graph in graphs_at(model, settings.batch, sizes) if graph not in known]
+    sample = seeded.sample(others, min(settings.sample, len(others)))
+    with tempfile.TemporaryDirectory() as folder:
+        cache, bundle = Path(folder, "cache"), Path(folder, "plans.zip")
+        timed(fe_tuner.tune, known, search="deep", budget=settings.budget, cache=cache)
+        print(f"{peer.versions()}; {settings.model}, {len(known)} graphs searched deeply")
+        export_bundle(open_store(cache), bundle)
+        # First, or it would find the driver's cache of compiled kernels warmed by the light searches.
+        nearest, seconds = timed(fe_tuner.load, sample, on_miss="nearest", cache=bundle)
+        print(f"nearest: a median of {median(seconds):.3f} s, and at most {max(seconds):.1f} s")
+        light, seconds = timed(fe_tuner.tune, others, cache=cache)
+        print(f"limit=10 at {settings.others} other sizes: {len(others)} graphs in {sum(seconds):.0f} s")
+        guess, _ = timed(fe_tuner.load, sample, cache=Path(folder, "empty"))
+        deep = {g: fe_tuner.tune(g, search="deep", cache=Path(folder, g.key)) for g in sample[: settings.deep]}
+    report({"first guess": guess, "nearest": nearest, "limit=10": light, "deep": deep})
 
 
 if __name__ == "__main__":

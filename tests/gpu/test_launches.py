@@ -56,6 +56,21 @@ def test_calls_on_ever_new_addresses_are_launched_directly_and_are_right(name):
     assert sum(direct) > len(direct) / 2, direct
 
 
+def test_direct_launches_follow_the_callers_stream():
+    graph = GRAPHS["1x1"]
+    plan, inputs, kept = fe_tuner.load(graph), oracle.random_inputs(graph), []
+    for _ in range(20):
+        kept.append(plan(*inputs))
+    assert plan._callers[0].launcher._direct
+    for stream in (torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            inputs[0].normal_()
+            kept.append(plan(*inputs))
+            assert oracle.error_of(graph, inputs, kept[-1]) < 8
+
+
 @pytest.mark.parametrize("busy", [True, False])
 @pytest.mark.parametrize("bound", [True, False])
 def test_a_cuda_graph_is_launched_only_while_the_gpu_waits(busy, bound, monkeypatch):

@@ -30,7 +30,7 @@ Tf32 = Annotated[bool | None, typer.Option(help="Allow TF32 arithmetic in float3
 
 def tune(
     files: Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Workload files.")] = None,
-    limit: Annotated[int | None, typer.Option(help="How many working plans to time; 0 for all.")] = None,
+    limit: Annotated[int | None, typer.Option(help="How many working candidates to time; 0 for all.")] = None,
     search: Annotated[str | None, typer.Option(help="heuristic, or deep: every form, and the engines' knobs.")] = None,
     budget: Annotated[str | None, typer.Option(help="Time per graph, such as 30s.")] = None,
     max_workspace: MaxWorkspace = None,

@@ -51,12 +51,12 @@ class DirectLaunch:
             raise RuntimeError("the plan's launches depend on more than its addresses")
         self._pointers, self._addresses = pointers, addresses[0]
         self._words = (ctypes.c_uint64 * len(calls[0])).from_buffer_copy(parameters[0])
-        self._launches: list[Callable[[int], Any]] = []
-        start = ctypes.addressof(self._words)
+        self._launches: list[Callable[[], Any]] = []
+        self._configs: list[Any] = []
+        self._tables: list[Any] = []  # the launches hold only their addresses
+        self._stream, start = 0, ctypes.addressof(self._words)
         for step in steps[0]:
-            self._launches.append(
-                _launch_kernel(step, start) if isinstance(step, _Kernel) else _set_memory(step, start)
-            )
+            self._launches.append(self._kernel(step, start) if isinstance(step, _Kernel) else self._memset(step, start))
             start += _whole_words(step.nbytes)
 
     def run(self, addresses: Sequence[int], stream: int) -> bool:
@@ -65,10 +65,32 @@ class DirectLaunch:
             words, self._addresses = self._words, addresses
             for word, buffer, offset in self._pointers:
                 words[word] = addresses[buffer] + offset
+        if stream != self._stream:
+            self._stream = stream
+            for config in self._configs:
+                config.hStream = stream
         for launch in self._launches:  # noqa: SIM110  (a generator would cost a tenth of a launch)
-            if launch(stream)[0]:
+            if launch()[0]:
                 return False
         return True
+
+    def _memset(self, step: _Memset, start: int) -> Callable[[], Any]:
+        fill = getattr(loader.bindings(), f"cuMemsetD{8 * step.item_bytes}Async")
+        address = ctypes.c_uint64.from_address(start)
+        return lambda: fill(address.value, step.value, step.items, self._stream)
+
+    def _kernel(self, step: _Kernel, start: int) -> Callable[[], Any]:
+        cuda, config = loader.bindings(), launch_config(step.sizes, step.starts_early, step.attributes)
+        if step.offsets is None:
+            table = (ctypes.c_uint64 * 6)(_BUFFER_POINTER, start, _BUFFER_SIZE, 0, 0, step.nbytes)
+            table[3] = ctypes.addressof(table) + 40
+            parameters, extra = 0, ctypes.addressof(table)
+        else:
+            table = (ctypes.c_uint64 * len(step.offsets))(*(start + offset for offset in step.offsets))
+            parameters, extra = ctypes.addressof(table), 0
+        self._configs.append(config)
+        self._tables.append(table)
+        return functools.partial(cuda.cuLaunchKernelEx, config, cuda.CUfunction(step.function), parameters, extra)
 
 
 def _whole_words(nbytes: int) -> int:
@@ -134,27 +156,3 @@ def _read_parameters(found: Any) -> tuple[tuple[int, ...] | None, bytes]:
     if not offsets:
         raise RuntimeError("a kernel's parameters cannot be read")
     return tuple(offsets), data
-
-
-def _set_memory(step: _Memset, start: int) -> Callable[[int], Any]:
-    fill = getattr(loader.bindings(), f"cuMemsetD{8 * step.item_bytes}Async")
-    address = ctypes.c_uint64.from_address(start)
-    return lambda stream: fill(address.value, step.value, step.items, stream)
-
-
-def _launch_kernel(step: _Kernel, start: int) -> Callable[[int], Any]:
-    config = launch_config(step.sizes, step.starts_early, step.attributes)
-    function, launch_kernel = loader.bindings().CUfunction(step.function), loader.bindings().cuLaunchKernelEx
-    if step.offsets is None:
-        table = (ctypes.c_uint64 * 6)(_BUFFER_POINTER, start, _BUFFER_SIZE, 0, 0, step.nbytes)
-        table[3] = ctypes.addressof(table) + 40
-        parameters, extra = 0, ctypes.addressof(table)
-    else:
-        table = (ctypes.c_uint64 * len(step.offsets))(*(start + offset for offset in step.offsets))
-        parameters, extra = ctypes.addressof(table), 0
-
-    def launch(stream: int, kept: object = table) -> Any:
-        config.hStream = stream
-        return launch_kernel(config, function, parameters, extra)
-
-    return launch
