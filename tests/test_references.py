@@ -92,6 +92,15 @@ def test_a_small_sample_still_finds_one_wrong_border_row(op, row, monkeypatch):
     assert expected.error(memory) > expected.tolerance
 
 
+def test_a_huge_filter_does_not_make_every_output_a_border(monkeypatch):
+    monkeypatch.setattr(conv_reference, "SAMPLE_ELEMENTS", 1)
+    monkeypatch.setattr(conv_reference, "_MOST_BORDER_TERMS", 16 * 15 * 15)
+    graph = fe_tuner.conv((1, 1, 4, 4), (1, 1, 15, 15), padding=14)
+    memory = solved(graph)
+    [expected] = reference(graph, memory, True)
+    assert expected.values.size == 5 * 5 and expected.error(memory) < 1e-12
+
+
 def test_tolerance_follows_the_dtype_and_the_length_of_the_sum():
     strict, tf32 = (sampling.tolerance("float32", 1000, tf32) for tf32 in (False, True))
     assert strict < 1e-4 < tf32 < sampling.tolerance("bfloat16", 1000) < 0.03

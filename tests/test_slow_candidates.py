@@ -11,6 +11,7 @@ import faults
 import pytest
 from recorded import GRAPHS, REPLAY
 
+import fe_tuner
 from fe_tuner.batch.local import tune_locally
 from fe_tuner.batch.replay import ReplayBench
 from fe_tuner.batch.work import jobs_for
@@ -20,6 +21,7 @@ from fe_tuner.gpu.measure.watch import Watch
 from fe_tuner.plans.tuning import stored_or_searched
 from fe_tuner.search.bench import Trial
 from fe_tuner.search.options import Options
+from fe_tuner.search.patience import may_have_very_slow_plans
 from fe_tuner.workers.bench import stop_idle_workers
 from fe_tuner.workload.expand import Item
 
@@ -157,3 +159,17 @@ def test_only_a_slow_run_is_timed_and_loading_does_not_count(launch_s, times_us,
     watch, left = Watch(patience_s=1e-6), iter(times_us)  # an alarm would end this process
     watch.run(lambda: time.sleep(launch_s), lambda: next(left))
     assert watch.slow_us == slow_us and not list(left)
+
+
+@pytest.mark.parametrize(
+    ("graph", "in_a_worker"),
+    [
+        (fe_tuner.conv((2, 256, 16, 16), (1, 256, 151, 151), padding=150), True),
+        (fe_tuner.conv_transpose((1, 8, 160, 160, 160), (8, 1, 7, 7, 7), stride=2), True),
+        (fe_tuner.conv((4, 256, 512, 512), (256, 256, 3, 3)), False),
+        (fe_tuner.conv((64, 256, 56, 56), (256, 1, 31, 31), padding=15, groups=256), False),
+        (fe_tuner.sdpa((8, 32, 32768, 128)), False),
+    ],
+)
+def test_only_a_huge_convolution_takes_a_light_search_into_a_worker(graph, in_a_worker):
+    assert may_have_very_slow_plans(graph) == in_a_worker

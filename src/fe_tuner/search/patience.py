@@ -2,11 +2,25 @@
 
 import math
 
+from ..ops import Graph
+from ..ops.conv.graph import Convolution
 from ..program import Program
 from .bench import Trial
 
 SLOW_US = 100_000  # a run this long is timed well enough by its check
 _LEAST_S = 2.0  # about what it costs to replace the worker that is stopped
+_RISKY_MULTIPLIES = 2e12
+
+
+def may_have_very_slow_plans(graph: Graph) -> bool:
+    """Whether it is a huge convolution to a kernel that fills whole tiles of channels."""
+    if not isinstance(graph, Convolution):
+        return False
+    tile = graph.filters * graph.channels
+    if graph.groups == 1:
+        tile = max(64, graph.filters) * max(32, graph.channels)
+    places = math.prod(graph.response_shape) // graph.filters
+    return places * math.prod(graph.filter_shape[2:]) * tile > _RISKY_MULTIPLIES
 
 
 class Patience:

@@ -16,6 +16,7 @@ from ..hardware import Platform
 from ..ops import Graph
 from ..search.bench import Bench
 from ..search.options import Options
+from ..search.patience import may_have_very_slow_plans
 from . import ahead
 from .bench import Compilers, open_worker_bench, run_in_worker
 from .pool import ProcessPool, compiling_pool
@@ -60,13 +61,13 @@ _remote_gpu = functools.cache(RemoteGpu)
 def open_gpu_bench(
     device: Device, graph: Graph, options: Options, given: Mapping[str, int], in_worker: bool = False
 ) -> AbstractContextManager[Bench]:
-    """Open a bench in this process, or in a worker where unlisted settings may crash or hang."""
+    """Open a bench in this process, or in a worker where a candidate may crash, hang or run for minutes."""
     from ..gpu.measure import bench, inputs
 
     warn_of_other_processes(device.ordinal)
     if driver.launches_block():
         log.warning("CUDA_LAUNCH_BLOCKING would spoil the timings, so %r is tuned in a worker without it", graph)
-    elif options.search != "deep" and not in_worker:
+    elif options.search != "deep" and not in_worker and not may_have_very_slow_plans(graph):
         return bench.open_graph_bench(device, graph, options, given, ahead.collect(device, graph, options))
     copies = inputs.to_host(graph, given, device)
     return _remote_gpu(device.ordinal).open_bench(graph, options, copies, device.tuning_lock)

@@ -7,6 +7,8 @@ import numpy as np
 from ..sampling import SAMPLE_ELEMENTS, Axis, Memory, count, grouped_product, mesh, sample, whole
 from .graph import Convolution
 
+_MOST_BORDER_TERMS = 2**25  # for one sample and one group. Under a huge filter, every output is a border of its own
+
 
 class _Dimension(NamedTuple):
     """How one spatial dimension ties image pixels, filter taps and response positions together."""
@@ -25,8 +27,8 @@ class _Dimension(NamedTuple):
         position, rest = np.divmod(pixel + self.padding[0] - tap * self.dilation, self.stride)
         return np.where(rest == 0, position, -1)
 
-    def borders(self, of_image: bool) -> list[int]:
-        """The first and the last output that meets each distinct set of taps."""
+    def borders(self, of_image: bool, most: int) -> list[int]:
+        """The first and the last output that meets each distinct set of taps, or `most` of those, evenly spread."""
         size, other, reach = (
             (self.pixels, self.positions, self.position) if of_image else (self.positions, self.pixels, self.pixel)
         )
@@ -34,7 +36,8 @@ class _Dimension(NamedTuple):
         outputs = np.union1d(np.arange(near), np.arange(size - near, size))
         reached = reach(outputs[:, None], np.arange(self.taps))
         kinds = [(row.tobytes(), int(output)) for output, row in zip(outputs, (reached >= 0) & (reached < other))]
-        return [*dict(kinds).values(), *dict(reversed(kinds)).values()]
+        found = sorted({*dict(kinds).values(), *dict(reversed(kinds)).values()})
+        return [found[round(place)] for place in np.linspace(0, len(found) - 1, min(most, len(found)))]
 
 
 def sampled_sums(graph: Convolution, memory: Memory) -> tuple[tuple[Axis, ...], Any]:
@@ -49,10 +52,11 @@ def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) 
     (source, weights), [result] = graph.factors, graph.outputs
     forward = graph.op == "conv"
     summed, produced = source.shape[1] // graph.groups, result.shape[1] // graph.groups
+    most_borders = int((_MOST_BORDER_TERMS / graph.sum_length) ** (1 / len(dimensions)))
     groups, *places = sample(
         [graph.groups, result.shape[0], *result.shape[2:]],
         SAMPLE_ELEMENTS // max(graph.sum_length, 4 * produced),
-        [[], [], *(dimension.borders(of_image=not forward) for dimension in dimensions)],
+        [[], [], *(dimension.borders(not forward, most_borders) for dimension in dimensions)],
     )
     inner, columns = whole([summed, *weights.shape[2:]]), whole([produced])
 
