@@ -120,11 +120,9 @@ def attend_by_definition(graph, arrays):
             seen = seen[arrays["bias"][*bias_row, seen] > -np.inf]
         if not len(seen):
             continue
-        row, rows = (
-            _place(graph, arrays, "q", b, h, s),
-            _place(graph, arrays, "kv", b, h * graph.k[1] // graph.q[1], seen),
-        )
-        q, k, v = arrays["q"][row], arrays["k"][rows], arrays["v"][rows]
+        row = _place(graph, arrays, "q", b, h, s)
+        k_rows, v_rows = (_place(graph, arrays, "kv", b, h * kv[1] // graph.q[1], seen) for kv in (graph.k, graph.v))
+        q, k, v = arrays["q"][row], arrays["k"][k_rows], arrays["v"][v_rows]
         scores = k @ q * graph.score_scale + (arrays["bias"][*bias_row, seen] if graph.bias else 0)
         weights = np.exp(scores + graph.alibi * graph.alibi_slopes[h] * (seen - own))
         p, kept = weights / weights.sum(), arrays["kept"][b, h, s, seen] / (1 - graph.dropout) if graph.dropout else 1
@@ -133,8 +131,8 @@ def attend_by_definition(graph, arrays):
             do = arrays["do"][row]
             ds = (np.diag(p) - np.outer(p, p)) @ (kept * (v @ do))
             results["dq"][row] = ds @ k * graph.score_scale
-            results["dk"][rows] += np.outer(ds, q) * graph.score_scale
-            results["dv"][rows] += np.outer(p * kept, do)
+            results["dk"][k_rows] += np.outer(ds, q) * graph.score_scale
+            results["dv"][v_rows] += np.outer(p * kept, do)
             if graph.bias:
                 results["dbias"][*bias_row, seen] += ds
     return results

@@ -127,6 +127,23 @@ def random_attention_settings(random, op, large=False):
     return shapes | settings | kind
 
 
+def for_own_attention(random, op, dtypes=DTYPES[:3], large=False):
+    """With any feature that our own attention kernels have, and odd sizes."""
+    while True:
+        settings = random_attention_settings(random, op, large) | {"dtype": random.choice(dtypes)}
+        settings = {name: value for name, value in settings.items() if name not in ("dropout", "bias_grad")}
+        size, value_size = (random.choice([8, 16, 24, 64] + [128, 136, 264, 512] * large) for _ in range(2))
+        (batch, heads, queries, _), (_, kv_heads, keys, _) = settings["q"], settings["k"]
+        if not {"mask", "bias", "packed_qkv"} & settings.keys() and settings.get("ragged") in (None, True):
+            queries, keys = random.choice([queries, 19]), random.choice([keys, 37, 150, *[1111] * large])
+        value_heads = random.choice([kv_heads, kv_heads, 1, heads]) if op == "sdpa" else kv_heads
+        settings |= {"q": (batch, heads, queries, size), "k": (batch, kv_heads, keys, size)}
+        try:
+            return getattr(fe_tuner, op)(**settings, v=(batch, value_heads, keys, random.choice([size, value_size])))
+        except fe_tuner.ArgumentError:
+            continue
+
+
 def random_attention_features(random, op, large=False):
     while True:
         try:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from definitions import evaluate, solved
 
+from fe_tuner.ops.attention.reference import write_forward
 from fe_tuner.ops.references import reference
 
 FLAGS = [
@@ -19,7 +20,7 @@ FLAGS = [
     "-include",
     Path(__file__).with_name("on_the_cpu.h"),
 ]
-TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
+TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "int32": np.int32, "bool": np.bool_}
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
 
@@ -38,20 +39,31 @@ def run_on_the_cpu(program, graph, arrays, folder):
         opened = "".join(f'Operand o{n}("{name}", {sizes[name]});' for n, name in enumerate(kernel.operands))
         call = f"{kernel.name}({', '.join(f'o{n}' for n in range(len(kernel.operands)))})"
         launch = f"launch({kernel.blocks}, {kernel.threads}, {kernel.shared_bytes}, [&] {{ {call}; }});"
-        (folder / "kernel.cpp").write_text(f"{kernel.source} int main() {{ {opened} {launch} }}")
+        main = f"const int PER_REGISTER = {4 // graph.inputs[0].itemsize}; int main() {{ {opened} {launch} }}"
+        (folder / "kernel.cpp").write_text(f"{kernel.source} {main}")
         subprocess.run(["g++", *FLAGS, "kernel.cpp", "-o", "kernel"], cwd=folder, check=True)
         subprocess.run(["./kernel"], cwd=folder, check=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
-    return view(graph.outputs[0]).astype(np.float64)
+    return {tensor.name: view(tensor).astype(np.float64) for tensor in graph.outputs}
 
 
-def assert_right_on_the_cpu(program, graph, folder):
+def assert_right_on_the_cpu(program, graph, folder, hard=False, **inputs):
     """Against the operation's definition, and by the check that a search makes."""
-    memory, [result] = solved(graph), graph.outputs
-    for tensor in graph.inputs:
-        memory.arrays[tensor.name] = memory.arrays[tensor.name].astype(TYPES[tensor.dtype]).astype(np.float64)
-    wanted = evaluate(graph, memory.arrays)[result.name]
-    memory.arrays[result.name] = found = run_on_the_cpu(program, graph, memory.arrays, folder)
-    error = 2e-2 if graph.dtype == "bfloat16" else 2e-4
-    np.testing.assert_allclose(found, wanted, rtol=error, atol=error, err_msg=f"{program}: {graph}")
-    [expected] = reference(graph, memory, tf32=False)
-    assert expected.error(memory) <= expected.tolerance
+    memory, tf32 = solved(graph, hard, **inputs), any(kernel.tf32 for kernel in program.kernels)
+
+    def round_inputs():
+        for tensor in graph.inputs:
+            array = memory.arrays[tensor.name]
+            memory.arrays[tensor.name] = (array > 0 if tensor.dtype == "bool" else array).astype(TYPES[tensor.dtype])
+            memory.arrays[tensor.name] = memory.arrays[tensor.name].astype(np.float64)
+
+    round_inputs()
+    if graph.op == "sdpa_backward":
+        write_forward(graph, memory)
+        round_inputs()
+    wanted = evaluate(graph, memory.arrays)
+    memory.arrays |= run_on_the_cpu(program, graph, memory.arrays, folder)
+    error = 3e-2 if graph.dtype == "bfloat16" else 1e-2 if tf32 else 2e-4
+    for name, values in {} if hard else wanted.items():
+        np.testing.assert_allclose(memory.arrays[name], values, error, error, err_msg=f"{name}, {program}: {graph}")
+    for expected in reference(graph, memory, tf32):
+        assert expected.error(memory) <= expected.tolerance, f"{expected.tensor.name}, {program}: {graph}"

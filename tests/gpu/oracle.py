@@ -109,7 +109,7 @@ def alibi_slopes(heads):
 
 
 def attention(arguments, q, k, v, bias=0, kept=1):
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+    k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
     scores = q @ k.mT * arguments.get("scale", 1 / math.sqrt(q.shape[3])) + bias
     causal, (queries, keys) = arguments.get("causal"), scores.shape[2:]
     own = torch.arange(queries, device=q.device)[:, None] + (keys - queries) * (causal == "bottom_right")

@@ -16,7 +16,7 @@ class Listed(Source):
     def candidates(self, context: Context) -> list[Candidate]:
         found = []
         for rank, program in enumerate(context.listed):
-            if program.source == self.name:  # a norm's first guess is our own
+            if program.source == self.name:  # a first guess may be our own
                 is_slow_to_try = (
                     context.options.forms and isinstance(context.graph, Graph) and context.must_compile(program)
                 )

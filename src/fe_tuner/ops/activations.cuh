@@ -1,10 +1,10 @@
 // With no care for denormal numbers, these two are one instruction each.
-__device__ inline float quick_exp(float x) {
+__device__ inline float quick_exp(float x, float factor = 1) {
 #ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * (factor * 1.44269504f)));
     return x;
 #else
-    return expf(x);
+    return expf(x * factor);
 #endif
 }
 __device__ inline float quick_inverse(float x) {

@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from ..gpu.system.loader import frontend
 from ..gpu.system.versions import release
@@ -91,7 +91,11 @@ class Graph(Computation):
 
     dtype: str
     layout: str
-    has_forms: ClassVar[bool] = True  # if not, `forms=False` rules out none of its plans
+
+    @property
+    def has_forms(self) -> bool:
+        """If not, `forms=False` rules out none of its plans."""
+        return True
 
     @property
     def compiles_every_plan(self) -> bool:

@@ -23,6 +23,7 @@ class Kernel(NamedTuple):
     weights_only: bool = False  # with constant weights, it need only run once
     shared_bytes: int = 0  # of dynamic shared memory, for each block
     may_start_early: bool = False  # it calls await_previous_kernel() before it touches memory
+    tf32: bool = False  # it rounds float32 operands to TF32
 
     def __str__(self) -> str:
         return self.name.replace("_", " ")

@@ -37,7 +37,7 @@ def fill_inputs(graph: Computation, memory: Memory, hard: bool = False) -> None:
 def reference(graph: Graph, memory: Memory, tf32: bool) -> list[Expected]:
     """Compute a sample of the outputs in float64, without cuDNN."""
     if isinstance(graph, Attention):
-        return attention.backward(graph, memory) if graph.backward else attention.forward(graph, memory)
+        return (attention.backward if graph.backward else attention.forward)(graph, memory, tf32)
     if isinstance(graph, GroupNorm):
         return [norm.expected(graph, memory)]
     assert isinstance(graph, Convolution | Matmul)

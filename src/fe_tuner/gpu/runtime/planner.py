@@ -9,10 +9,11 @@ from itertools import zip_longest
 from typing import Any, ClassVar
 
 from ...cache.entry import Entry
-from ...candidates import norms
+from ...candidates import attention, norms
 from ...candidates.forms.fusion import split_program
 from ...errors import ArgumentError, Error, NoPlanError
 from ...ops import Computation, Graph, describe
+from ...ops.attention.graph import Attention
 from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
 from ...ops.norm.graph import GroupNorm
@@ -54,6 +55,8 @@ class Planner(ABC):
     def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]: ...
 
     def build(self, program: Program) -> Executable:
+        if not self.restrictions.tf32 and any(kernel.tf32 for kernel in program.kernels):
+            raise Failure("excluded", "it uses TF32")
         with self.device.planning():
             try:
                 executable = assemble(self.device, self.graph, program, [b""] * len(program.steps), self._cudnn_plan)
@@ -95,13 +98,15 @@ class GraphPlanner(Planner):
     def listed(self) -> list[Program]:
         """cuDNN's list. For a fused graph, every third is the bare product with a kernel after it.
 
-        For a depthwise one those lead, since cuDNN's fused engines take up to 20 times as long. A norm's
-        list starts with a kernel of our own.
+        For a depthwise one those lead, since cuDNN's fused engines take up to 20 times as long. For a norm
+        and for float32 attention, the list starts with a kernel of our own.
         """
         gpu, software, _ = self.device.platform
         for need in self.graph.needs:
             if fault := need.unmet(gpu.capability, software.cudnn):
                 raise NoPlanError(f"{self.graph!r} cannot run on {gpu.model}: {fault}")
+        if isinstance(self.graph, Attention) and self.graph.dtype == "float32":
+            return [attention.first_guess(self.graph, gpu, self.restrictions.tf32)]
         plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
         if isinstance(self.graph, GroupNorm):
             theirs = []
@@ -130,6 +135,8 @@ class GraphPlanner(Planner):
         """A blob for each step, and what the cuDNN step is like."""
         capability = self.device.platform.gpu.capability
         exported = self._export_step(program.cudnn_step) if program.uses_cudnn else Exported(b"", True, False)
+        if any(kernel.tf32 for kernel in program.kernels):
+            exported = exported._replace(tf32=True)
         blobs = (compile_cubin(s.source, capability) if isinstance(s, Kernel) else exported.blob for s in program.steps)
         return tuple(blobs), exported
 

@@ -79,8 +79,6 @@ def sdpa_backward(
 def _build(op: str, given: dict[str, Any]) -> Graph:
     q, k, v = _shapes(given["q"], given["k"], given["v"])
     dtype = dtype_name(given["dtype"])
-    if dtype == "float32":
-        raise ArgumentError("dtype must be float16 or bfloat16, or FP8, for attention, not float32")
     fields: dict[str, Any] = {name: arguments.flag(name, given.get(name, False)) for name in _FLAGS}
     fields |= _paging(given.get("page_size"), given.get("pages"), k)
     fields["ragged"] = _ragged(given["ragged"], q, k, "pages" in fields)
@@ -96,7 +94,7 @@ def _build(op: str, given: dict[str, Any]) -> Graph:
     graph = Attention(op, q, k, v, dtype, layout, **fields)
     strides: dict[str, Any] = {f"{name}_strides": _strides(graph, name, given[f"{name}_strides"]) for name in "qkv"}
     graph = dataclasses.replace(graph, **strides)
-    _refuse_what_cudnn_lacks(graph)
+    _refuse_what_no_kernel_has(graph)
     _ = graph.tensors  # refuses tensors that are too large
     return graph
 
@@ -107,14 +105,16 @@ def _shapes(q: Any, k: Any, v: Any) -> tuple[Sizes, Sizes, Sizes]:
     v = k if v is None else _shape("v", v)
     if k[0] != q[0]:
         raise ArgumentError(f"k[0], the batch, must equal that of q ({q[0]}), not {k[0]}")
-    if q[1] % k[1]:
-        raise ArgumentError(
-            f"k[1], the heads ({k[1]}), must divide those of q ({q[1]}): shapes are (B, H, S, D) in every layout"
-        )
+    for name, heads in (("k", k[1]), ("v", v[1])):
+        if q[1] % heads:
+            raise ArgumentError(
+                f"{name}[1], the heads ({heads}), must divide those of q ({q[1]}): "
+                "shapes are (B, H, S, D) in every layout"
+            )
     if k[3] != q[3]:
         raise ArgumentError(f"k[3], the head size, must equal that of q ({q[3]}), not {k[3]}")
-    if v[:3] != k[:3]:
-        raise ArgumentError(f"v must have the batch, heads and length of k {k[:3]}, not {v[:3]}")
+    if v[::2] != k[::2]:
+        raise ArgumentError(f"v must have the batch and length of k {k[::2]}, not {v[::2]}")
     return q, k, v
 
 
@@ -224,7 +224,7 @@ def _strides(graph: Attention, name: str, value: Any) -> Sizes | None:
     return None if strides == usual.strides else strides
 
 
-def _refuse_what_cudnn_lacks(graph: Attention) -> None:
+def _refuse_what_no_kernel_has(graph: Attention) -> None:
     (queries, size), (keys, value_size) = graph.q[2:], graph.v[2:]
     bottom_right = graph.causal == "bottom_right" and graph.band != (None, None)
     padded = graph.lengths or graph.ragged
@@ -245,6 +245,12 @@ def _refuse_what_cudnn_lacks(graph: Attention) -> None:
         ),
         "packed_qkv needs as many keys as queries, and no pages": graph.packed_qkv
         and (queries != keys or graph.page_size or len(set(graph.ragged or ())) > 1),
+        "dtype cannot be float32 with dropout or bias_grad": (
+            graph.dtype == "float32" and (graph.dropout or graph.bias_grad)
+        ),
+        "v must have as many heads as k in FP8, and in float32's backward pass": (
+            graph.k[1] != graph.v[1] and (graph.fp8 or (graph.dtype == "float32" and graph.backward))
+        ),
         "dtype can be FP8 only with head sizes that are multiples of 16": graph.fp8 and (size % 16 or value_size % 16),
         "dtype cannot be FP8 with mask, bias or alibi: cuDNN's FP8 attention has none": (
             graph.fp8 and (graph.mask or graph.bias or graph.alibi)

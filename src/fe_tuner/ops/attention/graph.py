@@ -45,6 +45,8 @@ class Attention(AttentionSpec):
         return shape, strides
 
     def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
+        if self.dtype == "float32":
+            raise ValueError("cuDNN has no float32 attention")
         given = {name.removesuffix("'"): tensor for name, tensor in inputs.items()}
         settings = {"attn_scale": self.score_scale} | self._masks(cudnn, given)
         if self.page_size:

@@ -50,29 +50,46 @@ def _row(graph: AttentionSpec, tensor: Tensor) -> str:
     return row_macro([first, head, *rest])
 
 
-def _kernel(graph: AttentionSpec, file: str, name: str, threads: int, **constants: object) -> tuple[Kernel, ...]:
-    """A kernel that takes every buffer as a parameter of its name. A temporary's has `made_` in front."""
-    tensors = {
-        f"made_{tensor.name[:-1]}" if tensor in graph.temporaries else tensor.name: tensor
-        for tensor in graph.inputs + graph.outputs + graph.temporaries
-        if tensor.name != "do"  # a keyword in C, and of no use here
-    }
-    constants |= {f"HAS_{variable.upper()}": 1 for variable in tensors}
+def variable(tensor: Tensor) -> str:
+    """A buffer's name in C. A temporary's has `made_` in front."""
+    if tensor.name.endswith("'"):
+        return f"made_{tensor.name[:-1]}"
+    return "upstream" if tensor.name == "do" else tensor.name
+
+
+def constants_for(graph: AttentionSpec, buffers: Iterable[Tensor]) -> dict[str, object]:
+    """What a kernel knows of the graph, if it takes these buffers as parameters."""
+    tensors = {variable(tensor): tensor for tensor in buffers}
+    constants: dict[str, object] = {f"HAS_{name.upper()}": 1 for name in tensors}
     constants |= {f"{v.upper()}_ROW(b, h, s)": _row(graph, t) for v, t in tensors.items() if len(t.shape) > 2}
     for side, longest in (("q", graph.q[2]), ("kv", graph.k[2])):
-        arrays = (f"{variable}[b]" for variable in (f"made_{side}_len", f"{side}_len") if variable in tensors)
+        arrays = (f"{name}[b]" for name in (f"made_{side}_len", f"{side}_len") if name in tensors)
         constants[f"{side.upper()}_LEN(b)"] = next(arrays, longest)
-    sizes = (*graph.q, *graph.v[1:], *(graph.ragged or (0, 0)))
-    names = ("BATCH", "HEADS", "QUERIES", "SIZE", "KV_HEADS", "KEYS", "VALUE_SIZE", "Q_TOKENS", "KV_TOKENS")
-    source = cuda_source(
-        Path(__file__).with_name(file),
-        PARAMETERS=", ".join(f"{_C_TYPES.get(t.dtype, 'void')}* {variable}" for variable, t in tensors.items()),
-        DTYPE=dtype_code(graph.dtype),
-        ITEM_BYTES=graph.inputs[0].itemsize,
-        **dict(zip(names, sizes)),
-        **constants,
-    )
-    operands = tuple(tensor.name for tensor in tensors.values())
+    sizes = (*graph.q, graph.k[1], *graph.v[1:], *(graph.ragged or (0, 0)))
+    names = ("BATCH", "HEADS", "QUERIES", "SIZE", "K_HEADS", "V_HEADS", "KEYS", "VALUE_SIZE", "Q_TOKENS", "KV_TOKENS")
+    endless = graph.q[2] + graph.k[2]
+    before, after = (endless if bound is None else min(bound, endless) for bound in graph.band)
+    constants |= dict(zip(names, sizes))
+    return constants | {
+        "PARAMETERS": ", ".join(f"{_C_TYPES.get(t.dtype, 'void')}* {name}" for name, t in tensors.items()),
+        "DTYPE": dtype_code(graph.dtype),
+        "ITEM_BYTES": graph.inputs[0].itemsize,
+        "BEFORE": before,
+        "AFTER": after,
+        "BOTTOM_RIGHT": int(graph.causal == "bottom_right"),
+        "SCALE": f"(float){graph.score_scale!r}",
+        "SLOPES": str(graph.alibi_slopes)[1:-1] if graph.alibi else 0,
+        "ALIBI": int(graph.alibi),
+        "PAGE_SIZE": graph.page_size or 1,
+        "PAGES": graph.pages or 0,
+        "PAGE(b, s)": "page_table[(b) * (i64)((KEYS + PAGE_SIZE - 1) / PAGE_SIZE) + (s) / PAGE_SIZE]",
+    }
+
+
+def _kernel(graph: AttentionSpec, file: str, name: str, threads: int, **constants: object) -> tuple[Kernel, ...]:
+    tensors = graph.inputs + graph.outputs + graph.temporaries
+    source = cuda_source(Path(__file__).with_name(file), **constants_for(graph, tensors) | constants)
+    operands = tuple(tensor.name for tensor in tensors)
     return (Kernel(name, source, operands, -(-threads // _THREADS), _THREADS, may_start_early=True),)
 
 
@@ -92,23 +109,10 @@ def prepare(graph: AttentionSpec) -> tuple[Kernel, ...]:
     return _kernel(graph, "prepare.cu", "prepare_inputs", threads, **constants)
 
 
-def settle(graph: AttentionSpec) -> tuple[Kernel, ...]:
+def settle(graph: AttentionSpec, recomputes: bool = True) -> tuple[Kernel, ...]:
+    """`recomputes` is for a kernel that reads the padding, as cuDNN's do."""
     if not (graph.lengths or graph.ragged):
         return ()
-    rows = max(math.prod(tensor.shape[:-1]) for tensor in graph.outputs)
-    before, after = (graph.q[2] + graph.k[2] if bound is None else bound for bound in graph.band)
-    return _kernel(
-        graph,
-        "settle.cu",
-        "settle_padding",
-        max(rows, math.prod(graph.q[:3])),
-        BEFORE=f"{before}LL",
-        AFTER=f"{after}LL",
-        BOTTOM_RIGHT=int(graph.causal == "bottom_right"),
-        SCALE=f"(float){graph.score_scale!r}",
-        SLOPES=str(graph.alibi_slopes)[1:-1] if graph.alibi else 0,
-        ALIBI=int(graph.alibi),
-        PAGE_SIZE=graph.page_size or 1,
-        PAGES=graph.pages or 0,
-        RECOMPUTES=int(not (graph.backward or graph.dropout or graph.fp8)),
-    )
+    rows = max(math.prod(graph.q[:3]), *(math.prod(tensor.shape[:-1]) for tensor in graph.outputs))
+    recomputes = recomputes and not (graph.backward or graph.dropout or graph.fp8)
+    return _kernel(graph, "settle.cu", "settle_padding", rows, RECOMPUTES=int(recomputes))

@@ -34,8 +34,8 @@ Rows = tuple[Axis, Axis, Axis]  # sequences, heads and positions
 class _Inputs:
     """The small inputs, on the host, and where they put each row of the large ones."""
 
-    def __init__(self, graph: Attention, memory: Memory) -> None:
-        self.graph, self.memory = graph, memory
+    def __init__(self, graph: Attention, memory: Memory, tf32: bool = False) -> None:
+        self.graph, self.memory, self.tf32 = graph, memory, tf32
         self.integers = {t.name: read_integers(memory, t) for t in graph.inputs if t.dtype == "int32"}
         self.scales = {t.name: read_scale(memory, t) for t in graph.inputs if t.role == "scale"}
         self.q_len, self.kv_len = self._lengths("q", graph.q[2]), self._lengths("kv", graph.k[2])
@@ -62,16 +62,17 @@ class _Inputs:
 
 
 class _Block:
-    """Some queries against some keys. Arrays are (sequence and KV head, query head and row, ...)."""
+    """Some queries against some keys. Arrays are (sequence and group of heads, query head and row, ...)."""
 
-    def __init__(self, inputs: _Inputs, batches: Axis, kv_heads: Axis, queries: Axis, keys: Axis):
+    def __init__(self, inputs: _Inputs, batches: Axis, groups: Axis, queries: Axis, keys: Axis):
         self.inputs, self.graph, self.memory = inputs, inputs.graph, inputs.memory
         graph, xp = self.graph, self.memory.xp
-        self.pairs = len(batches) * len(kv_heads)
-        sharing = graph.q[1] // graph.k[1]
-        batch, kv_head, member, query, _ = np.ix_(batches, kv_heads, np.arange(sharing), queries, np.arange(1))
-        head = kv_head * sharing + member
-        self.queries, self.keys = (batch, head, query), (batch, kv_head, keys[:, None])
+        self.pairs = len(batches) * len(groups)
+        sharing = graph.q[1] // graph.groups
+        batch, group, member, query, _ = np.ix_(batches, groups, np.arange(sharing), queries, np.arange(1))
+        head = group * sharing + member
+        self.queries = (batch, head, query)
+        self.keys, self.values = ((batch, group * kv[1] // graph.groups, keys[:, None]) for kv in (graph.k, graph.v))
         self._elements = (batch, head, query, keys)
 
         def by_row(values: Axis) -> Any:
@@ -119,15 +120,23 @@ class _Block:
         xp = self.memory.xp
         probabilities = xp.exp(self.scores - xp.maximum(self.read("stats", self.queries), -1e300))
         do = self.read("do", self.queries)
-        through_values = do @ self.read("v", self.keys).transpose(0, 2, 1) * self.dropout
+        through_values = do @ self.read("v", self.values).transpose(0, 2, 1) * self.dropout
         through_sum = (do * self.read("o", self.queries)).sum(axis=2, keepdims=True)
         size = probabilities * (abs(through_values) + abs(through_sum))
         return probabilities * self.dropout, do, probabilities * (through_values - through_sum), size
 
+    def tolerance(self, dtype: str, terms: int) -> float:
+        """In float32, the rounding of the scores' own terms counts too, and it grows with their size."""
+        if dtype != "float32":
+            return tolerance(dtype, terms)
+        squares = (self.q * self.q) @ (self.k * self.k).transpose(0, 2, 1)
+        spread = float((squares**0.5).sum() / (1 + (squares > 0).sum())) * self.graph.score_scale
+        return tolerance(dtype, terms, self.inputs.tf32) * (1 + spread)
+
     def product(self, name: str, rows: Rows, weights: Any, sizes: Any, values: Any) -> Expected:
         """An output that is weights @ values, where kernels round the weights to the graph's dtype."""
         graph, dtype = self.graph, DTYPES[self.graph.dtype]
-        weight_scale, allowed = 1.0, tolerance(graph.dtype, values.shape[1])
+        weight_scale, allowed = 1.0, self.tolerance(graph.dtype, values.shape[1])
         if graph.fp8:
             weight_scale = self.inputs.scales["scale_ds"] if name in ("dq", "dk") else PROBABILITY_SCALE
             allowed = _FP8_ROUNDINGS * dtype.rounding
@@ -139,49 +148,61 @@ class _Block:
         return expected.quantized(self.memory, graph.tensors[f"scale_{name}"]) if graph.fp8 else expected
 
 
-def _sample_rows(graph: Attention, lengths: Axis, longest: int, row_cost: int) -> list[Axis]:
-    """Sequences, KV heads and rows: the ends, and both sides of the first and the last tile's edge."""
+def _sample_rows(graph: Attention, heads: int, lengths: Axis, longest: int, row_cost: int) -> list[Axis]:
+    """Sequences, some of so many heads, and rows: the ends, and both sides of the first and the last tile's edge."""
     last_tile = (longest - 1) // _TILE * _TILE
     ends = (int(length) - 1 for length in lengths[[0, -1]])
     edges = [row for row in (1, _TILE - 1, _TILE, last_tile - 1, last_tile, *ends) if 0 <= row < longest]
-    batches, kv_heads = sample(graph.k[:2], SAMPLE_ELEMENTS // (row_cost * max(graph.k[3], graph.v[3])))
-    return [batches, kv_heads, *sample([longest], SAMPLE_ELEMENTS // (row_cost * count([batches, kv_heads])), [edges])]
+    outer = sample((graph.q[0], heads), SAMPLE_ELEMENTS // (row_cost * max(graph.k[3], graph.v[3])))
+    return [*outer, *sample([longest], SAMPLE_ELEMENTS // (row_cost * count(outer)), [edges])]
 
 
 def _query_sample(inputs: _Inputs) -> _Block:
     graph = inputs.graph
-    row_cost = max(graph.k[2], graph.v[3]) * graph.q[1] // graph.k[1]
-    batches, kv_heads, queries = _sample_rows(graph, inputs.q_len, graph.q[2], row_cost)
-    return _Block(inputs, batches, kv_heads, queries, np.arange(graph.k[2]))
+    row_cost = max(graph.k[2], graph.v[3]) * graph.q[1] // graph.groups
+    batches, groups, queries = _sample_rows(graph, graph.groups, inputs.q_len, graph.q[2], row_cost)
+    return _Block(inputs, batches, groups, queries, np.arange(graph.k[2]))
 
 
-def forward(graph: Attention, memory: Memory) -> list[Expected]:
-    block = _query_sample(_Inputs(graph, memory))
+def forward(graph: Attention, memory: Memory, tf32: bool) -> list[Expected]:
+    block = _query_sample(_Inputs(graph, memory, tf32))
     rows, (probabilities, stats) = block.queries, block.softmax()
-    expected = [block.product("o", rows, probabilities, probabilities, block.read("v", block.keys))]
+    expected = [block.product("o", rows, probabilities, probabilities, block.read("v", block.values))]
     if graph.stats:
         # An error in a logarithm is a relative error of the sum. Large scores add float32's rounding.
         scale = 1.0 + abs(memory.xp.where(stats == -np.inf, 0.0, stats)) * 0.01
-        allowed = tolerance("bfloat16" if graph.fp8 else graph.dtype, graph.k[2])
+        allowed = block.tolerance("bfloat16" if graph.fp8 else graph.dtype, graph.k[2])
         indices = block.inputs.indices("stats", rows, with_padding=True)
         expected.append(Expected(graph.tensors["stats"], indices, stats, scale, allowed))
     return expected
 
 
-def backward(graph: Attention, memory: Memory) -> list[Expected]:
-    inputs, scale = _Inputs(graph, memory), graph.score_scale
+def backward(graph: Attention, memory: Memory, tf32: bool) -> list[Expected]:
+    inputs, scale = _Inputs(graph, memory, tf32), graph.score_scale
     block = _query_sample(inputs)
     _, _, gradient, size = block.gradients()
     dq = block.product("dq", block.queries, gradient * scale, size * scale, block.k)
+    by_heads = {heads: _key_gradients(inputs, heads) for heads in {graph.k[1], graph.v[1]}}
+    return [
+        dq,
+        by_heads[graph.k[1]][0],
+        by_heads[graph.v[1]][1],
+        *([_bias_gradient(inputs)] if graph.bias_grad else []),
+    ]
 
-    row_cost = max(graph.q[2] * graph.q[1] // graph.k[1], graph.v[3])
-    batches, kv_heads, keys = _sample_rows(graph, inputs.kv_len, graph.k[2], row_cost)
-    block = _Block(inputs, batches, kv_heads, np.arange(graph.q[2]), keys)
-    probabilities, do, gradient, size = block.gradients()
+
+def _key_gradients(inputs: _Inputs, heads: int) -> tuple[Expected, Expected]:
+    """dk and dv, of which those hold whose tensor has so many heads."""
+    graph, scale = inputs.graph, inputs.graph.score_scale
+    row_cost, each = max(graph.q[2] * graph.q[1] // heads, graph.v[3]), graph.groups // heads
+    batches, sampled, keys = _sample_rows(graph, heads, inputs.kv_len, graph.k[2], row_cost)
+    block = _Block(inputs, batches, (sampled[:, None] * each + np.arange(each)).ravel(), np.arange(graph.q[2]), keys)
+    arrays = (*block.gradients(), block.q)
+    probabilities, do, gradient, size, q = (array.reshape(block.pairs // each, -1, array.shape[2]) for array in arrays)
     probabilities, gradient, size = (array.transpose(0, 2, 1) for array in (probabilities, gradient, size))
-    dk = block.product("dk", block.keys, gradient * scale, size * scale, block.q)
-    dv = block.product("dv", block.keys, probabilities, probabilities, do)
-    return [dq, dk, dv, *([_bias_gradient(inputs)] if graph.bias_grad else [])]
+    rows = (batches[:, None, None, None], sampled[:, None, None], keys[:, None])
+    dk = block.product("dk", rows, gradient * scale, size * scale, q)
+    return dk, block.product("dv", rows, probabilities, probabilities, do)
 
 
 def _bias_gradient(inputs: _Inputs) -> Expected:
@@ -189,8 +210,8 @@ def _bias_gradient(inputs: _Inputs) -> Expected:
     graph, tensor = inputs.graph, inputs.graph.tensors["dbias"]
     most = SAMPLE_ELEMENTS // (graph.q[0] * graph.q[1] * max(graph.q[3], graph.v[3]))
     [queries], [keys] = sample([graph.q[2]], most), sample([graph.k[2]], min(most, 256))
-    batches, kv_heads = whole(graph.k[:2])
-    _, _, gradient, size = _Block(inputs, batches, kv_heads, queries, keys).gradients()
+    batches, groups = whole((graph.q[0], graph.groups))
+    _, _, gradient, size = _Block(inputs, batches, groups, queries, keys).gradients()
     shared = tuple(axis for axis in (0, 1) if tensor.shape[axis] == 1)
     sums, squares = (
         terms.reshape(*graph.q[:2], len(queries), len(keys)).sum(axis=shared, keepdims=True)
@@ -202,12 +223,12 @@ def _bias_gradient(inputs: _Inputs) -> Expected:
 
 def write_forward(graph: Attention, memory: Memory) -> None:
     """Compute the whole of `o` and `stats`, which the backward pass takes as inputs."""
-    inputs, sharing, width = _Inputs(graph, memory), graph.q[1] // graph.k[1], max(graph.k[3], graph.v[3])
+    inputs, sharing, width = _Inputs(graph, memory), graph.q[1] // graph.groups, max(graph.k[3], graph.v[3])
     rows = BLOCK_ELEMENTS // (sharing * max(graph.k[2], width))
-    for batches, kv_heads in blocks(whole(graph.k[:2]), rows // max(graph.q[2], width)):
+    for batches, groups in blocks(whole((graph.q[0], graph.groups)), rows // max(graph.q[2], width)):
         for [queries] in blocks(whole([graph.q[2]]), rows):
-            block = _Block(inputs, batches, kv_heads, queries, np.arange(graph.k[2]))
+            block = _Block(inputs, batches, groups, queries, np.arange(graph.k[2]))
             probabilities, stats = block.softmax()
-            o = probabilities @ block.read("v", block.keys) / inputs.scales.get("descale_o", 1.0)
+            o = probabilities @ block.read("v", block.values) / inputs.scales.get("descale_o", 1.0)
             for name, values in (("o", o), ("stats", stats)):
                 memory.write(graph.tensors[name], values, *inputs.indices(name, block.queries, with_padding=True))

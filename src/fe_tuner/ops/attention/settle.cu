@@ -1,7 +1,6 @@
 // Runs after attention, one thread per output row, and settles what cuDNN leaves open: rows in the padding, a row with
 // no keys, a length out of range, and an Inf or NaN that leaked in from the padding (0 x NaN).
 #define WARP 0xffffffffu
-#define PAGE(b, s) page_table[(b) * (i64)((KEYS + PAGE_SIZE - 1) / PAGE_SIZE) + (s) / PAGE_SIZE]
 #define IN_RANGE(b) (KV_LEN(b) >= 0 && KV_LEN(b) <= KEYS && Q_LEN(b) >= 0 && Q_LEN(b) <= QUERIES)
 #if HAS_MADE_BIAS
 #define BIAS_AT(b, h, s, j) (float)load(made_bias, DTYPE, MADE_BIAS_ROW(b, h, s) + (j))
@@ -59,17 +58,18 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
 
 #if HAS_DQ && HAS_Q_OFFSETS
     SETTLE_TOKENS(dq, q_offsets, Q_TOKENS, HEADS, SIZE);
-    SETTLE_TOKENS(dk, kv_offsets, KV_TOKENS, KV_HEADS, SIZE);
-    SETTLE_TOKENS(dv, kv_offsets, KV_TOKENS, KV_HEADS, VALUE_SIZE);
+    SETTLE_TOKENS(dk, kv_offsets, KV_TOKENS, K_HEADS, SIZE);
+    SETTLE_TOKENS(dv, kv_offsets, KV_TOKENS, V_HEADS, VALUE_SIZE);
 #elif HAS_Q_OFFSETS
     SETTLE_TOKENS(o, q_offsets, Q_TOKENS, HEADS, VALUE_SIZE);
 #endif
 #if HAS_DQ
+    constexpr int KV_HEADS = K_HEADS > V_HEADS ? K_HEADS : V_HEADS;
     for (i64 key = at; key < (i64)BATCH * KV_HEADS * KEYS && valid; key += gridDim.x * (i64)blockDim.x) {
         const int j = key % KEYS, h = key / KEYS % KV_HEADS, b = key / KEYS / KV_HEADS;
         if (j < KV_LEN(b) ? Q_LEN(b) == 0 || !IN_RANGE(b) : !ragged) {
-            fill(dk, DK_ROW(b, h, j), SIZE, IN_RANGE(b));
-            fill(dv, DV_ROW(b, h, j), VALUE_SIZE, IN_RANGE(b));
+            if (h < K_HEADS) fill(dk, DK_ROW(b, h, j), SIZE, IN_RANGE(b));
+            if (h < V_HEADS) fill(dv, DV_ROW(b, h, j), VALUE_SIZE, IN_RANGE(b));
         }
     }
 #endif
@@ -98,7 +98,7 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
     for (unsigned waiting = __ballot_sync(WARP, spoilt); waiting; waiting &= waiting - 1) {
         const i64 turn = at - lane + __ffs(waiting) - 1;
         Row row(turn);
-        const int b = row.b, h = row.h, s = row.s, kv_head = h / (HEADS / KV_HEADS);
+        const int b = row.b, h = row.h, s = row.s, k_head = h / (HEADS / K_HEADS), v_head = h / (HEADS / V_HEADS);
         row.look(Q_LEN(b), KV_LEN(b));
 
         // Only bad padding is an excuse. Mending any other NaN would hide a faulty plan from the checker.
@@ -109,7 +109,7 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
 #elif HAS_PAGE_TABLE
             if ((unsigned)PAGE(b, j) >= PAGES) continue;
 #endif
-            clean = all_finite<VALUE_SIZE>(v, V_ROW(b, kv_head, j)) && all_finite<SIZE>(k, K_ROW(b, kv_head, j));
+            clean = all_finite<VALUE_SIZE>(v, V_ROW(b, v_head, j)) && all_finite<SIZE>(k, K_ROW(b, k_head, j));
             clean &= BIAS_AT(b, h, s, j) < -MINUS_INFINITY;
         }
         if (__all_sync(WARP, clean)) continue;
@@ -118,7 +118,7 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
         for (int j = row.first; j < row.last; j++) {
             float score = 0;
             for (int d = lane; d < SIZE; d += 32)
-                score += (float)load(q, DTYPE, Q_ROW(b, h, s) + d) * (float)load(k, DTYPE, K_ROW(b, kv_head, j) + d);
+                score += (float)load(q, DTYPE, Q_ROW(b, h, s) + d) * (float)load(k, DTYPE, K_ROW(b, k_head, j) + d);
             for (int gap = 16; gap; gap /= 2) score += __shfl_xor_sync(WARP, score, gap);
             score = score * SCALE + BIAS_AT(b, h, s, j) + (ALIBI ? slopes[h] * (j - s) : 0);
             if (score == MINUS_INFINITY) continue;
@@ -126,7 +126,7 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
             top = new_top;
             total = total * decay + weight;
             for (int i = 0, d = lane; i < PER_LANE; i++, d += 32)
-                if (d < VALUE_SIZE) sums[i] = sums[i] * decay + weight * (float)load(v, DTYPE, V_ROW(b, kv_head, j) + d);
+                if (d < VALUE_SIZE) sums[i] = sums[i] * decay + weight * (float)load(v, DTYPE, V_ROW(b, v_head, j) + d);
         }
         for (int i = 0, d = lane; i < PER_LANE; i++, d += 32)
             if (d < VALUE_SIZE) store(o, DTYPE, O_ROW(b, h, s) + d, total == 0 ? 0 : sums[i] / total);

@@ -52,6 +52,15 @@ class AttentionSpec(Graph):
         return is_fp8(self.dtype)
 
     @property
+    def groups(self) -> int:
+        """How many sets of query heads there are that share both their keys and their values."""
+        return math.lcm(self.k[1], self.v[1])
+
+    @property
+    def has_forms(self) -> bool:
+        return self.dtype != "float32"  # which only our own kernels run
+
+    @property
     def has_hard_inputs(self) -> bool:
         return not self.fp8
 
@@ -133,9 +142,10 @@ class AttentionSpec(Graph):
 
     @property
     def is_plain(self) -> bool:
-        """Whether every query sees every key, as it is, in packed 16-bit tensors."""
+        """Whether every query sees every key, as it is, in packed 16-bit tensors, with as many heads in v as in k."""
         basic = {"q", "k", "v", "causal", "scale", "stats", "dtype", "layout"}
-        return self.arguments.keys() <= basic and self.band == (None, None) and not self.fp8
+        is_usual = self.dtype in ("float16", "bfloat16") and self.k[1] == self.v[1]
+        return self.arguments.keys() <= basic and self.band == (None, None) and is_usual
 
     @property
     def score_scale(self) -> float:
@@ -173,13 +183,14 @@ class AttentionSpec(Graph):
     @property
     def needs(self) -> list[Need]:
         bottom_right = self.causal == "bottom_right" and self.band != (None, None)
-        needs = {
+        needs: dict[Need, object] = {
             Need("attention", capability=(8, 0)): True,
             Need("FP8 attention", (9, 0), (9, 1)): self.fp8,
             Need("FP8 attention with causal='bottom_right'", (10, 0), (9, 7)): self.fp8 and bottom_right,
             Need("FP8 attention with a single query", (10, 0)): self.fp8 and self.q[2] == 1,
-            Need("ragged attention below compute capability 9.0", cudnn=(9, 18, 1), only_below=(9, 0)): self.ragged,
-            Need("ragged attention", cudnn=(9, 5)): self.ragged,
-            Need("paged attention", cudnn=(9, 5)): self.page_size,
         }
+        if self.dtype != "float32":
+            ampere = Need("ragged attention below compute capability 9.0", cudnn=(9, 18, 1), only_below=(9, 0))
+            needs |= {ampere: self.ragged, Need("ragged attention", cudnn=(9, 5)): self.ragged}
+            needs[Need("paged attention", cudnn=(9, 5))] = self.page_size
         return [need for need, applies in needs.items() if applies]

@@ -25,7 +25,10 @@ class GroupNorm(Graph):
     layout: str
 
     op = "group_norm"
-    has_forms = False
+
+    @property
+    def has_forms(self) -> bool:
+        return False
 
     @property
     def can_use_tf32(self) -> bool:
