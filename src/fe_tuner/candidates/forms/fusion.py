@@ -15,18 +15,18 @@ def split_program(graph: Graph) -> Program | None:
     if not isinstance(graph, Product) or not graph.bare:
         return None
     operands = tuple(tensor.name for tensor in graph.bare.inputs + graph.outputs)
-    return _finished_by_a_kernel(graph, Form("", graph.bare, operands, (), ())).program(constant_weights=False)
+    return finished_by_a_kernel(graph, Form("", graph.bare, operands, (), ())).program(constant_weights=False)
 
 
 def fused(graph: Product, form: Form, any_epilogue: bool = False) -> Form:
     """A form of the bare graph, with the graph's epilogue added. `any_epilogue` is for a kernel that can apply it."""
     inner, [result], epilogue = form.inner, graph.outputs, graph.epilogue
     if form.after or not isinstance(inner, Product) or inner.op != "conv" or not (any_epilogue or epilogue.is_classic):
-        return _finished_by_a_kernel(graph, form)
+        return finished_by_a_kernel(graph, form)
     # The inner result is the same memory. If its channels are whole rounds of ours, it can take a repeated bias.
     rounds, rest = divmod(inner.outputs[0].shape[1], result.shape[1])
     if rest or inner.outputs[0].strides[1] != result.strides[1] or epilogue.sample_bias or epilogue.channel_scale:
-        return _finished_by_a_kernel(graph, form)
+        return finished_by_a_kernel(graph, form)
     inner = dataclasses.replace(inner, epilogue=epilogue)  # type: ignore[type-var]
     first, second, last = form.operands
     terms, before = [tensor.name for tensor in graph.inputs[2:]], form.before
@@ -37,7 +37,7 @@ def fused(graph: Product, form: Form, any_epilogue: bool = False) -> Form:
     return form._replace(inner=inner, operands=(first, second, *terms, last), before=before)
 
 
-def _finished_by_a_kernel(graph: Product, form: Form) -> Form:
+def finished_by_a_kernel(graph: Product, form: Form) -> Form:
     """The form with its epilogue in the kernel that moves the result into place, or else in a kernel of its own."""
     [result] = graph.outputs
     flat = Side(packed(result.name, (result.span,), result.dtype), (index("i"),))

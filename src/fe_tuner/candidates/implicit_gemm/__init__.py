@@ -17,8 +17,9 @@ from ..forms.form import Form
 from ..forms.fusion import fused
 from ..forms.remap_kernel import EPILOGUE, epilogue_constants
 from ..forms.rules import all_forms
-from .tiling import Launch, axes_of, cudnn_estimate_us, launches
+from .tiling import Axes, Box, Launch, axes_of, cudnn_estimate_us, launches
 
+BOXES = Path(__file__).with_name("boxes.cuh")
 _CONVOLVE = Path(__file__).with_name("convolve.cu")
 _AXES = ("BATCH_AXIS", "DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS")
 _MOST_FORMS, _MOST_CANDIDATES = 3, 12
@@ -46,14 +47,19 @@ def _as_convolution(graph: Graph) -> Convolution | None:
     return graph if fits and graph.channels % 8 == graph.filters % 8 == 0 else None
 
 
+def axis_constants(axes: Axes, box: Box) -> dict[str, object]:
+    """What boxes.cuh needs."""
+    return {name: ", ".join(map(str, (*axis, size))) for name, axis, size in zip(_AXES, axes, box.sizes)}
+
+
 def kernel_program(graph: Convolution, launch: Launch, operands: tuple[str, ...]) -> Program:
-    tiling, box = launch.tiling, launch.box.sizes
-    constants = {name.upper(): value for name, value in tiling._asdict().items()}
-    constants |= {name: ", ".join(map(str, (*axis, size))) for name, axis, size in zip(_AXES, axes_of(graph), box)}
+    tiling, constants = launch.tiling, axis_constants(axes_of(graph), launch.box)
+    constants |= {name.upper(): value for name, value in tiling._asdict().items()}
     source = cuda_source(
         *EPILOGUE,
         HEADERS / "vectors.cuh",
         HEADERS / "warps.cuh",
+        BOXES,
         _CONVOLVE,
         **epilogue_constants(graph) | constants,
         GROUPS=graph.groups,

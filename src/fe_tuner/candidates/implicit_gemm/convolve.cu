@@ -3,32 +3,6 @@
 // A block takes a box of outputs and COLUMNS filters. It copies the patch of the image under the box to shared memory
 // once, some channels at a time, so that a tap is only another address. Channels move in pieces of 8.
 // Its warps divide the rows, the columns, and slices of the channels: SIDE groups, or SPLIT parts of one sum.
-template <int INPUTS_, int TAPS_, int OUTPUTS_, int STRIDE, int PADDING, int DILATION_, int BOX_>
-struct Axis {
-    static constexpr int INPUTS = INPUTS_, TAPS = TAPS_, OUTPUTS = OUTPUTS_, DILATION = DILATION_, BOX = BOX_;
-    static constexpr int HOP = TAPS == 1 ? 1 : STRIDE;  // with one tap, the patch leaves out the pixels between
-    static constexpr int PATCH = (BOX - 1) * HOP + (TAPS - 1) * DILATION + 1, BOXES = (OUTPUTS + BOX - 1) / BOX;
-    static constexpr bool PADDED = PADDING > 0 || (BOXES * BOX - 1) * STRIDE + (TAPS - 1) * DILATION >= INPUTS;
-    unsigned first;  // of the box's outputs
-
-    // Each of these takes its own digit off `number`, and adds its share to `at`, whose next unit is `unit`.
-    __device__ Axis(unsigned& number) : first(number % BOXES * BOX) { number /= BOXES; }
-    __device__ bool input(unsigned& number, unsigned& at, unsigned& unit) const {
-        const unsigned pixel = first * STRIDE - PADDING + number % PATCH * (STRIDE / HOP);
-        number /= PATCH, at += pixel * unit, unit *= INPUTS;
-        return !PADDED || pixel < INPUTS;
-    }
-    __device__ bool output(unsigned& number, unsigned& at, unsigned& unit) const {
-        const unsigned pixel = first + number % BOX;
-        number /= BOX, at += pixel * unit, unit *= OUTPUTS;
-        return OUTPUTS % BOX == 0 || pixel < OUTPUTS;
-    }
-};
-typedef Axis<BATCH_AXIS> N;
-typedef Axis<DEPTH_AXIS> D;
-typedef Axis<HEIGHT_AXIS> H;
-typedef Axis<WIDTH_AXIS> W;
-
 constexpr int FILTERS = CHANNELS / GROUPS, TAPS = D::TAPS * H::TAPS * W::TAPS;  // CHANNELS are the result's
 constexpr int BOX = N::BOX * D::BOX * H::BOX * W::BOX, PATCH = N::PATCH * D::PATCH * H::PATCH * W::PATCH;
 constexpr int COLUMNS = COLUMN_WARPS * COLUMN_TILES * 8, COLUMN_BLOCKS = (FILTERS + COLUMNS - 1) / COLUMNS;
@@ -132,26 +106,6 @@ __device__ inline void add_chunk(Sums& sums, const unsigned (&rows)[ROW_TILES], 
     }
 }
 
-// Leaves the total of the slices' sums with the first slice.
-__device__ inline void add_slices(Sums& sums, unsigned slice) {
-    constexpr int IN_SLICE = THREADS / SLICES, TILES = ROW_TILES * COLUMN_TILES;
-    Vector<float, 4>* own = (Vector<float, 4>*)shared_memory + threadIdx.x % IN_SLICE;
-    __syncthreads();
-#pragma unroll
-    for (int tile = 0; tile < TILES; tile++) {
-        const float* part = sums[tile / COLUMN_TILES][tile % COLUMN_TILES];
-        if (slice) own[((slice - 1) * TILES + tile) * IN_SLICE] = {part[0], part[1], part[2], part[3]};
-    }
-    __syncthreads();
-    if (slice) return;
-#pragma unroll
-    for (int tile = 0; tile < (SPLIT - 1) * TILES; tile++) {
-        const Vector<float, 4> part = own[tile * IN_SLICE];
-#pragma unroll
-        for (int k = 0; k < 4; k++) sums[tile % TILES / COLUMN_TILES][tile % COLUMN_TILES][k] += part.items[k];
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) implicit_gemm(
     const ITEM* image, const ITEM* filters, EPILOGUE_PARAMETERS ITEM* result
 ) {
@@ -204,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) implicit_gemm(
         else end_batch_of_copies();
         add_chunk(sums, rows, columns, chunk % STAGES * STAGE);
     }
-    if (SPLIT > 1) add_slices(sums, slice);
+    if (SPLIT > 1) add_slices<ROW_TILES, COLUMN_TILES, THREADS / SLICES, SPLIT>(sums, slice);
 
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {

@@ -33,10 +33,10 @@ class Box(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def best_box(axes: Axes, rows: int) -> Box:
+def best_box(axes: Axes, rows: int, narrowest: int = 8) -> Box:
     """The box of at most `rows` outputs that wastes the least, in empty rows and in pixels that are copied twice."""
-    boxes = []
-    for longest in itertools.product((rows, 64, 32, 16, 8), (rows, 8, 4), (rows,), (rows,)):
+    boxes, widths = [], [rows, *(width for width in (64, 32, 16, 8) if width >= narrowest)]
+    for longest in itertools.product(widths, (rows, 8, 4), (rows,), (rows,)):
         sizes: list[int] = []
         for axis, most in zip(reversed(axes), longest):
             sizes.insert(0, axis.evened(min(most, rows // math.prod(sizes))))

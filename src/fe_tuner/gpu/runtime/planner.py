@@ -10,12 +10,14 @@ from typing import Any, ClassVar
 
 from ...cache.entry import Entry
 from ...candidates import attention, norms
+from ...candidates.forms.exact_product import exact_program
 from ...candidates.forms.fusion import split_program
 from ...errors import ArgumentError, Error, NoPlanError
 from ...ops import Computation, Graph, describe
 from ...ops.attention.graph import Attention
 from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
+from ...ops.matmul.graph import Matmul
 from ...ops.norm.graph import GroupNorm
 from ...ops.product import Product
 from ...ops.pygraph import UserGraph
@@ -99,7 +101,8 @@ class GraphPlanner(Planner):
         """cuDNN's list. For a fused graph, every third is the bare product with a kernel after it.
 
         For a depthwise one those lead, since cuDNN's fused engines take up to 20 times as long. For a norm
-        and for float32 attention, the list starts with a kernel of our own.
+        and for float32 attention, the list starts with a kernel of our own. An exact float32 matrix product gets
+        a convolution's list.
         """
         gpu, software, _ = self.device.platform
         for need in self.graph.needs:
@@ -107,6 +110,10 @@ class GraphPlanner(Planner):
                 raise NoPlanError(f"{self.graph!r} cannot run on {gpu.model}: {fault}")
         if isinstance(self.graph, Attention) and self.graph.dtype == "float32":
             return [attention.first_guess(self.graph, gpu, self.restrictions.tf32)]
+        is_exact = self.graph.dtype == "float32" and not self.restrictions.tf32
+        if isinstance(self.graph, Matmul) and is_exact and self.restrictions.forms:
+            exact = exact_program(self.graph)
+            return [exact.with_plan(step) for step in self.catalog(exact.cudnn_step.graph).listed()]
         plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
         if isinstance(self.graph, GroupNorm):
             theirs = []

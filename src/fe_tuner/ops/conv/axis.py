@@ -17,6 +17,11 @@ class Axis(NamedTuple):
         """How many inputs a run of outputs needs. With one tap, those between are left out."""
         return outputs if self.taps == 1 else (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    def flipped(self) -> "Axis":
+        """With stride 1, the axis that leads back from the outputs to the inputs, if the taps are taken in reverse."""
+        padding = (self.taps - 1) * self.dilation - self.padding
+        return self._replace(inputs=self.outputs, outputs=self.inputs, padding=padding)
+
     def evened(self, most: int) -> int:
         """The shortest run that covers the outputs in as few runs as one of `most` does."""
         return -(-self.outputs // -(-self.outputs // most))
