@@ -1,6 +1,6 @@
 """GPU time and tuning time of PyTorch with cudnn.benchmark=True, cuDNN's first guess, and fe_tuner.
 
-    python benchmarks/compare.py WORKLOAD... [--deep] [--json FILE] [--keep CACHE]
+    python benchmarks/compare.py WORKLOAD... [--deep] [--budget S] [--json FILE] [--keep CACHE]
 
 Each side tunes in a new process with an empty cache of compiled cuDNN kernels, so that none profits from another's
 work. Then all sides are timed in turns on the same tensors, in the two ways of two_ways.py.
@@ -51,9 +51,15 @@ def tune_pytorch(item: Item, inputs: list[torch.Tensor]) -> tuple[dict[str, peer
     cudnn = torch.backends.cudnn
     cudnn.benchmark, cudnn.benchmark_limit = True, item.options.limit
     cudnn.allow_tf32, cudnn.deterministic = item.options.tf32, item.options.deterministic
+    torch.backends.cuda.matmul.allow_tf32 = item.options.tf32
+    graph = item.graph
+    if graph.arguments.get("lengths"):  # the sequences are full, so PyTorch is spared both masks and pages
+        kept = {name: value for name, value in graph.arguments.items() if name not in ("lengths", "page_size", "pages")}
+        graph = getattr(fe_tuner, graph.op)(**kept)
+        inputs = peer.random_inputs(graph)
     torch.cuda.synchronize()
     started = time.perf_counter()
-    calls = peer.warmed_calls(item.graph, inputs)
+    calls = peer.warmed_calls(graph, inputs)
     torch.cuda.synchronize()
     return calls, time.perf_counter() - started
 
@@ -93,6 +99,8 @@ def report(workload: str, rows: list[Row]) -> None:
     for side in sides[1:]:
         ways = [geometric_mean(row["us"][PYTORCH][way] / row["us"][side][way] for row in rows) for way in (0, 1)]
         print(f"{side}: " + ", ".join(f"{gain:.3f}x {way}" for gain, way in zip(ways, two_ways.WAYS)))
+    distance = geometric_mean(row["us"][sides[-1]][0] / row["limit_us"] for row in rows)
+    print(f"{sides[-1]}: {distance:.2f} times the limit")
     for side in (PYTORCH, *searches):
         ratio = geometric_mean(row["us"][side][0] / row["us"][side][1] for row in rows)
         seconds = [row["tuning_s"][side] for row in rows]
@@ -111,11 +119,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", metavar="workload")
     parser.add_argument("--deep", action="store_true", help="add a deep search to the one at limit=10")
+    parser.add_argument("--budget", type=float, help="the seconds of each deep search")
     parser.add_argument("--keep", type=Path, help="a cache folder to add the last search's plans to")
     parser.add_argument("--json", type=Path, help="a file for every figure")
     settings = parser.parse_args()
     logging.getLogger("fe_tuner").setLevel(logging.ERROR)  # the first guess is a miss on purpose
-    flags = {"limit=10": {"limit": 10, "search": "heuristic"}} | ({"deep": {"search": "deep"}} if settings.deep else {})
+    flags = {"limit=10": {"limit": 10, "search": "heuristic"}} | (
+        {"deep": {"search": "deep", "budget": settings.budget}} if settings.deep else {}
+    )
     results: dict[str, list[Row]] = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -31,12 +31,16 @@ empty = functools.partial(tensors.empty, device="cuda")
 
 
 def random_inputs(graph: fe_tuner.Graph) -> list[torch.Tensor]:
-    """Sequences have their full length. Statistics are large enough that no probability exceeds 1."""
-    longest = {tensor.name: tensor.limits[0] for tensor in graph.inputs if tensor.role == "lengths"}
-    return [
-        empty(t).fill_(longest[t.name]) if t.name in longest else empty(t).normal_(8 * (t.name == "stats"), 0.5)
-        for t in graph.inputs
-    ]
+    """Sequences have their full length, on scattered pages. Statistics are so large that no probability exceeds 1."""
+
+    def filled(tensor: Any) -> torch.Tensor:
+        if tensor.role == "lengths":
+            return empty(tensor).fill_(tensor.limits[0])
+        if tensor.role == "pages":
+            return empty(tensor).copy_(torch.randperm(tensor.span).view(tensor.shape) % (tensor.limits[0] + 1))
+        return empty(tensor).normal_(8 * (tensor.name == "stats"), 0.5)
+
+    return list(map(filled, graph.inputs))
 
 
 def convolution(graph: Any, inputs: list[torch.Tensor]) -> Call:

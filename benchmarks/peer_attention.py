@@ -57,7 +57,11 @@ def _mask_settings(graph: Any, inputs: Tensors) -> dict[str, Any]:
 
 
 def _dense(backend: SDPBackend, graph: Any, inputs: Tensors) -> Forward:
-    settings = {"scale": graph.scale, "enable_gqa": graph.q[1] != graph.k[1], "dropout_p": graph.dropout}
+    settings = {
+        "scale": graph.scale,
+        "enable_gqa": graph.q[1] > min(graph.k[1], graph.v[1]),
+        "dropout_p": graph.dropout,
+    }
     settings |= _mask_settings(graph, inputs)
 
     def forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -124,6 +128,8 @@ def backends(graph: Any, compiling: bool) -> dict[str, Callable[[Any, Tensors], 
         "flash": functools.partial(_dense, SDPBackend.FLASH_ATTENTION),
         "efficient": functools.partial(_dense, SDPBackend.EFFICIENT_ATTENTION),
     }
+    if graph.dtype == "float32" or graph.k[1] != graph.v[1]:  # the only one that follows the switch for TF32
+        found["math"] = functools.partial(_dense, SDPBackend.MATH)
     only_a_band = not (graph.lengths or graph.page_size or graph.mask or graph.bias or graph.alibi)
     if graph.ragged:
         found = {}

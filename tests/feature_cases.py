@@ -37,6 +37,7 @@ ATTENTION_FEATURES = {
     "alibi": {"causal": "top_left", "alibi": True},
     "dropout": {"dropout": 0.25},
     "packed_qkv": {"packed_qkv": True, "k": (3, 2, 150, 128)},
+    "value heads": {"v": (3, 3, 200, 128), "lengths": True},
     "strides": {"q_strides": (768, 128, 2304, 1), "v_strides": (60000, 128, 288, 1)},
 }
 

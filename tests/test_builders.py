@@ -90,7 +90,7 @@ def test_a_bad_convolution_is_refused(builder, change, message):
         (sdpa, SDPA | {"scale": "0.1"}, "scale must be a number"),
         (sdpa, SDPA | {"scale": np.str_("a")}, "scale must be a number"),
         (sdpa, SDPA | {"stats": 1}, "stats must be True or False"),
-        (sdpa, SDPA | {"dtype": "float32"}, "dtype must be float16 or bfloat16"),
+        (sdpa, SDPA | {"dtype": "float32", "dropout": 0.1}, "dtype cannot be float32 with dropout"),
         (sdpa, SDPA | {"layout": "nhwc"}, "layout must be one of bhsd, bshd"),
         (sdpa_backward, {"q": (2, 4, 1, 64)}, r"q\[2\] and k\[2\] cannot both be 1"),
     ],

@@ -1,19 +1,20 @@
 """Seeded random graphs on every kind of kernel of our own, compared in full with PyTorch in float64."""
 
+import itertools
 from random import Random
 
 import pytest
-from feature_cases import random_norm
-from form_cases import for_tensor_cores
+from feature_cases import for_own_attention, random_norm
+from form_cases import for_tensor_cores, large_filter, narrow_weight_gradient
 
 import fe_tuner
-from fe_tuner.candidates import implicit_gemm, norms
+from fe_tuner.candidates import attention, banded, implicit_gemm, norms, weight_gradient
 from fe_tuner.gpu.runtime.planner import GraphPlanner
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.plans.plan import GraphPlan
 from fe_tuner.search.options import Restrictions
 
-from .oracle import assert_right
+from .oracle import assert_right, error_of, random_inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -31,6 +32,51 @@ def test_implicit_gemm(seed):
         if found := implicit_gemm.candidates(graph, gpu, most=40):
             assert_program_is_right(graph, random.choice(found).program)
             checked += 1
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("source", "draw"),
+    [
+        (attention, lambda random: for_own_attention(random, "sdpa", large=True)),
+        (attention, lambda random: for_own_attention(random, "sdpa_backward", large=True)),
+        (banded, lambda random: large_filter(random, sizes=(9, 20, 33, 150))),
+        (weight_gradient, lambda random: narrow_weight_gradient(random, sizes=(3, 18, 61))),
+    ],
+    ids=["attention", "attention's gradients", "banded", "weight gradient"],
+)
+def test_a_drawn_tiling(source, draw, seed):
+    random, gpu, checked = Random(seed), open_device().platform.gpu, 0
+    while checked < 12 and float(gpu.capability) >= 8:
+        graph = draw(random)
+        if found := list(itertools.islice(source.programs(graph, gpu), 30)):
+            assert_program_is_right(graph, random.choice(found))
+            checked += 1
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        fe_tuner.sdpa((2, 3, 137, 64), causal=True, stats=True, dtype="float32"),
+        fe_tuner.sdpa_backward((2, 3, 137, 64), dtype="float32"),
+        fe_tuner.matmul((70, 90), (90, 50), dtype="float32", bias=True, activation="gelu"),
+        fe_tuner.matmul((70, 90), (90, 50), dtype="float32", layout="nt"),
+        fe_tuner.matmul((3, 70, 90), (3, 90, 50), dtype="float32", layout="nt"),
+    ],
+    ids=lambda graph: graph.op,
+)
+def test_without_tf32_a_plan_has_float32s_digits(graph):
+    inputs = random_inputs(graph)
+    assert_right(fe_tuner.tune(graph, limit=2))
+    plans = [fe_tuner.load(graph, tf32=False), fe_tuner.tune(graph, limit=2, tf32=False)]
+    for plan in (*plans, fe_tuner.load(graph, tf32=False, on_miss="error")):
+        assert error_of(graph, inputs, plan(*inputs)) < 0.02  # of TF32's rounding
+
+
+def test_a_plan_that_is_right_on_very_negative_scores_wins():
+    plan = fe_tuner.tune(fe_tuner.sdpa_backward((1, 2, 1, 64), (1, 2, 65536, 64)), limit=4)
+    assert "no plan is right" not in str(plan)
+    assert_right(plan)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -143,8 +143,8 @@ def _attention(
         settings |= {name: _shape(tensor, 4), f"{name}_strides": strides}
         if min(settings[name][1:3]) > 1:  # otherwise both layouts are the same memory
             settings.setdefault("layout", "bshd" if strides[1] < strides[2] else "bhsd")
-    if settings["q"][1] != settings["k"][1] and not given.get("enable_gqa"):
-        raise ArgumentError("its query and key differ in their heads, without enable_gqa")
+    if len({settings[name][1] for name in "qkv"}) > 1 and not given.get("enable_gqa"):
+        raise ArgumentError("its query, key and value differ in their heads, without enable_gqa")
     if given.get("is_causal"):
         settings["causal"] = "top_left"
     for mask in tensors[3:]:

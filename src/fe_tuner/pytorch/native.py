@@ -79,7 +79,7 @@ def prepared_call(graph: Any, inputs: list[torch.Tensor]) -> Callable[[], object
         *(named[name] for name in ("q", "k", "v", "mask", "bias") if name in named),
         is_causal=bool(graph.causal),
         scale=graph.scale,
-        enable_gqa=graph.q[1] != graph.k[1],
+        enable_gqa=not graph.q[1] == graph.k[1] == graph.v[1],
     )
     if not graph.backward:
         return forward

@@ -22,6 +22,10 @@ _get = torch_private.switches() or SimpleNamespace(
 _precision = partial(_get.precision, "cuda", "conv")
 
 
+def _product_precision() -> str:
+    return torch.backends.cuda.matmul.fp32_precision
+
+
 class Numerics(NamedTuple):
     deterministic: bool
     deterministic_convolutions: bool
@@ -29,9 +33,10 @@ class Numerics(NamedTuple):
 
     def restrict(self, options: Options, graph: Graph) -> Options:
         convolution = not graph.op.startswith("sdpa")
+        tf32 = self.tf32 if convolution else _product_precision() == "tf32"
         return options._replace(
             deterministic=self.deterministic or (self.deterministic_convolutions and convolution),
-            tf32=self.tf32 or not graph.can_use_tf32 or graph.op == "matmul",  # which has a switch of its own
+            tf32=tf32 or not graph.can_use_tf32 or graph.op == "matmul",  # which has a switch of its own
         )
 
 
@@ -71,5 +76,5 @@ def getters(op: str, dtype: torch.dtype) -> list[Callable[[], Any]]:
     if autocast_dtype("cuda"):
         found.append(partial(torch.get_autocast_dtype, "cuda"))
     elif dtype == torch.float32:
-        found.append(_precision)
+        found.append(_product_precision if op == "sdpa" else _precision)
     return [*found, _has_saved_tensor_hooks] if torch.is_grad_enabled() else found

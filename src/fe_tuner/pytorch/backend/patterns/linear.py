@@ -22,7 +22,7 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     if node.kwargs or (bias and value(bias).shape != value(b).shape[1:]) or not context.weights.decide(b):
         raise ArgumentError("it is no linear layer of the model's own weights")
     if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
-        raise ArgumentError("cuDNN has no exact float32 product")
+        raise ArgumentError("an exact float32 product is left to cuBLAS")
     chain = longest_chain(node, dtype, context.weights, views=True)
     if not (chain.words and chain.must_be_stored):
         raise ArgumentError("what follows it costs Inductor no pass of its own")
