@@ -21,7 +21,7 @@ from torch.nn import functional  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
 from fe_tuner.pytorch import accelerate, calls, memory, native, routes, summary, undo  # noqa: E402
-from fe_tuner.pytorch.choosing import Choice, Chooser  # noqa: E402
+from fe_tuner.pytorch.choosing import Choice, Chooser, needs_a_plan  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
 from fe_tuner.pytorch.tally import Tally  # noqa: E402
 from fe_tuner.pytorch.tensors import fits  # noqa: E402
@@ -169,6 +169,15 @@ def test_a_comparison_is_stored_for_the_switches_that_matter_to_its_graph():
                 for found, graph in zip(names, graphs):
                     found.add(Peer().name(graph, False))
     assert list(map(len, names)) == [4, 2, 1] and all(f"PyTorch {torch.__version__}" in found for found in names)
+
+
+def test_float32_attention_follows_the_switch_for_matrix_products_and_may_always_miss(monkeypatch):
+    graph, chooser = sdpa((1, 2, 8, 8), dtype="float32"), Chooser(Options(), open_store(None), "error")
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32" if allowed else "ieee")
+        assert chooser.options_for(graph, False).tf32 == allowed
+    assert not needs_a_plan(graph) and not needs_a_plan(sdpa((1, 2, 8, 8), v=(1, 1, 8, 8)))
+    assert needs_a_plan(sdpa((1, 2, 8, 8))) and needs_a_plan(conv((1, 2, 4, 4), (2, 2, 3, 3), dtype="float32"))
 
 
 def no_room(*tensors):

@@ -1,6 +1,7 @@
 """Five GPUs besides the H100, in cuDNN's deviceless mode and NVRTC. Plans are listed and built, and none runs."""
 
 import dataclasses
+import itertools
 import re
 import shutil
 from collections import defaultdict
@@ -12,7 +13,7 @@ import feature_cases as cases
 import pytest
 
 import fe_tuner
-from fe_tuner.candidates import depthwise, implicit_gemm, norms
+from fe_tuner.candidates import attention, banded, depthwise, implicit_gemm, norms, weight_gradient
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.gpu.measure import kernels as checking_kernels
 from fe_tuner.gpu.runtime.compiler import compile_cubin
@@ -81,6 +82,13 @@ def own_programs(gpu):
             yield list(depthwise.direct_programs(builder(**layer, w=(128, 1, 3, 3), groups=128)))
         norm = fe_tuner.group_norm(layer["x"], groups=8, activation="silu", layout="nhwc", dtype=dtype)
         yield [norms.program(norm, tiling) for tiling in norms.tilings(norm, gpu)]
+        for source, graph in (
+            (attention, fe_tuner.sdpa((1, 8, 2, 128), (1, 2, 64 * size, 128), page_size=16, dtype=dtype)),
+            (attention, fe_tuner.sdpa_backward((2, 4, size, 256), dtype="float32")),
+            (banded, fe_tuner.conv(**layer | {"padding": 13}, w=(128, 1, 27, 27), groups=128)),
+            (weight_gradient, fe_tuner.conv_wgrad(**layer, w=(128, 16, 3, 3), groups=8)),
+        ):
+            yield list(itertools.islice(source.programs(graph, gpu), 60))
     for graph in (
         fe_tuner.conv((2, 3, 32, 32), (16, 3, 3, 3), stride=2),
         fe_tuner.sdpa((1, 2, 2, 64), (1, 2, 4096, 64)),
@@ -110,7 +118,9 @@ def test_our_kernels_compile_for_the_card(name, compilations):
     wanted |= {"rearrange", "merge_splits"}
     compiled = compilations[name].result()
     assert wanted <= compiled
-    assert ("implicit_gemm" in compiled) == (name != "T4")  # its instructions came with compute capability 8.0
+    on_tensor_cores = {"implicit_gemm", "banded_filter", "weight_gradient_parts", "weight_gradient_sum"}
+    on_tensor_cores |= {f"attention_{part}" for part in ("forward", "merge", "query_gradient", "key_gradients")}
+    assert on_tensor_cores & compiled == (set() if name == "T4" else on_tensor_cores)  # they need capability 8.0
 
 
 @pytest.mark.parametrize("name", cards.OTHERS)

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import re
+from unittest import mock
 
 import pytest
 from support import command, run_python
@@ -21,7 +22,8 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, compiled, summary, trace  # noqa: E402
+from fe_tuner.pytorch import accelerate, compiled, routes, summary, trace  # noqa: E402
+from fe_tuner.pytorch.backend import backend as fe_tuner_backend  # noqa: E402
 from fe_tuner.pytorch.comparing import example_inputs  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
 
@@ -80,6 +82,23 @@ def test_each_kind_of_call_eager_compiled_and_as_an_operator(name, cache):
     for pass_name, graph in compiled._routes[request].call.graphs.items():
         arguments = (request, pass_name, example_inputs(graph, open_device()))
         torch.library.opcheck(compiled.run, arguments, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("backend", [None, "fe_tuner"])
+def test_float32_attention_is_exact_unless_products_may_use_tf32(backend, cache):
+    case, model = CALLS["packed heads"], calling(CALLS["packed heads"])
+
+    def run(module, dtype=torch.float32):
+        tensors, _ = case.arguments("cuda", dtype)
+        return gradients(module(*tensors), tensors)
+
+    exact, traced = run(model, torch.float64), trace(model, *case.arguments("meta", torch.float32)[0])
+    run(accelerate(copy.deepcopy(model), on_miss="error"))  # a miss of it does not raise
+    store_plans(cache, traced)
+    fast = torch.compile(model, backend=fe_tuner_backend) if backend else accelerate(model)
+    with mock.patch.object(routes.Route, "__init__", autospec=True, side_effect=routes.Route.__init__) as made:
+        assert max(map(error, run(fast), exact)) < 3e-6
+    assert made.called  # which happens only for a call that has a plan
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
