@@ -109,10 +109,11 @@ void multiply_half(float (&sums)[4], const unsigned (&a)[4], unsigned b) { multi
 struct Operand {
     FILE* file;
     std::vector<char> bytes;
-    Operand(const char* path, size_t size) : file(fopen(path, "r+")), bytes(size) { fread(bytes.data(), 1, size, file); }
+    size_t offset;
+    Operand(const char* path, size_t size, size_t offset) : file(fopen(path, "r+")), bytes(size), offset(offset) { fread(bytes.data(), 1, size, file); }
     ~Operand() { rewind(file), fwrite(bytes.data(), 1, bytes.size(), file), fclose(file); }
     template <typename T>
-    operator T*() { return (T*)bytes.data(); }
+    operator T*() { return (T*)(bytes.data() + offset); }
 };
 
 template <typename Kernel>

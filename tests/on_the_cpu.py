@@ -11,6 +11,7 @@ from definitions import evaluate, solved
 
 from fe_tuner.ops.attention.reference import write_forward
 from fe_tuner.ops.references import reference
+from fe_tuner.program import CudnnStep
 
 FLAGS = [
     "-std=c++20",
@@ -29,14 +30,20 @@ def run_on_the_cpu(program, graph, arrays, folder):
     for name, size in sizes.items():
         np.full(size, 0xFF, np.uint8).tofile(folder / name)
 
-    def view(tensor):
-        memory = np.memmap(folder / tensor.name, TYPES[tensor.dtype])
-        return np.ndarray(tensor.shape, memory.dtype, memory, 0, [tensor.itemsize * step for step in tensor.strides])
+    def view(tensor, operand=None):
+        name, _, offset = (operand or tensor.name).partition("+")
+        memory, strides = np.memmap(folder / name, np.uint8), [tensor.itemsize * step for step in tensor.strides]
+        return np.ndarray(tensor.shape, TYPES[tensor.dtype], memory, int(offset or 0), strides)
 
     for tensor in graph.inputs:
         view(tensor)[...] = arrays[tensor.name]
     for kernel in program.steps:
-        opened = "".join(f'Operand o{n}("{name}", {sizes[name]});' for n, name in enumerate(kernel.operands))
+        if isinstance(kernel, CudnnStep):  # a matrix product
+            a, b, c = map(view, kernel.graph.inputs + kernel.graph.outputs, kernel.operands)
+            c[...] = a.astype(np.float64) @ b.astype(np.float64)
+            continue
+        places = [(name, offset or 0) for name, _, offset in (operand.partition("+") for operand in kernel.operands)]
+        opened = "".join(f'Operand o{n}("{name}", {sizes[name]}, {at});' for n, (name, at) in enumerate(places))
         call = f"{kernel.name}({', '.join(f'o{n}' for n in range(len(kernel.operands)))})"
         launch = f"launch({kernel.blocks}, {kernel.threads}, {kernel.shared_bytes}, [&] {{ {call}; }});"
         main = f"const int PER_REGISTER = {4 // graph.inputs[0].itemsize}; int main() {{ {opened} {launch} }}"

@@ -12,6 +12,7 @@ from on_the_cpu import assert_right_on_the_cpu, needs_compiler, run_on_the_cpu
 
 import fe_tuner
 from fe_tuner.candidates import attention
+from fe_tuner.candidates.attention import wide_heads
 from fe_tuner.gpu.runtime.compiler import compile_cubin
 from fe_tuner.hardware import Gpu
 from fe_tuner.program import Program
@@ -80,6 +81,18 @@ def test_programs_fit_their_gpu_compile_and_survive_storage(op, gpu):
         assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
         assert all(kernel.shared_bytes < gpu.shared_bytes for kernel in program.kernels)
     assert all(compile_cubin(kernel.source, gpu.capability) for kernel in found[0].kernels)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("q", "keys", "most_bytes", "blocks"), [((3, 1, 130, 8), 13, 26_000, 2), ((1, 2, 259, 8), 5, 8000, 4)]
+)
+def test_wide_heads_as_two_products_in_blocks(q, keys, most_bytes, blocks, tmp_path):
+    graph = fe_tuner.sdpa(q, (*q[:2], keys, 8), stats=True, dtype="bfloat16", layout="bshd")
+    program = wide_heads.program(graph, most_bytes)
+    assert len(program.steps) == 3 * blocks and sum(size for _, size in program.temporaries) <= most_bytes
+    assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
+    assert_right_on_the_cpu(program, graph, tmp_path)
 
 
 def test_only_a_request_that_allows_tf32_gets_it():

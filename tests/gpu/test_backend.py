@@ -138,7 +138,7 @@ def test_a_models_candidates_are_compiled_ahead_in_other_processes(monkeypatch):
     handed_over, collect = [], ahead.collect
     monkeypatch.setattr(ahead, "_pool", functools.cache(lambda device: ProcessPool(4, int)))
     monkeypatch.setattr(ahead, "collect", lambda *search: handed_over.append(collect(*search)) or handed_over[-1])
-    compiler.compile_cubin.cache_clear()
+    compiler._compiled.cache_clear()
     model, x = built("activations")
     assert_as_right_as_eager(compiled(model, limit=3), model, x)
     assert len(on_plans(model)) == 6 and not handed_over[0] and any(handed_over)

@@ -73,6 +73,25 @@ def test_without_tf32_a_plan_has_float32s_digits(graph):
         assert error_of(graph, inputs, plan(*inputs)) < 0.02  # of TF32's rounding
 
 
+@pytest.mark.parametrize(
+    ("settings", "max_workspace"),
+    [
+        ({"q": (3, 1, 1500, 512), "stats": True, "dtype": "bfloat16"}, 16_000_000),
+        ({"q": (1, 2, 1000, 384), "k": (1, 2, 1003, 384), "layout": "bshd"}, None),
+        ({"q": (2, 1, 1024, 512), "packed_qkv": True}, None),
+    ],
+)
+def test_wide_heads_as_two_products(settings, max_workspace, cache, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_CANDIDATES", 0)
+    graph = fe_tuner.sdpa(**settings)
+    monkeypatch.setattr("fe_tuner.search.search.ranking", lambda times, *_: sorted(times, key=lambda p: not p.form))
+    tuned = fe_tuner.tune(graph, limit=3, max_workspace=max_workspace)
+    assert "two matrix products" in str(tuned), tuned.trials
+    loaded = fe_tuner.load(graph, on_miss="error", max_workspace=max_workspace)
+    for seed in range(12):  # later calls launch the captured kernels directly
+        assert_right(loaded, seed)
+
+
 def test_a_plan_that_is_right_on_very_negative_scores_wins():
     plan = fe_tuner.tune(fe_tuner.sdpa_backward((1, 2, 1, 64), (1, 2, 65536, 64)), limit=4)
     assert "no plan is right" not in str(plan)

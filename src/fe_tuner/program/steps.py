@@ -16,7 +16,9 @@ class CudnnStep(NamedTuple):
     engine: int
     knobs: tuple[tuple[str, int], ...] = ()
     graph: Graph | None = None  # what runs in place of the problem's own graph
-    operands: tuple[str, ...] = ()  # the buffer behind each of that graph's inputs and outputs
+    operands: tuple[
+        str, ...
+    ] = ()  # the buffer behind each of that graph's inputs and outputs; "q+64" starts 64 bytes in
 
     @classmethod
     def of(cls, engine: int, knobs: Mapping[str, int]) -> "CudnnStep":
@@ -45,6 +47,7 @@ class Program(NamedTuple):
 
     @property
     def cudnn_step(self) -> CudnnStep:
+        """The first, whose engine and knobs a search varies."""
         return next(step for step in self.steps if isinstance(step, CudnnStep))
 
     @property
@@ -58,11 +61,16 @@ class Program(NamedTuple):
             return "separate epilogue"
         return self.form
 
-    def with_plan(self, plan: CudnnStep) -> "Program":
-        """The same program on another engine or other knobs."""
-        old = self.cudnn_step
-        new = old._replace(engine=plan.engine, knobs=plan.knobs)
-        return self._replace(steps=tuple(new if step is old else step for step in self.steps))
+    def with_plan(self, plan: CudnnStep, inner: Graph | None = None) -> "Program":
+        """The same program with another engine or other knobs for an inner graph: by default, the first."""
+        inner = inner or self.cudnn_step.graph
+
+        def changed(step: CudnnStep | Kernel) -> CudnnStep | Kernel:
+            if isinstance(step, CudnnStep) and step.graph == inner:
+                return step._replace(engine=plan.engine, knobs=plan.knobs)
+            return step
+
+        return self._replace(steps=tuple(map(changed, self.steps)))
 
     def with_kernels(self, own: "Program") -> "Program":
         """The same program with another's steps in the place of cuDNN's."""
@@ -116,5 +124,8 @@ def _step_from_json(kind: str, **fields: Any) -> CudnnStep | Kernel:
         raise ValueError(f"unknown kind of step {kind!r}")
     graph: Any = None
     if "op" in fields:
-        graph = dataclasses.replace(BUILDERS[fields.pop("op")](**fields.pop("arguments")), **fields.pop("settings"))  # type: ignore[type-var]
+        settings = {
+            name: tuple(value) if type(value) is list else value for name, value in fields.pop("settings").items()
+        }
+        graph = dataclasses.replace(BUILDERS[fields.pop("op")](**fields.pop("arguments")), **settings)  # type: ignore[type-var]
     return CudnnStep.of(**fields)._replace(graph=graph, operands=operands)

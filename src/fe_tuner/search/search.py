@@ -139,10 +139,12 @@ def _first_guess(context: Context) -> list[Program]:
 def _most_promising(context: Context) -> tuple[list[Program], bool]:
     """The first guess, then the most promising that work, `limit` in all. Also whether every candidate was tried."""
     history, limit = context.history, context.options.limit
-    first_guess = _first_guess(context)
-    if first_guess and (limit == 1 or history.out_of_time()):
+    if limit == 1 and (first_guess := _first_guess(context)):
         return first_guess, False
     rest = _with_kernels_compiled(context, _by_promise(context, context.sources), limit)
+    first_guess = _first_guess(context)  # while those compile
+    if first_guess and history.out_of_time():
+        return first_guess, False
     working = _first_to_work(history, itertools.chain(first_guess, rest), limit)
     return working, all(program in history.trials for program in rest)
 
@@ -161,7 +163,7 @@ def first_to_try(bench: Bench, graph: Computation, options: Options, sources: Se
 
 
 def _with_kernels_compiled(context: Context, candidates: list[Candidate], count: int) -> Iterator[Program]:
-    """The candidates' programs. The kernels of the first `count` (0 for all) are compiled side by side beforehand."""
+    """The candidates' programs. The kernels of the first `count` (0 for all) start to compile side by side."""
     if kernels := [kernel for each in candidates[: count or None] for kernel in each.program.kernels]:
         context.bench.compile_ahead(list(dict.fromkeys(kernels)))
     return context.programs(candidates)

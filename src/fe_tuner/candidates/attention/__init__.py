@@ -6,15 +6,17 @@ from typing import TypeGuard
 from ...errors import NoPlanError
 from ...hardware import Gpu
 from ...ops.attention.spec import AttentionSpec
-from ...program import Program
+from ...program import CudnnStep, Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
+from . import wide_heads
 from .programs import NAME, program
 from .tiling import Problem, launches
 
 _MOST_CANDIDATES = 12
 _FEW_ROWS, _FEW_KEYS, _WIDE = 128, 160, 256  # cuDNN's kernels fill tiles of about these sizes
 _LARGEST_INDEX, _WIDEST = 2**30, 2048
+_SCORES_BYTES = 2**29
 _PROMISE, _EACH_PLACE, _LAST_RESORT = 1.6, 0.94, 0.95
 
 
@@ -53,6 +55,16 @@ def first_guess(graph: AttentionSpec, gpu: Gpu, tf32: bool) -> Program:
     raise NoPlanError(f"{graph!r} cannot run on {gpu.model}: it is too large for the kernels of float32 attention")
 
 
+def _as_products(context: Context, graph: AttentionSpec) -> Iterator[Candidate]:
+    """The first product on each of cuDNN's first plans, and the second on its first."""
+    limit = context.options.max_workspace
+    program = wide_heads.program(graph, _SCORES_BYTES if limit is None else min(_SCORES_BYTES, limit * 3 // 4))
+    if program and isinstance(last := program.steps[-1], CudnnStep):
+        for plan in context.listed_plans(last.graph)[:1]:
+            for rank in range(2):
+                yield Candidate(program.with_plan(plan, last.graph), 2 * _PROMISE / (1 + rank), rank)
+
+
 class Attention(Source):
     name, version = NAME, 1
 
@@ -64,6 +76,8 @@ class Attention(Source):
     def candidates(self, context: Context) -> Iterator[Candidate]:
         graph = context.graph
         assert isinstance(graph, AttentionSpec)
+        if max(graph.q[3], graph.v[3]) > _WIDE:
+            yield from _as_products(context, graph)
         # Any backward pass gets one, since all of cuDNN's plans may fail on very negative scores.
         count, promise = (_MOST_CANDIDATES, _PROMISE) if _is_promising(graph) else (1, _LAST_RESORT)
         for place, found in zip(range(count), programs(graph, context.bench.gpu(), context.options.tf32)):

@@ -23,16 +23,15 @@ _FEWEST_TAPS_IF_LAST = 81  # a channel of a channels-last tensor is slow to gath
 
 
 class Tiling(NamedTuple):
-    """A row tile has 16 outputs, and a column tile 8."""
+    """A warp has 16 rows of outputs, and a column tile 8 columns."""
 
     row_warps: int
-    row_tiles: int
     column_warps: int
     column_tiles: int
 
     @property
     def rows(self) -> int:
-        return 16 * self.row_warps * self.row_tiles
+        return 16 * self.row_warps
 
     @property
     def columns(self) -> int:
@@ -65,11 +64,18 @@ def _axes(graph: Convolution) -> list[Axis]:
     return spatial_axes(graph)[1:] if graph.op == "conv" else [a.flipped() for a in spatial_axes(graph)[1:]]
 
 
+def _vectors(graph: Convolution) -> tuple[int, int]:
+    """How many pixels of a row are read at once, and how many must lead the padding for that."""
+    width, is_gathered = _axes(graph)[1], graph.layout == "nhwc" and graph.groups > 1
+    count = 1 if is_gathered else math.gcd(width.inputs, 16 // graph.inputs[0].itemsize)
+    return count, -width.padding % count
+
+
 def _launches(graph: Convolution, gpu: Gpu) -> Iterator[Launch]:
     (height, width), itemsize = _axes(graph), graph.inputs[0].itemsize
-    band_pieces, tile_pieces = -(-width.patch(8) * itemsize // 16), itemsize // 2
+    band_pieces, tile_pieces = -(-(width.patch(8) + _vectors(graph)[1]) * itemsize // 16), itemsize // 2
     evened = {-(-width.evened(8 * most) // 8) for most in (4, 8, 12)}
-    for tiling in itertools.starmap(Tiling, itertools.product((1, 2, 4, 8), (1, 2), (1, 2), evened)):
+    for tiling in itertools.starmap(Tiling, itertools.product((1, 2, 4, 8), (1, 2), evened)):
         warps, own_pieces = (
             tiling.row_warps * tiling.column_warps,
             (tiling.column_tiles - 1) * tile_pieces + band_pieces,
@@ -82,8 +88,8 @@ def _launches(graph: Convolution, gpu: Gpu) -> Iterator[Launch]:
         counts = (-(-height.outputs // tiling.rows), -(-width.outputs // tiling.columns))
         if len(graph.stride) == 1:
             counts = (-(-width.outputs // (tiling.rows * tiling.columns)), 1)
-        products = tiling.row_tiles * tiling.column_tiles * band_pieces / 2
-        loads, words = 2 * tiling.row_tiles * own_pieces + band_pieces, patch_rows * patch_pieces * 4
+        products = tiling.column_tiles * band_pieces / 2
+        loads, words = 2 * own_pieces + band_pieces, patch_rows * patch_pieces * 4
         busy = warps * height.taps * (1.6 * products + 0.6 * loads) + 0.2 * (words + height.taps * band_words)
         alone = 1500 + 4 * words / warps + height.taps * (8 * products + 40)
         on_an_sm = -(-math.prod(counts) * graph.image_shape[0] * graph.groups // gpu.sm_count)
@@ -100,6 +106,7 @@ def _program(graph: Convolution, launch: Launch) -> Program:
     constants |= zip(("INPUT_WIDTH", "TAP_COLUMNS", "OUTPUT_WIDTH"), width)
     constants |= {"ABOVE": f"({height.padding})", "ROW_DILATION": height.dilation}
     constants |= {"BEFORE": f"({width.padding})", "DILATION": width.dilation}
+    constants |= zip(("READ_AT_ONCE", "LEAD"), _vectors(graph))
     flags = {"FOLDED": len(graph.stride) == 1, "FLIPPED": graph.op != "conv", "CHANNELS_LAST": graph.layout == "nhwc"}
     constants |= {name: int(flag) for name, flag in flags.items()}
     kernel = Kernel(

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from ...ops.kernel import Kernel
 from ..system import loader
@@ -12,11 +12,17 @@ from ..system.device import Device
 _MOST_THREADS = 16
 
 handed_over: dict[tuple[str, str], bytes] = {}  # what other processes have compiled, until it is first asked for
+_under_way: dict[tuple[str, str], Future[bytes]] = {}
+
+
+def compile_cubin(source: str, capability: str) -> bytes:
+    """Compile CUDA source with NVRTC, which needs no GPU."""
+    future = _under_way.pop((source, capability), None)
+    return future.result() if future and not future.cancel() else _compiled(source, capability)
 
 
 @functools.lru_cache(maxsize=256)
-def compile_cubin(source: str, capability: str) -> bytes:
-    """Compile CUDA source with NVRTC, which needs no GPU."""
+def _compiled(source: str, capability: str) -> bytes:
     if cubin := handed_over.pop((source, capability), None):
         return cubin
     nvrtc = loader.cupy().cuda.nvrtc
@@ -34,10 +40,14 @@ def compile_cubin(source: str, capability: str) -> bytes:
 
 
 def compile_ahead(kernels: Iterable[Kernel], capability: str) -> None:
-    """Compile kernels in threads. A failure shows again when its candidate is built."""
-    with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
-        for source in dict.fromkeys(kernel.source for kernel in kernels):
-            threads.submit(compile_cubin, source, capability)
+    """Start to compile kernels in threads, in the place of any that still wait. A failure shows when one is built."""
+    for key in list(_under_way):
+        if future := _under_way.pop(key, None):
+            future.cancel()
+    threads = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+    for source in dict.fromkeys(kernel.source for kernel in kernels):
+        _under_way[source, capability] = threads.submit(_compiled, source, capability)
+    threads.shutdown(wait=False)
 
 
 def kernel_function(device: Device, kernel: Kernel, cubin: bytes) -> int:

@@ -43,6 +43,9 @@ class Executable:
         self._pretend = pretend_addresses(len(names) + 1)
         self._offsets, self.workspace_bytes = program.workspace_layout(cudnn_bytes)
         buffers = names + [name for name, _ in program.temporaries]
+        views = list(dict.fromkeys(name for step in program.steps for name in step.operands if "+" in name))
+        self._views = [(buffers.index(name), int(offset)) for name, offset in (view.split("+") for view in views)]
+        buffers += views
 
         own = [tensor.name for tensor in graph.cudnn_inputs + graph.outputs]
         self._steps = [
@@ -78,6 +81,8 @@ class Executable:
         buffers = addresses + [workspace + offset for offset in self._offsets]
         if weights:
             buffers[self._weights_position] = weights
+        for position, offset in self._views:
+            buffers.append(buffers[position] + offset)
         return buffers
 
     def warm_up(self) -> None:

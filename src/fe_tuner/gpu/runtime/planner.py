@@ -139,13 +139,18 @@ class GraphPlanner(Planner):
         return _deserialize_step(self.device, step.graph or self.graph, exported.blob)
 
     def export(self, program: Program) -> tuple[tuple[bytes, ...], Exported]:
-        """A blob for each step, and what the cuDNN step is like."""
-        capability = self.device.platform.gpu.capability
-        exported = self._export_step(program.cudnn_step) if program.uses_cudnn else Exported(b"", True, False)
-        if any(kernel.tf32 for kernel in program.kernels):
-            exported = exported._replace(tf32=True)
-        blobs = (compile_cubin(s.source, capability) if isinstance(s, Kernel) else exported.blob for s in program.steps)
-        return tuple(blobs), exported
+        """A blob for each step, and what the steps are like together."""
+        capability, blobs = self.device.platform.gpu.capability, []
+        plans: dict[object, Exported] = {}
+        for step in program.steps:
+            if isinstance(step, Kernel):
+                blobs.append(compile_cubin(step.source, capability))
+                continue
+            if (plan := step._replace(operands=())) not in plans:
+                plans[plan] = self._export_step(step)
+            blobs.append(plans[plan].blob)
+        tf32 = any(plan.tf32 for plan in plans.values()) or any(kernel.tf32 for kernel in program.kernels)
+        return tuple(blobs), Exported(b"", all(plan.deterministic for plan in plans.values()), tf32)
 
     def _export_step(self, step: CudnnStep) -> Exported:
         exported = self.precompiled.get(step)

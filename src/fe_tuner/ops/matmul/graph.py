@@ -17,6 +17,8 @@ class Matmul(Product):
     dtype: str
     layout: str
     epilogue: Epilogue
+    outer_strides: tuple[int, ...] = ()  # for a form: the two of each of a, b and c that are not 1
+    float32_result: bool = False  # for a form
 
     op = "matmul"
     channel_axis = -1
@@ -24,11 +26,24 @@ class Matmul(Product):
     @cached_property
     def factors(self) -> tuple[Tensor, ...]:
         order = [(1, 0), (0, 2, 1)][len(self.b) - 2] if self.layout == "nt" else None
-        return packed("a", self.a, self.dtype), packed("b", self.b, self.dtype, order)
+        return self._strided(packed("a", self.a, self.dtype)), self._strided(packed("b", self.b, self.dtype, order))
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
-        return (packed("c", (*self.a[:-1], self.b[-1]), self.out_dtype),)
+        dtype = "float32" if self.float32_result else self.out_dtype
+        return (self._strided(packed("c", (*self.a[:-1], self.b[-1]), dtype)),)
+
+    def _strided(self, tensor: Tensor) -> Tensor:
+        if not self.outer_strides:
+            return tensor
+        batch, line = self.outer_strides[2 * "abc".index(tensor.name) :][:2]
+        is_transposed = tensor.name == "b" and self.layout == "nt"
+        return tensor._replace(strides=(batch, 1, line) if is_transposed else (batch, line, 1))
+
+    @property
+    def form_settings(self) -> dict[str, Any]:
+        settings = {"outer_strides": list(self.outer_strides), "float32_result": self.float32_result}
+        return {name: value for name, value in settings.items() if value}
 
     @property
     def product_sizes(self) -> tuple[int, int, int]:
