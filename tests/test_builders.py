@@ -80,7 +80,7 @@ def test_a_bad_convolution_is_refused(builder, change, message):
         (sdpa, SDPA | {"k": (1, 4, 16, 64)}, r"k\[0\], the batch, must equal"),
         (sdpa, SDPA | {"k": (2, 3, 16, 64)}, r"k\[1\], the heads \(3\), must divide"),
         (sdpa, SDPA | {"k": (2, 4, 16, 32)}, r"k\[3\], the head size, must equal"),
-        (sdpa, SDPA | {"v": (2, 4, 17, 64)}, "v must have the batch, heads and length of k"),
+        (sdpa, SDPA | {"v": (2, 4, 17, 64)}, "v must have the batch and length of k"),
         (sdpa, SDPA | {"k": (2, 4, 32, 64), "causal": True}, "ambiguous .* 'top_left' .* 'bottom_right'"),
         (sdpa, SDPA | {"k": (2, 4, 8, 64), "causal": "bottom_right"}, "causal.* at least as many keys"),
         (sdpa, SDPA | {"causal": 1}, "causal.* must be one of"),

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import logging
 import pickle
+from types import SimpleNamespace
 
 import pytest
 
@@ -174,7 +175,9 @@ def test_a_comparison_is_stored_for_the_switches_that_matter_to_its_graph():
 def test_float32_attention_follows_the_switch_for_matrix_products_and_may_always_miss(monkeypatch):
     graph, chooser = sdpa((1, 2, 8, 8), dtype="float32"), Chooser(Options(), open_store(None), "error")
     for allowed in (False, True):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32" if allowed else "ieee")
+        monkeypatch.setattr(
+            torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32" if allowed else "ieee")
+        )
         assert chooser.options_for(graph, False).tf32 == allowed
     assert not needs_a_plan(graph) and not needs_a_plan(sdpa((1, 2, 8, 8), v=(1, 1, 8, 8)))
     assert needs_a_plan(sdpa((1, 2, 8, 8))) and needs_a_plan(conv((1, 2, 4, 4), (2, 2, 3, 3), dtype="float32"))

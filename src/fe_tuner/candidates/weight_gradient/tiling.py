@@ -128,11 +128,12 @@ def _launches(problem: Problem, gpu: Gpu, tiling: Tiling, box: Box) -> Iterator[
     registers = 40 + 4 * tiles + 6 * row_tiles + 24 * bool(gathered)
 
     # In an SM's cycles for one box: the tensor cores, shared memory and copies, and its time however idle those are.
-    steps = pixels // (2 * in_piece)
-    units = (1.6 * steps * row_warps * tiles, steps * row_warps * (4 * row_tiles + 2 * column_tiles + 1))
-    busy = max(units) + 0.4 * sum(units) + 0.45 * direct + (0.4 + 0.06 * in_piece) * gathered
-    working = -(-steps // slices) * (40 + 7 * tiles + 4 * row_tiles)
-    waiting = 1000 * (1 + gathered * in_piece / (1024 * warps))
+    # The factors were fitted to 330 times of 15 layers on an H200.
+    steps, runs = pixels // (2 * in_piece), box.patch * is_direct[0] + pixels * is_direct[1]
+    busy = steps * row_warps * (1.9 * tiles + 0.64 * (4 * row_tiles + 2 * column_tiles + 1))
+    busy += 0.85 * runs + 0.06 * in_piece * gathered
+    working = -(-steps // slices) * (100 + 7.5 * tiles)
+    waiting = 1050 + 1.7 * (direct + gathered * in_piece / 2) / warps
     memory_us = sum(tensor.nbytes for tensor in graph.inputs) / _BYTES_PER_US
     for stages in (1, 2)[: 1 + bool(direct)]:
         shared_bytes = max(stages * stage + 4 * pixels, 512 * (slices - 1) * row_warps * tiles)
@@ -145,8 +146,9 @@ def _launches(problem: Problem, gpu: Gpu, tiling: Tiling, box: Box) -> Iterator[
             if each == 1 and stages > 1:
                 continue
             on_an_sm = -(-shares * parts // gpu.sm_count)
-            cycles = 1000 + each * math.hypot(on_an_sm * busy, -(-on_an_sm // most) * alone)
-            parts_us = 2 * shares * parts * counts[2] * column_tiles * 512 / _BYTES_PER_US + parts / 300
-            time_us = 3 + math.hypot(cycles / _CYCLES_PER_US, memory_us) + parts_us
+            cycles = each * math.hypot(on_an_sm * busy, -(-on_an_sm // most) * alone)
+            cycles += (slices > 1) * 3.5 * on_an_sm * tiles * warps
+            parts_us = shares * parts * counts[2] * column_tiles * 256 / _BYTES_PER_US + parts / 300
+            time_us = 4 + math.hypot(cycles / _CYCLES_PER_US, memory_us) + parts_us
             own = tiling._replace(stages=stages, parts=parts)
             yield Launch(problem, own, box, *counts, shared_bytes, min(most, on_an_sm), time_us)
