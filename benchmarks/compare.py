@@ -59,7 +59,8 @@ def tune_pytorch(item: Item, inputs: list[torch.Tensor]) -> tuple[dict[str, peer
         inputs = peer.random_inputs(graph)
     torch.cuda.synchronize()
     started = time.perf_counter()
-    calls = peer.warmed_calls(graph, inputs)
+    with torch.cuda.stream(two_ways.stream()):
+        calls = peer.warmed_calls(graph, inputs)
     torch.cuda.synchronize()
     return calls, time.perf_counter() - started
 
@@ -139,7 +140,7 @@ def main() -> None:
             for item in read_workloads([path], {"limit": 10}):
                 try:
                     rows.append(measure(item, searches, folder))
-                except NotImplementedError as error:
+                except RuntimeError as error:  # NotImplementedError too
                     print(f"left out {item.name!r}: {error}")
             if settings.json:
                 settings.json.write_text(json.dumps({"versions": peer.versions(), "workloads": results}))

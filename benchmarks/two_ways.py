@@ -30,8 +30,10 @@ def _burst(call: Call, length: int) -> None:
 def _captured(work: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
-    work()
-    graph.capture_end()
+    try:
+        work()
+    finally:
+        graph.capture_end()
     graph.replay()
     return graph.replay
 
@@ -48,14 +50,15 @@ def _microseconds(work: Call, calls: int) -> float:
 
 
 @functools.cache
-def _stream() -> torch.cuda.Stream:
+def stream() -> torch.cuda.Stream:
+    """Where calls are timed. A backward pass can be captured only if its forward pass ran there too."""
     return torch.cuda.Stream()
 
 
 def gpu_times(calls: dict[str, Call]) -> dict[str, list[float]]:
     """Each call's µs in each of WAYS, as the median of samples taken in turns."""
     torch.cuda.synchronize()
-    with torch.cuda.stream(_stream()):
+    with torch.cuda.stream(stream()):
         for call in calls.values():
             _burst(call, _WARM_CALLS)
         length = max(2, min(16, round(_SAMPLE_US / max(_microseconds(call, 1) for call in calls.values()))))

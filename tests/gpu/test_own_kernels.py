@@ -76,7 +76,7 @@ def test_without_tf32_a_plan_has_float32s_digits(graph):
 @pytest.mark.parametrize(
     ("settings", "max_workspace"),
     [
-        ({"q": (3, 1, 1500, 512), "stats": True, "dtype": "bfloat16"}, 16_000_000),
+        ({"q": (2, 1, 4001, 512), "stats": True, "dtype": "bfloat16"}, 100_000_000),
         ({"q": (1, 2, 1000, 384), "k": (1, 2, 1003, 384), "layout": "bshd"}, None),
         ({"q": (2, 1, 1024, 512), "packed_qkv": True}, None),
     ],

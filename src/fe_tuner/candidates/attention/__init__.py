@@ -58,7 +58,7 @@ def first_guess(graph: AttentionSpec, gpu: Gpu, tf32: bool) -> Program:
 def _as_products(context: Context, graph: AttentionSpec) -> Iterator[Candidate]:
     """The first product on each of cuDNN's first plans, and the second on its first."""
     limit = context.options.max_workspace
-    program = wide_heads.program(graph, _SCORES_BYTES if limit is None else min(_SCORES_BYTES, limit * 3 // 4))
+    program = wide_heads.program(graph, _SCORES_BYTES if limit is None else min(_SCORES_BYTES, limit // 2))
     if program and isinstance(last := program.steps[-1], CudnnStep):
         for plan in context.listed_plans(last.graph)[:1]:
             for rank in range(2):
