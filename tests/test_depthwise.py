@@ -30,7 +30,7 @@ def test_a_kernel_gives_the_convolution(seed, tmp_path, monkeypatch):
         for name in ("_WGRAD_THREADS", "_CONVOLVE_THREADS"):
             monkeypatch.setattr(kernels, name, (16, 64))
     program, arrays = seeded.choice(list(direct_programs(graph))), solved(graph).arrays
-    found = run_on_the_cpu(program, graph, arrays, tmp_path)
+    [found] = run_on_the_cpu(program, graph, arrays, tmp_path).values()
     np.testing.assert_allclose(found, arrays[graph.outputs[0].name], atol=1e-4, err_msg=f"{program}: {graph}")
 
 

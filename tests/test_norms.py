@@ -35,7 +35,7 @@ def test_statistics_stay_right_with_a_large_mean_and_an_outlier(tmp_path):
     x[:, :4] = (x[:, :4] + 1e4).astype(np.float32)
     x[0, 4, 0, 0] = 1e3
     tiling = norms.tilings(graph, H100)[0]._replace(threads=256, parts=1)
-    found = run_on_the_cpu(norms.program(graph, tiling), graph, {"x": x}, tmp_path).reshape(2, -1)
+    found = run_on_the_cpu(norms.program(graph, tiling), graph, {"x": x}, tmp_path)["y"].reshape(2, -1)
     np.testing.assert_allclose(found.std(1), 1, atol=2e-5)
     np.testing.assert_allclose(found.mean(1), 0, atol=1e-3)  # float32 holds a mean of 10,000 no closer
 

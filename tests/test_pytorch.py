@@ -107,10 +107,12 @@ def test_a_saved_trace_is_a_workload_with_pytorchs_switches_and_what_was_skipped
     assert {row["name"]: row["key"] for row in command_json("check", path)} == {
         name: graph.key for name, graph in traced.graphs.items()
     }
-    assert {(item.options.deterministic, item.options.tf32) for item in read_workloads([path])} == {(True, False)}
-    _, skipped = traced.skipped
-    assert skipped.module.endswith(".mixer") and "not float32" in skipped.reason
-    assert "# calls: 2" in path.read_text() and "not float32" in path.read_text()
+    switches = {(item.graph.op, item.options.deterministic, item.options.tf32) for item in read_workloads([path])}
+    assert {found[1:] for found in switches if found[0].startswith("conv")} == {(True, False)}
+    assert {found[1:] for found in switches if found[0].startswith("sdpa")} == {(False, False)}  # not cuDNN's switch
+    [skipped] = traced.skipped
+    assert skipped.module.endswith(".mixer.qkv")
+    assert "# calls: 2" in path.read_text() and skipped.reason in path.read_text()
     with pytest.raises(fe_tuner.ArgumentError, match="not a file"):
         traced.save(tmp_path)
 

@@ -11,7 +11,7 @@ import multiprocessing
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
@@ -136,37 +136,46 @@ def store_plan(folder, seed):
     return kind, "; ".join(f"{trial.candidate}: {trial.reason}" for trial in thrown_out)[:500]
 
 
-def fault_after_loading(folder, seed):
+def load_and_compare(folder, seed):
     from . import oracle
 
+    oracle.assert_right(fe_tuner.load(case(seed)[0], on_miss="error", cache=Path(folder, str(seed))), seed)
+
+
+def outcome(storing, loading, folder, seed):
+    """What kind of plan the graph got, if any, and whether all went right. Findings are printed as they come."""
+    kind = None
     try:
-        oracle.assert_right(fe_tuner.load(case(seed)[0], on_miss="error", cache=Path(folder, str(seed))), seed)
-    except (AssertionError, RuntimeError, fe_tuner.Error) as error:
-        return str(error)[:500] or repr(error)
-    return None
-
-
-def in_new_processes(work, folder, seeds, processes):
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        return dict(zip(seeds, pool.map(functools.partial(work, folder), seeds)))
+        kind, remark = storing.submit(store_plan, folder, seed).result()
+        if remark:
+            print(f"seed {seed}, {'thrown out' if kind else 'no plan'}: {remark}", flush=True)
+        if kind:
+            loading.submit(load_and_compare, folder, seed).result()
+    except Exception as error:  # noqa: BLE001
+        print(f"seed {seed}, WRONG: {kind}: {error!r:.500}{str(error.__cause__)[-800:]}", flush=True)
+        return kind, False
+    return kind, True
 
 
 def run(seeds, processes):
     """Prints what was compared, and returns whether all of it was right."""
-    with tempfile.TemporaryDirectory() as folder:
-        stored = in_new_processes(store_plan, folder, seeds, processes)
-        planned = [seed for seed, (kind, _) in stored.items() if kind]
-        faults = in_new_processes(fault_after_loading, folder, planned, processes)
-    for seed, (kind, remark) in stored.items():
-        if remark:
-            print(f"seed {seed}, {'thrown out' if kind else 'no plan'}: {remark}")
-    for kind, count in sorted(Counter(stored[seed][0] for seed in planned).items()):
+    spawn, kinds, wrong = multiprocessing.get_context("spawn"), Counter(), 0
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(processes, spawn) as storing,
+        ProcessPoolExecutor(max(1, processes // 3), spawn) as loading,
+        ThreadPoolExecutor(2 * processes) as threads,
+    ):
+        for kind, right in threads.map(functools.partial(outcome, storing, loading, folder), seeds):
+            kinds[kind or "no plan"] += 1
+            wrong += not right
+            if kinds.total() % 100 == 0:
+                print(f"{kinds.total()} done, {wrong} wrong, {kinds['no plan']} with no plan", flush=True)
+    for kind, count in sorted(kinds.items()):
         print(f"{count:5} {kind}")
-    wrong = {seed: fault for seed, fault in faults.items() if fault}
-    for seed, fault in wrong.items():
-        print(f"seed {seed}, WRONG: {fault}")
-    print(f"{len(planned)} compared, {len(wrong)} wrong, {len(seeds) - len(planned)} with no plan")
-    return bool(planned) and not wrong
+    compared = kinds.total() - kinds["no plan"]
+    print(f"{compared} compared, {wrong} wrong")
+    return compared > 0 and not wrong
 
 
 if __name__ == "__main__":
