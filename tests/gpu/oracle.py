@@ -41,7 +41,7 @@ def _random_values(tensor, random, generator):
     return values > -1 if tensor.dtype == "bool" else values * (8 if "float8" in tensor.dtype else 1)
 
 
-def random_inputs(graph, seed=0):
+def random_inputs(graph, seed=0, exact_in_tf32=False):
     random, generator = Random(seed), torch.Generator("cuda").manual_seed(seed)
     inputs = {t.name: empty(t).copy_(torch.as_tensor(_random_values(t, random, generator))) for t in graph.inputs}
     if graph.op != "group_norm" and graph.arguments.get(
@@ -49,6 +49,9 @@ def random_inputs(graph, seed=0):
     ):  # sums of about 2, where activations differ from each other
         second = f"descale_{graph.inputs[1].name}"
         inputs.get(second, inputs[graph.inputs[1].name]).mul_(2 / math.sqrt(graph.sum_length))
+    if exact_in_tf32:
+        for name in ("q", "k", "v", "do"):
+            inputs[name].copy_(inputs[name].half())  # which has as many digits
     if graph.op == "sdpa_backward":
         o, stats = attention_of(graph, _real(inputs))
         inputs["o"].copy_(o / inputs.get("descale_o", 1))
@@ -203,7 +206,9 @@ def error_of(graph, inputs, results):
 
 
 def assert_right(plan, seed=0):
-    inputs = random_inputs(plan.graph, seed)
+    # Where a query sees one key, dq is a difference of equal sums. TF32's rounding of the inputs leaves 10 to 30
+    # roundings of that at a head size of 264, in any kernel. Inputs of 16 bits have no such rounding.
+    inputs = random_inputs(plan.graph, seed, (plan.graph.op, plan.graph.dtype) == ("sdpa_backward", "float32"))
     out = [empty(tensor).fill_(5) for tensor in plan.graph.outputs]
     plan(*inputs, out=out)
     error = error_of(plan.graph, inputs, out)

@@ -52,7 +52,8 @@ def test_an_illegal_access_and_a_hang_each_cost_one_candidate(cache):
         return open_worker_bench(functools.partial(faulty_bench, graph, options), "faulty", deadlines=deadlines)
 
     items = [Item(str(number), graph, Options(limit=4, forms=False)) for number, graph in enumerate(GRAPHS)]
-    rows = list(tune_locally(jobs_for(items), [Machine(open_device().platform, open_bench)], open_store(cache)))
+    rows = tune_locally(jobs_for(items), [Machine(open_device().platform, open_bench)], open_store(cache))
+    rows = sorted(rows, key=lambda row: row.item.name)  # they come as they finish
     outcomes = [[trial.outcome for trial in row.entry.result.trials] for row in rows]
     assert outcomes == [["ok", "crash", "ok", "ok", "ok"], ["ok", "hang", "ok", "ok", "ok"], ["ok"] * 4]
     for graph in GRAPHS:
