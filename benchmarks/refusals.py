@@ -29,7 +29,7 @@ def convolutions(count: int) -> str:
 
 def swept(last_dtype: str) -> str:
     axes = f"batch: {list(range(1, 5001))}, limit: {list(range(10))}, dtype: [float16, {last_dtype}]"
-    return f"- {{name: a, op: sdpa, q: [1, 2, 4, 8], sweep: {{{axes}}}}}\n"
+    return f"- {{name: a, op: sdpa, q: [1, 2, 4, 8], dropout: 0.1, sweep: {{{axes}}}}}\n"
 
 
 FILES: dict[str, Callable[[], str]] = {
