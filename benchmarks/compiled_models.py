@@ -26,6 +26,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+import layer_limits
 import peer
 import torch
 import torch._inductor.config
@@ -120,6 +121,7 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
             found["kernels"] = {
                 side: _guarded(kernel_times, step) or {} for side, step in zip(("Inductor", "ours"), replays)
             }
+            found["layers"] = _guarded(layer_limits.measure, ours) if job.batch > 1 else []
         if job.batch == 1 and not job.training:
             with torch.backends.cudnn.flags(enabled=True, benchmark=False):
                 results = {"eager": job.step(model, x)(), "Inductor": theirs(), "ours": ours()}
@@ -172,6 +174,7 @@ def report(rows: list[dict[str, Any]]) -> None:
                 print(f"{row['model']}, {weights} weights:", ", ".join(f"{side} {e:.2e}" for side, e in found.items()))
             if "kernels" in row and row["batch"] > 1:
                 print(f"{row['model']}, our kernels:", shares(row["kernels"]["ours"]))
+        layer_limits.report({row["model"]: row["layers"] for row in own if row.get("layers")})
 
 
 def main() -> None:

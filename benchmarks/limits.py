@@ -17,9 +17,11 @@ def bytes_per_us() -> float:
 
 @functools.cache
 def multiplies_per_us(dtype: str) -> float:
-    torch.backends.cuda.matmul.allow_tf32 = True
-    a = torch.randn(4096, 4096, dtype=getattr(torch, dtype), device="cuda")
-    return 4096**3 / peer.gpu_times({"product": lambda: a @ a.T})["product"]
+    a, switches = torch.randn(4096, 4096, dtype=getattr(torch, dtype), device="cuda"), torch.backends.cuda.matmul
+    before, switches.allow_tf32 = switches.allow_tf32, True
+    time_us = peer.gpu_times({"product": lambda: a @ a.T})["product"]
+    switches.allow_tf32 = before
+    return 4096**3 / time_us
 
 
 def least_time_us(graph: Graph) -> float:

@@ -92,6 +92,14 @@ def test_wide_heads_as_two_products(settings, max_workspace, cache, monkeypatch)
         assert_right(loaded, seed)
 
 
+@pytest.mark.parametrize("settings", [{"q": (1, 1, 300, 512)}, {"q": (2, 4, 77, 264), "k": (2, 2, 131, 264)}])
+def test_the_gradients_of_heads_that_are_too_wide_for_cudnn(settings):
+    graph = fe_tuner.sdpa_backward(**settings)
+    assert_right(fe_tuner.load(graph))
+    assert_right(fe_tuner.tune(graph, limit=3))
+    assert_right(fe_tuner.load(graph, on_miss="error"))
+
+
 def test_a_plan_that_is_right_on_very_negative_scores_wins():
     plan = fe_tuner.tune(fe_tuner.sdpa_backward((1, 2, 1, 64), (1, 2, 65536, 64)), limit=4)
     assert "no plan is right" not in str(plan)

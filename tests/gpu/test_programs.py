@@ -41,6 +41,7 @@ def test_an_example_is_served_from_its_bundle_with_no_miss(program, tmp_path):
     assert "no plan" not in command("cache", "export", bundle, "--workload", workload).stderr
     served = subprocess.run([*example, "--serve", bundle], capture_output=True, text=True)
     assert served.returncode == 0 and "the plan takes" in served.stdout, served.stderr[-3000:]
+    assert "nanobind" not in served.stderr
 
 
 @needs("torchvision", "timm", "transformers")

@@ -14,6 +14,7 @@ from ...ops.kernel import Kernel
 from ...program import CudnnStep, Program
 from ..system.device import Device
 from .cuda_graphs import captured
+from .shutdown import empty_at_shutdown
 from .step_kernels import Launch, address_array, kernel_launch
 
 _PRIVATE_PARAMETERS = ["user_ptrs_array", "n_user", "workspace", "handle", "plan_index"]
@@ -39,6 +40,7 @@ class Executable:
         self, device: Device, graph: Computation, program: Program, launches: Sequence[Launch], cudnn_bytes: int
     ) -> None:
         self.device, self.launches = device, tuple(launches)
+        empty_at_shutdown(self)
         names = [tensor.name for tensor in graph.inputs + graph.outputs]
         self._pretend = pretend_addresses(len(names) + 1)
         self._offsets, self.workspace_bytes = program.workspace_layout(cudnn_bytes)

@@ -101,15 +101,14 @@ class GraphPlanner(Planner):
         """cuDNN's list. For a fused graph, every third is the bare product with a kernel after it.
 
         For a depthwise one those lead, since cuDNN's fused engines take up to 20 times as long. For a norm
-        and for float32 attention, the list starts with a kernel of our own. An exact float32 matrix product gets
-        a convolution's list.
+        the list starts with a kernel of our own. An exact float32 matrix product gets a convolution's list.
         """
         gpu, software, _ = self.device.platform
         for need in self.graph.needs:
             if fault := need.unmet(gpu.capability, software.cudnn):
                 raise NoPlanError(f"{self.graph!r} cannot run on {gpu.model}: {fault}")
-        if isinstance(self.graph, Attention) and self.graph.dtype == "float32":
-            return [attention.first_guess(self.graph, gpu, self.restrictions.tf32)]
+        if isinstance(self.graph, Attention):
+            return self._listed_for_attention(self.graph)
         is_exact = self.graph.dtype == "float32" and not self.restrictions.tf32
         if isinstance(self.graph, Matmul) and is_exact and self.restrictions.forms:
             exact = exact_program(self.graph)
@@ -130,6 +129,18 @@ class GraphPlanner(Planner):
         depthwise = isinstance(self.graph, Convolution) and self.graph.is_depthwise
         major, minor = (bare, fused) if depthwise else (fused, bare)
         return [program for turn in zip_longest(major[::2], major[1::2], minor) for program in turn if program]
+
+    def _listed_for_attention(self, graph: Attention) -> list[Program]:
+        """cuDNN's list, or a kernel of our own: in float32, and for a backward pass that cuDNN refuses."""
+        gpu = self.device.platform.gpu
+        if graph.dtype == "float32":
+            return [attention.first_guess(graph, gpu, self.restrictions.tf32)]
+        try:
+            return list(map(Program.plain(graph, CudnnStep(0)).with_plan, self.catalog(None).listed()))
+        except NoPlanError:
+            if graph.backward and self.restrictions.forms and (own := next(attention.programs(graph, gpu), None)):
+                return [own]
+            raise
 
     def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
         if step not in self.precompiled:

@@ -1,0 +1,52 @@
+"""The fused layers of compiled models that have the most time over their limit. compiled_models.py prints them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import limits
+import torch
+
+from fe_tuner.cli.output import table
+from fe_tuner.gpu.system.device import open_device
+from fe_tuner.pytorch import comparing
+from fe_tuner.pytorch.backend.layers import Layer
+
+Row = dict[str, Any]
+
+_SHOWN, _ROUNDS = 10, 5
+
+
+def measure(step: Callable[[], object]) -> list[Row]:
+    """Each layer that the step calls, timed between other kernels on the tensors of its first call."""
+    calls: dict[Layer, Callable[[], object]] = {}
+    called, run = list[Layer](), Layer.__call__
+
+    def watched(layer: Layer, *tensors: torch.Tensor) -> torch.Tensor:
+        calls.setdefault(layer, functools.partial(run, layer, *tensors))
+        called.append(layer)
+        return run(layer, *tensors)
+
+    with mock.patch.object(Layer, "__call__", watched):
+        step()
+    rows = []
+    for layer, call in calls.items():
+        [time_us] = comparing.gpu_times(open_device(), [call], _ROUNDS)
+        times = {"time_us": time_us, "limit_us": limits.least_time_us(layer.example)}
+        rows.append({"graph": repr(layer.example), "calls": called.count(layer), **times})
+    return rows
+
+
+def _over_us(row: Row) -> float:
+    return row["calls"] * (row["time_us"] - row["limit_us"])
+
+
+def report(models: dict[str, list[Row]]) -> None:
+    rows = sorted((row | {"model": name} for name in models for row in models[name]), key=_over_us, reverse=True)
+    cells = (
+        [row["model"], row["calls"], f"{row['time_us']:.0f}", f"{row['limit_us']:.0f}", row["graph"]]
+        for row in rows[:_SHOWN]
+    )
+    if rows:
+        table(["model", ">calls", ">us", ">limit", "the layers with the most time over their limit"], cells)
