@@ -100,8 +100,9 @@ def processes():
 class Card:
     """As much of a Device as listing and building need. Our own rules take its cuDNN to be `version`, if given."""
 
-    def __init__(self, name, version=None):
+    def __init__(self, name, version=None, forms=True):
         load_idle_driver()
+        self.restrictions = Restrictions(forms=forms)
         self.cudnn = loader.frontend()
         self.faults = (self.cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
         software = loader.software()
@@ -115,7 +116,7 @@ class Card:
         return contextlib.nullcontext()
 
     def planner(self, graph):
-        return GraphPlanner(graph, self, Restrictions())
+        return GraphPlanner(graph, self, self.restrictions)
 
     def build(self, planner, program):
         """All of `Planner.build` but loading the code into a GPU."""

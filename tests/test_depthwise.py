@@ -1,6 +1,7 @@
 """The depthwise kernels themselves, compiled for the CPU, give the convolution and stay inside their operands."""
 
 import json
+import math
 from pathlib import Path
 from random import Random
 
@@ -27,11 +28,20 @@ def test_a_kernel_gives_the_convolution(seed, tmp_path, monkeypatch):
     graph = depthwise(seeded, dtype="float32", layout="nhwc")
     if seed % 2:  # as for a large image
         monkeypatch.setattr(kernels, "_LARGE_ELEMENTS", 0)
-        for name in ("_WGRAD_THREADS", "_CONVOLVE_THREADS"):
-            monkeypatch.setattr(kernels, name, (16, 64))
+        monkeypatch.setattr(kernels, "_WGRAD_THREADS", (16, 64))
+        monkeypatch.setattr(kernels, "_CONVOLVE_THREADS", 16)
     program, arrays = seeded.choice(list(direct_programs(graph))), solved(graph).arrays
     [found] = run_on_the_cpu(program, graph, arrays, tmp_path).values()
     np.testing.assert_allclose(found, arrays[graph.outputs[0].name], atol=1e-4, err_msg=f"{program}: {graph}")
+
+
+@needs_compiler
+def test_gelu_has_float32s_digits_and_keeps_what_is_not_finite(tmp_path):
+    x = np.array([*np.linspace(-15, 15, 3996), -1e30, 1e30, np.inf, np.nan], np.float32).reshape(1, 2, -1)
+    graph = fe_tuner.conv(x.shape, (2, 1, 1), groups=2, activation="gelu", dtype="float32", layout="nhwc")
+    [found] = run_on_the_cpu(next(direct_programs(graph)), graph, {"x": x, "w": 1}, tmp_path).values()
+    wanted = x * np.vectorize(math.erfc)(-x.astype(np.float64) / math.sqrt(2)) / 2
+    np.testing.assert_allclose(found, wanted, rtol=3e-7, atol=5e-7)
 
 
 def test_every_depthwise_graph_has_programs_that_compile_and_survive_storage():

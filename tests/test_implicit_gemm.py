@@ -1,15 +1,16 @@
-"""The tensor-core kernel, run on the CPU with each warp's instructions written out, gives the convolution."""
+"""The tensor-core kernels, run on the CPU with each warp's instructions written out, give the convolution."""
 
 import json
 from random import Random
 
 import pytest
-from form_cases import for_tensor_cores
+from form_cases import for_tensor_cores, on_warpgroups
 from on_the_cpu import assert_right_on_the_cpu, needs_compiler
 
 import fe_tuner
 from fe_tuner.candidates.implicit_gemm import candidates
 from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.gpu.system import loader
 from fe_tuner.hardware import Gpu
 from fe_tuner.program import Program
 
@@ -30,6 +31,31 @@ def test_a_kernel_gives_the_product(seed, tmp_path):
     assert_right_on_the_cpu(random.choice(found), graph, tmp_path)
 
 
+@needs_compiler
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("in_teams", [False, True])
+def test_warpgroups_give_the_product(in_teams, seed, tmp_path):
+    graph, program = on_warpgroups(Random(seed), in_teams, sizes=[7, 14])
+    assert_right_on_the_cpu(program, graph, tmp_path)
+
+
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "9.0", "10.0", "12.0"])
+def test_only_hopper_is_offered_warpgroups(capability):
+    graph = fe_tuner.conv((8, 64, 56, 56), (64, 64, 3, 3), layout="nhwc")
+    names = {program.kernels[0].name for program in programs(graph, H100._replace(capability=capability), most=40)}
+    assert names == {"implicit_gemm", *["warpgroup_gemm"] * (capability == "9.0")}
+
+
+@pytest.mark.parametrize("gpu", [H100, L4])
+def test_the_sums_of_a_long_epilogue_stay_in_registers(gpu):
+    graph = fe_tuner.matmul((50000, 96), (96, 512), layout="nt", bias=True, activation="gelu")
+    nvrtc = loader.cupy().cuda.nvrtc
+    for program in programs(graph, gpu, most=4):
+        unit = nvrtc.createProgram(program.kernels[0].source, "kernel.cu", [], [])
+        nvrtc.compileProgram(unit, ["-arch=compute_90a", "-std=c++17"])
+        assert b".local" not in nvrtc.getPTX(unit), program
+
+
 @pytest.mark.parametrize("gpu", [H100, L4])
 def test_programs_fit_their_gpu_compile_and_survive_storage(gpu):
     graph = fe_tuner.conv((1, 128, 28, 28), (128, 128, 3, 3), padding=1, layout="nhwc", bias=True, activation="gelu")
@@ -48,4 +74,6 @@ def test_none_is_offered_where_it_cannot_run_or_win():
     assert not programs(fe_tuner.conv(**settings, dtype="float32"), L4)
     assert not programs(fe_tuner.conv_wgrad(**settings), L4)
     assert not programs(fe_tuner.conv(**settings | {"x": (2**11, 16, 256, 256)}), L4)
-    assert not programs(fe_tuner.conv((64, 2048, 14, 14), (2048, 2048, 1, 1), layout="nhwc"), H100)
+    large = fe_tuner.conv((64, 2048, 14, 14), (2048, 2048, 1, 1), layout="nhwc")
+    assert not programs(large, H100._replace(capability="10.0"))
+    assert all(candidate.promise < 1 for candidate in candidates(large, H100))  # which is cuDNN's first guess

@@ -120,6 +120,7 @@ def test_our_kernels_compile_for_the_card(name, compilations):
     assert wanted <= compiled
     on_tensor_cores = {"implicit_gemm", "banded_filter", "weight_gradient_parts", "weight_gradient_sum"}
     on_tensor_cores |= {f"attention_{part}" for part in ("forward", "merge", "query_gradient", "key_gradients")}
+    assert "warpgroup_gemm" not in compiled  # which only Hopper runs
     assert on_tensor_cores & compiled == (set() if name == "T4" else on_tensor_cores)  # they need capability 8.0
 
 
@@ -133,7 +134,7 @@ def test_no_kernel_is_offered_that_is_too_large_for_the_card(name):
 
 
 def refusal(name, graph, version=None):
-    return cards.Card(name, version).refusal(graph, builds=False)
+    return cards.Card(name, version, forms=False).refusal(graph, builds=False)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +146,17 @@ def refusal(name, graph, version=None):
 )
 def test_a_refusal_gives_cudnns_cause(name, graph, cause, pool):
     assert cause in pool.submit(refusal, name, graph).result().partition(f"{graph!r}: ")[2]
+
+
+def first_guess_that_builds(name, graph):
+    card = cards.Card(name)
+    return card.refusal(graph) or str(card.planner(graph).listed()[0])
+
+
+@pytest.mark.parametrize(("name", "size"), [("L4", 256), ("H100", 512)])
+def test_a_backward_pass_that_cudnn_refuses_gets_our_kernels(name, size, pool):
+    graph = fe_tuner.sdpa_backward((2, 4, 128, size))
+    assert pool.submit(first_guess_that_builds, name, graph).result().startswith("attention kernel")
 
 
 @pytest.mark.parametrize(

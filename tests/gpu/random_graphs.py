@@ -152,7 +152,7 @@ def outcome(storing, loading, folder, seed):
         if kind:
             loading.submit(load_and_compare, folder, seed).result()
     except Exception as error:  # noqa: BLE001
-        print(f"seed {seed}, WRONG: {kind}: {error!r:.500}{str(error.__cause__)[-800:]}", flush=True)
+        print(f"seed {seed}, FAILED: {kind}: {error!r:.500}{str(error.__cause__)[-800:]}", flush=True)
         return kind, False
     return kind, True
 
@@ -170,11 +170,11 @@ def run(seeds, processes):
             kinds[kind or "no plan"] += 1
             wrong += not right
             if kinds.total() % 100 == 0:
-                print(f"{kinds.total()} done, {wrong} wrong, {kinds['no plan']} with no plan", flush=True)
+                print(f"{kinds.total()} done, {wrong} failed, {kinds['no plan']} with no plan", flush=True)
     for kind, count in sorted(kinds.items()):
         print(f"{count:5} {kind}")
     compared = kinds.total() - kinds["no plan"]
-    print(f"{compared} compared, {wrong} wrong")
+    print(f"{compared} compared, {wrong} failed")
     return compared > 0 and not wrong
 
 

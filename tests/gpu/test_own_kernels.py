@@ -5,10 +5,10 @@ from random import Random
 
 import pytest
 from feature_cases import for_own_attention, random_norm
-from form_cases import for_tensor_cores, large_filter, narrow_weight_gradient
+from form_cases import for_tensor_cores, large_filter, narrow_weight_gradient, on_warpgroups
 
 import fe_tuner
-from fe_tuner.candidates import attention, banded, implicit_gemm, norms, weight_gradient
+from fe_tuner.candidates import attention, banded, depthwise, implicit_gemm, norms, weight_gradient
 from fe_tuner.gpu.runtime.planner import GraphPlanner
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.plans.plan import GraphPlan
@@ -32,6 +32,25 @@ def test_implicit_gemm(seed):
         if found := implicit_gemm.candidates(graph, gpu, most=40):
             assert_program_is_right(graph, random.choice(found).program)
             checked += 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("in_teams", [False, True])
+def test_warpgroups(in_teams, dtype):
+    if open_device().platform.gpu.capability != "9.0":
+        pytest.skip("needs a Hopper GPU")
+    random = Random(dtype)
+    for _ in range(20):
+        assert_program_is_right(*on_warpgroups(random, in_teams, dtypes=[dtype], sizes=[3, 7, 14, 33]))
+
+
+@pytest.mark.parametrize("op", ["conv", "conv_dgrad"])
+def test_every_depthwise_tiling_of_a_large_image(op):
+    graph = getattr(fe_tuner, op)((5, 120, 61, 59), (120, 1, 5, 3), groups=120, stride=(1, 2), padding=1, layout="nhwc")
+    programs = list(depthwise.direct_programs(graph))
+    assert any("lanes=" in str(program) for program in programs)
+    for program in programs:
+        assert_program_is_right(graph, program)
 
 
 @pytest.mark.parametrize("seed", range(2))

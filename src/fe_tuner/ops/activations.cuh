@@ -1,10 +1,10 @@
 // With no care for denormal numbers, these two are one instruction each.
-__device__ inline float quick_exp(float x, float factor = 1) {
+__device__ inline float quick_exp2(float x) {
 #ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * (factor * 1.44269504f)));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
     return x;
 #else
-    return expf(x * factor);
+    return exp2f(x);
 #endif
 }
 __device__ inline float quick_inverse(float x) {
@@ -15,9 +15,17 @@ __device__ inline float quick_inverse(float x) {
     return 1 / x;
 #endif
 }
+__device__ inline float quick_exp(float x, float factor = 1) { return quick_exp2(x * (factor * 1.44269504f)); }
 
 // ACTIVATION names one of these, or is empty. Each keeps a NaN, which fmaxf would not.
-__device__ inline float relu(float x) { return x < 0 ? 0 : x; }
+__device__ inline float relu(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(x) : "f"(x));
+    return x;
+#else
+    return x < 0 ? 0 : x;
+#endif
+}
 __device__ inline float relu6(float x) { return x > 6 ? 6 : relu(x); }
 __device__ inline float leaky_relu(float x) { return x < 0 ? x * NEGATIVE_SLOPE : x; }
 __device__ inline float sigmoid(float x) { return quick_inverse(1 + quick_exp(-x)); }
@@ -32,10 +40,9 @@ __device__ inline float mish(float x) {
     return x > 20 ? x : x * squared * quick_inverse(squared + 2);
 }
 
-// By formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf, at half the instructions of erff.
+// The polynomial is a minimax fit to log2 of the normal law's tail, which it gives within 2e-7, in few instructions.
 __device__ inline float gelu(float x) {
-    const float t = quick_inverse(1 + 0.231641888f * fabsf(x));
-    const float series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
-    const float tail = series * quick_exp(-0.5f * x * x);
-    return x * (x < 0 ? tail : 1 - tail);
+    const float a = fminf(fabsf(x), 12);
+    const float higher = -0.0530955278f + a * (0.0078875388f + a * (-0.000717747161f + a * 2.85097485e-05f));
+    return relu(x) - a * quick_exp2(-0.999999537f + a * (-1.1511296f + a * (-0.459006453f + a * higher)));
 }

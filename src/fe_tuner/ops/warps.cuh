@@ -1,7 +1,7 @@
 // What a warp does together: copies to shared memory, and products on the tensor cores. Needs compute capability 8.0.
 // The tests have their own of each, for the CPU.
 #ifdef __CUDA_ARCH__
-extern __shared__ __align__(128) char shared_memory[];
+extern __shared__ __align__(1024) char shared_memory[];
 
 // Addresses count from the start of shared memory, in bytes.
 __device__ inline unsigned shared_address(unsigned at) { return (unsigned)__cvta_generic_to_shared(shared_memory) + at; }

@@ -1,14 +1,25 @@
+// Copies a block's filters, tap by tap. A thread stays with one tap, so that its addresses need no division.
+__device__ inline void keep_filters(float* weights, const ITEM* filters) {
+    constexpr int THREADS = LANES * SLOTS, TEAM = TAPS < THREADS ? TAPS : THREADS, TEAMS = THREADS / TEAM, OWN = LANES * WIDTH;
+    const unsigned team = threadIdx.x / TEAM;
+    for (unsigned tap = threadIdx.x % TEAM; tap < TAPS && team < TEAMS; tap += TEAM) {
+        const ITEM* from = filters + team * TAPS + tap;
+        float* to = weights + tap * (OWN + WIDTH) + team;
+#pragma unroll 32
+        for (int first = 0; first < OWN; first += TEAMS)
+            if (first + TEAMS <= OWN || first + team < OWN) to[first] = load(from, DTYPE, first * TAPS);
+    }
+}
+
 // A forward pass or, TRANSPOSED, a data gradient. A block takes LANES vectors of channels, and keeps their filters.
-// Promising few blocks on an SM lets the compiler spend registers on loads in flight.
-extern "C" __global__ void __launch_bounds__(LANES * SLOTS, ALL_ROWS_AT_ONCE ? 2 : 0) depthwise(
+// Promising only RESIDENT blocks on an SM lets the compiler spend registers on loads in flight.
+extern "C" __global__ void __launch_bounds__(LANES * SLOTS, RESIDENT) depthwise(
     const Items* input, const ITEM* filter, EPILOGUE_PARAMETERS ITEM* output
 ) {
     __shared__ Floats weights[TAPS][LANES + 1];  // one more, to spread the writes over the banks
     const int lane = threadIdx.x % LANES, first = blockIdx.x % GROUPS * LANES, vector = first + lane;
     await_previous_kernel();
-#pragma unroll 16
-    for (unsigned at = threadIdx.x; at < LANES * WIDTH * TAPS; at += LANES * SLOTS)
-        weights[at % TAPS][at / TAPS / WIDTH].items[at / TAPS % WIDTH] = load(filter, DTYPE, (i64)first * WIDTH * TAPS + at);
+    keep_filters(weights[0][0].items, filter + (i64)first * WIDTH * TAPS);
     Floats scales{}, biases{};
     if (CHANNEL_SCALE) scales = ((const Floats*)channel_scale)[vector];
     if (BIAS) biases = read_floats<WIDTH>(bias + vector * WIDTH);
@@ -33,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(LANES * SLOTS, ALL_ROWS_AT_ONCE ? 2
         }
 #pragma unroll
         for (int i = 0; i < LENGTH; i++) {
-            if (!strip.has(i)) break;
+            if (!strip.has(i)) continue;
             const i64 at = (strip.start() + vector + (i64)i * VECTORS) * WIDTH;
             const Floats added = RESIDUAL ? read_floats<WIDTH>(residual + at) : Floats{};
 #pragma unroll

@@ -21,7 +21,10 @@ _MOST_TURNS, _MOST_UNROLLED = 8, 256  # strips for a thread that keeps a filter;
 _LARGE_ELEMENTS = 2**21
 _FOR_SMALL = ((1, 4), (2, 4), (1, 2), (1, 8), (2, 8), (4, 8))
 _FOR_LARGE = ((4, 16), (2, 16), (2, 8), (4, 8), (8, 8))
-_WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), (2**17, 2**19)  # to aim for; 2**17 fill a large GPU once
+_WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), 2**17  # to aim for; 2**17 fill a large GPU once
+# The same two numbers, and the most lanes. Small blocks have few filters to fetch, and many of them fit on an SM.
+_IN_SMALL_BLOCKS = ((4, 16, 8), (2, 16, 16), (4, 16, 32), (2, 16, 32), (4, 8, 32))
+_SMALL_BLOCK, _REGISTERS, _MOST_RESIDENT = 128, 65536, 6
 _kernel = functools.partial(Kernel, may_start_early=True)
 
 
@@ -52,10 +55,14 @@ class Tiling(NamedTuple):
         return self.graph.image_shape[0] * depth.outputs * height.outputs * -(-row.outputs // self.length)
 
     @property
-    def fits(self) -> bool:
+    def span(self) -> int:
+        """The inputs that a strip needs of one row, at most."""
         row = self.axes[-1]
-        span = self.length * (1 if self.transposed else row.stride) + (row.taps - 1) * row.dilation
-        return span <= _MOST_INPUTS and self.strips < _MOST_STRIPS and self.lanes(1) > 0
+        return self.length * (1 if self.transposed else row.stride) + (row.taps - 1) * row.dilation
+
+    @property
+    def fits(self) -> bool:
+        return self.span <= _MOST_INPUTS and self.strips < _MOST_STRIPS and self.lanes(1) > 0
 
     def evened(self) -> "Tiling":
         """The nearest tiling whose width divides the channels, and whose strips share a row evenly in whole strides."""
@@ -89,16 +96,31 @@ class Tiling(NamedTuple):
         return f"depthwise kernel (channels={self.width}, strip={self.length}, turns={turns})"
 
 
-def convolve(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
-    lanes = tiling.lanes(64)
-    slots = max(range(_THREADS // lanes, _THREADS // 2 // lanes - 1, -1), key=lambda count: _filled(count * lanes))
-    turns = max(1, min(_MOST_TURNS, tiling.strips * tiling.vectors // threads))
+def convolve(tiling: Tiling, operands: tuple[str, ...]) -> Program:
+    lanes, threads = tiling.lanes(64), tiling.strips * tiling.vectors
+    turns = max(1, min(_MOST_TURNS, threads // _CONVOLVE_THREADS))
     # Few threads mostly wait for their loads, so each asks for all at once. A row that it should skip reads as zeros.
-    at_once = tiling.strips * tiling.vectors < threads and tiling.taps * tiling.length * tiling.width <= _MOST_UNROLLED
+    at_once = threads < _CONVOLVE_THREADS and tiling.taps * tiling.length * tiling.width <= _MOST_UNROLLED
     at_once &= not tiling.transposed or set(tiling.graph.stride) == {1}
+    settings = {"ALL_ROWS_AT_ONCE": int(at_once), "RESIDENT": 2 if at_once else 0}
+    return Program((_convolving(tiling, operands, _THREADS, lanes, turns, settings),), (), tiling.words(turns))
+
+
+def convolve_in_small_blocks(tiling: Tiling, operands: tuple[str, ...], most_lanes: int) -> Program:
+    lanes, registers = tiling.lanes(most_lanes), 24 + tiling.width * (tiling.length + tiling.span)
+    settings = {"ALL_ROWS_AT_ONCE": 0, "RESIDENT": min(_MOST_RESIDENT, _REGISTERS // (registers * _SMALL_BLOCK))}
+    words = f"depthwise kernel (channels={tiling.width}, strip={tiling.length}, lanes={lanes})"
+    return Program((_convolving(tiling, operands, _SMALL_BLOCK, lanes, 1, settings),), (), words)
+
+
+def _convolving(
+    tiling: Tiling, operands: tuple[str, ...], most_threads: int, lanes: int, turns: int, settings: dict[str, int]
+) -> Kernel:
+    counts = range(most_threads // lanes, most_threads // 2 // lanes - 1, -1)
+    slots = max(counts, key=lambda count: _filled(count * lanes))
     blocks = -(-tiling.strips // (slots * turns)) * (tiling.vectors // lanes)
-    source = tiling.source(_CONVOLVE, LANES=lanes, SLOTS=slots, TURNS=turns, ALL_ROWS_AT_ONCE=int(at_once))
-    return Program((_kernel("depthwise", source, operands, blocks, lanes * slots),), (), tiling.words(turns))
+    source = tiling.source(_CONVOLVE, LANES=lanes, SLOTS=slots, TURNS=turns, **settings)
+    return _kernel("depthwise", source, operands, blocks, lanes * slots)
 
 
 def _filled(threads: int) -> float:
@@ -124,8 +146,15 @@ def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
 
 def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
     """A program for each tiling that fits. The operands are the buffers of the graph's inputs and output."""
-    make, (fewer, more) = (wgrad, _WGRAD_THREADS) if graph.op == "conv_wgrad" else (convolve, _CONVOLVE_THREADS)
-    shapes, counts = (_FOR_LARGE, (fewer, more)) if graph.tensors[0].span > _LARGE_ELEMENTS else (_FOR_SMALL, (fewer,))
-    tilings = [Tiling(graph, *shape).evened() for shape in shapes]
-    programs = [make(tiling, operands, threads) for threads in counts for tiling in tilings if tiling.fits]
+    is_large = graph.tensors[0].span > _LARGE_ELEMENTS
+    tilings = [Tiling(graph, *shape).evened() for shape in (_FOR_LARGE if is_large else _FOR_SMALL)]
+    tilings = [tiling for tiling in tilings if tiling.fits]
+    if graph.op == "conv_wgrad":
+        counts = _WGRAD_THREADS if is_large else _WGRAD_THREADS[:1]
+        programs = [wgrad(tiling, operands, threads) for threads in counts for tiling in tilings]
+    else:
+        small = [(Tiling(graph, width, length).evened(), lanes) for width, length, lanes in _IN_SMALL_BLOCKS]
+        first = [convolve_in_small_blocks(each, operands, lanes) for each, lanes in small if is_large and each.fits]
+        others = [convolve(tiling, operands) for tiling in tilings]
+        programs = first[:2] + others[:1] + first[2:] + others[1:]
     return list({program.form: program for program in programs}.values())

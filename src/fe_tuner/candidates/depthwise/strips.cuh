@@ -1,5 +1,5 @@
 // A thread works on WIDTH neighbouring channels, along a strip of LENGTH outputs in one row. Sums are in float32.
-typedef Vector<ITEM, WIDTH> Items;
+typedef Packed<WIDTH> Items;
 typedef Vector<float, WIDTH> Floats;
 constexpr int VECTORS = CHANNELS / WIDTH, GROUPS = VECTORS / LANES;
 
@@ -39,8 +39,6 @@ struct Strip {
     }
     __device__ bool reads(int tap_row) const { return D::reads(depth, tap_row / H::TAPS) && H::reads(row, tap_row % H::TAPS); }
 };
-
-__device__ inline Floats widened(const Items& items) { return read_floats<WIDTH>(items.items); }
 
 // Calls `use(i, tap, input)` for each output of the strip and each tap in a row of the filter. Every input is loaded
 // once, or is zero unless `live`. All that depends on `i`, `tap` and `x` is settled when the loops are unrolled.

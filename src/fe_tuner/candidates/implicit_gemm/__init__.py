@@ -1,4 +1,4 @@
-"""A tensor-core kernel of our own, for layers that memory or latency bounds, small groups, and any epilogue."""
+"""Tensor-core kernels of our own, for layers that memory or latency bounds, small groups, and any epilogue."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,14 +17,18 @@ from ..forms.form import Form
 from ..forms.fusion import fused
 from ..forms.remap_kernel import EPILOGUE, epilogue_constants
 from ..forms.rules import all_forms
+from . import warpgroups
 from .tiling import Axes, Box, Launch, axes_of, cudnn_estimate_us, launches
 
 BOXES = Path(__file__).with_name("boxes.cuh")
-_CONVOLVE = Path(__file__).with_name("convolve.cu")
+_SHARED = (*EPILOGUE, HEADERS / "vectors.cuh", HEADERS / "warps.cuh", BOXES, BOXES.with_name("block.cuh"))
+_BY_WARPS: tuple[Path, ...] = (*_SHARED, BOXES.with_name("convolve.cu"))
+_BY_WARPGROUPS: tuple[Path, ...] = (*_SHARED, BOXES.with_name("warpgroups.cuh"), BOXES.with_name("by_warpgroups.cu"))
 _AXES = ("BATCH_AXIS", "DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS")
 _MOST_FORMS, _MOST_CANDIDATES = 3, 12
-_PROMISE_IF_LEVEL, _MOST_PROMISE, _EACH_PLACE = 1.2, 1.4, 0.93
-_HOPELESS = 0.44  # no layer with a smaller estimated gain has been seen to come near cuDNN
+_PROMISE_IF_LEVEL, _MOST_PROMISE, _EACH_PLACE = 1.2, 1.4, 0.91
+# No layer with a smaller estimated gain has been seen to come near cuDNN.
+_HOPELESS, _HOPELESS_FOR_WARPGROUPS = 0.44, 0.58
 
 
 def _may_have_kernels(graph: object) -> TypeGuard[Product]:
@@ -55,23 +59,19 @@ def axis_constants(axes: Axes, box: Box) -> dict[str, object]:
 def kernel_program(graph: Convolution, launch: Launch, operands: tuple[str, ...]) -> Program:
     tiling, constants = launch.tiling, axis_constants(axes_of(graph), launch.box)
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
-    source = cuda_source(
-        *EPILOGUE,
-        HEADERS / "vectors.cuh",
-        HEADERS / "warps.cuh",
-        BOXES,
-        _CONVOLVE,
-        **epilogue_constants(graph) | constants,
-        GROUPS=graph.groups,
-        INPUT_CHANNELS=graph.channels,
-        RESIDENT=launch.resident,
-    )
-    sizes = (launch.blocks, 32 * tiling.warps)
-    kernel = Kernel("implicit_gemm", source, operands, *sizes, shared_bytes=launch.shared_bytes, may_start_early=True)
-    words = (
-        f"implicit GEMM (tile={tiling.rows}x{tiling.columns}x{8 * tiling.split * tiling.pieces}, "
-        f"warps={tiling.row_warps}x{tiling.column_warps}x{tiling.split}, groups={tiling.side}, stages={tiling.stages})"
-    )
+    constants |= epilogue_constants(graph) | {"GROUPS": graph.groups, "INPUT_CHANNELS": graph.channels}
+    constants["RESIDENT"] = launch.resident
+    tile = f"tile={tiling.rows}x{tiling.columns}x{8 * tiling.split * tiling.pieces}"
+    if tiling.teams:
+        name, files, threads = "warpgroup_gemm", _BY_WARPGROUPS, 32 * tiling.warps * tiling.teams
+        constants |= warpgroups.product_constants(graph.dtype, tiling)
+        words = f"warpgroup GEMM ({tile}, warps={tiling.warps}, teams={tiling.teams}, stages={tiling.stages})"
+    else:
+        name, files, threads = "implicit_gemm", _BY_WARPS, 32 * tiling.warps
+        warps = f"{tiling.row_warps}x{tiling.column_warps}x{tiling.split}"
+        words = f"implicit GEMM ({tile}, warps={warps}, groups={tiling.side}, stages={tiling.stages})"
+    source, sizes = cuda_source(*files, **constants), (launch.blocks, threads)
+    kernel = Kernel(name, source, operands, *sizes, shared_bytes=launch.shared_bytes, may_start_early=True)
     return Program((kernel,), form=words)
 
 
@@ -85,6 +85,13 @@ def _forms(graph: Product) -> Iterator[Form]:
         yield fused(graph, form, any_epilogue=True) if graph.bare else form
 
 
+def _of_both_kernels(graph: Convolution, gpu: Gpu) -> list[Launch]:
+    """The cheapest first. Each place further down one kernel's list counts against it, since estimates err."""
+    placed = [*enumerate(launches(graph, gpu)), *enumerate(warpgroups.launches(graph, gpu))]
+    placed.sort(key=lambda each: each[1].estimated_us * (1 + each[0] / 20))
+    return [launch for _, launch in placed]
+
+
 def candidates(graph: Graph, gpu: Gpu, constant_weights: bool = False, most: int = _MOST_CANDIDATES) -> list[Candidate]:
     """The most promising first. The promise follows the estimated gain over cuDNN on the same inner graph."""
     if not _may_have_kernels(graph) or float(gpu.capability) < 8:
@@ -93,8 +100,9 @@ def candidates(graph: Graph, gpu: Gpu, constant_weights: bool = False, most: int
     for number, form in enumerate(_forms(graph)):
         inner, around = _as_convolution(form.inner), form.program(constant_weights)
         assert inner
-        found, theirs_us = launches(inner, gpu)[:most], cudnn_estimate_us(inner)
-        if found and (gain := theirs_us / found[0].estimated_us) > _HOPELESS:
+        found, theirs_us = _of_both_kernels(inner, gpu)[:most], cudnn_estimate_us(inner)
+        hopeless = _HOPELESS_FOR_WARPGROUPS if found and found[0].tiling.teams else _HOPELESS
+        if found and (gain := theirs_us / found[0].estimated_us) > hopeless:
             best = min(_MOST_PROMISE, _PROMISE_IF_LEVEL * gain**0.5) * _EACH_PLACE**number
             each_place = _EACH_PLACE ** (2 if form.words else 1)  # the forms share the places
             ranked += [(best * each_place**place, around, inner, launch) for place, launch in enumerate(found)]

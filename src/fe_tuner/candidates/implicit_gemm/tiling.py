@@ -46,7 +46,7 @@ def best_box(axes: Axes, rows: int, narrowest: int = 8) -> Box:
 
 
 class Tiling(NamedTuple):
-    """convolve.cu says what these mean. A row tile has 16 outputs, and a column tile 8 filters."""
+    """block.cuh says what these mean. A row tile has 16 outputs, and a column tile 8 filters."""
 
     row_warps: int
     row_tiles: int
@@ -56,6 +56,7 @@ class Tiling(NamedTuple):
     split: int
     pieces: int
     stages: int
+    teams: int = 0  # of by_warpgroups.cu; 0 for convolve.cu
 
     @property
     def rows(self) -> int:
@@ -115,7 +116,7 @@ def launches(graph: Convolution, gpu: Gpu) -> list[Launch]:
 
 
 def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box, chunks: int) -> Launch | None:
-    _, row_tiles, _, column_tiles, side, split, pieces, stages = tiling
+    _, row_tiles, _, column_tiles, side, split, pieces, stages, _ = tiling
     taps, threads, tiles = math.prod(graph.filter_shape[2:]), 32 * tiling.warps, row_tiles * column_tiles
     steps, across, filters = -(-taps * pieces // 2), side * split * pieces, side * tiling.columns
     copies = box.patch * across + filters * taps * split * pieces
@@ -139,11 +140,11 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box, chunks: int)
     alone = tiles * (220 + 11 * chunks * steps + 13 * (split - 1))
     on_an_sm = -(-blocks // gpu.sm_count)
     cycles = math.hypot(on_an_sm * (max(units) + 0.7 * sum(units)), -(-on_an_sm // resident) * alone)
-    time_us = 1.4 + math.hypot(cycles / 1750, 1.3 * _memory_us(graph))
+    time_us = 1.4 + math.hypot(cycles / 1750, 1.3 * memory_us(graph))
     return Launch(tiling, box, blocks, shared_bytes, min(resident, on_an_sm), time_us)
 
 
-def _memory_us(graph: Convolution) -> float:
+def memory_us(graph: Convolution) -> float:
     return sum(tensor.nbytes for tensor in graph.inputs + graph.outputs) / _BYTES_PER_US
 
 
@@ -156,4 +157,4 @@ def cudnn_estimate_us(graph: Convolution) -> float:
         tile = -(-graph.filters // 64) * 64 * -(-graph.channels // 32) * 32
     multiplies = rows * math.prod(graph.filter_shape[2:]) * graph.groups * tile
     epilogue_us = graph.outputs[0].nbytes / _BYTES_PER_US if graph.compiles_every_plan else 0
-    return 3.3 + depth / 900 + math.hypot(_memory_us(graph), multiplies / _MULTIPLIES_PER_US) + epilogue_us
+    return 3.3 + depth / 900 + math.hypot(memory_us(graph), multiplies / _MULTIPLIES_PER_US) + epilogue_us

@@ -64,13 +64,13 @@ struct Place {
     template <typename Use>
     __device__ void for_each_row(const ITEM* x, Use use) const {
         for (unsigned row = first_row; row < end_row; row += AT_ONCE * SLOTS) {
-            Vector<ITEM, VECTOR> items[AT_ONCE] = {};
+            Packed<VECTOR> items[AT_ONCE] = {};
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)
-                if (row + i * SLOTS < end_row) items[i] = *(const Vector<ITEM, VECTOR>*)(x + start() + (row + i * SLOTS) * WIDTH);
+                if (row + i * SLOTS < end_row) items[i] = *(const Packed<VECTOR>*)(x + start() + (row + i * SLOTS) * WIDTH);
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)
-                if (row + i * SLOTS < end_row) use(row + i * SLOTS, read_floats<VECTOR>(items[i].items), i == AT_ONCE - 1);
+                if (row + i * SLOTS < end_row) use(row + i * SLOTS, widened(items[i]), i == AT_ONCE - 1);
         }
     }
 };

@@ -26,7 +26,8 @@ def _compiled(source: str, capability: str) -> bytes:
     if cubin := handed_over.pop((source, capability), None):
         return cubin
     nvrtc = loader.cupy().cuda.nvrtc
-    options = [f"-arch=sm_{capability.replace('.', '')}", "-std=c++17"]
+    architecture = "90a" if capability == "9.0" else capability.replace(".", "")  # the a brings warpgroups' products
+    options = [f"-arch=sm_{architecture}", "-std=c++17"]
     if nvrtc.getVersion() >= (12, 4):
         options.append("-minimal")  # leaves out built-ins that are slow to parse
     program = nvrtc.createProgram(source, "fe_tuner.cu", [], [])
