@@ -192,7 +192,7 @@ def test_what_cudnn_refuses_is_named():
         with pytest.raises(fe_tuner.NoPlanError, match="needs compute capability"):
             fe_tuner.tune(fe_tuner.sdpa((1, 2, 64, 128), (1, 2, 128, 128), causal="bottom_right", dtype="fp8"))
     with pytest.raises(fe_tuner.NoPlanError, match="hidden_dim|head size") as caught:
-        fe_tuner.tune(fe_tuner.sdpa_backward((1, 2, 64, 1024)))
+        fe_tuner.tune(fe_tuner.sdpa_backward((1, 2, 64, 1024)), forms=False)
     assert "python engines" not in str(caught.value)
 
 
