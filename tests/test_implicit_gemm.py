@@ -46,11 +46,12 @@ def test_only_hopper_is_offered_warpgroups(capability):
     assert names == {"implicit_gemm", *["warpgroup_gemm"] * (capability == "9.0")}
 
 
-@pytest.mark.parametrize("gpu", [H100, L4])
-def test_the_sums_of_a_long_epilogue_stay_in_registers(gpu):
+@pytest.mark.parametrize(("capability", "kernel"), [("9.0", "warpgroup_gemm"), ("10.0", "implicit_gemm")])
+def test_the_sums_of_a_long_epilogue_stay_in_registers(capability, kernel):
     graph = fe_tuner.matmul((50000, 96), (96, 512), layout="nt", bias=True, activation="gelu")
-    nvrtc = loader.cupy().cuda.nvrtc
-    for program in programs(graph, gpu, most=4):
+    nvrtc, found = loader.cupy().cuda.nvrtc, programs(graph, H100._replace(capability=capability), most=4)
+    assert kernel in [program.kernels[0].name for program in found]
+    for program in found:
         unit = nvrtc.createProgram(program.kernels[0].source, "kernel.cu", [], [])
         nvrtc.compileProgram(unit, ["-arch=compute_90a", "-std=c++17"])
         assert b".local" not in nvrtc.getPTX(unit), program
