@@ -1,0 +1,52 @@
+# Problems of Baidu Research's DeepBench (baidu-research/DeepBench, code/kernels/conv_problems.h, Apache-2.0).
+# 48 drawn at random from 641 graphs: its training set in every pass, in float16 nhwc and float32 nchw, and its
+# server set forward in float16 nhwc. The 109 whose pass and shape guided the search's design could not be drawn.
+graphs:
+  - {name: deepbench_00, op: conv, x: [1, 1, 161, 700], w: [32, 1, 5, 20], stride: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_01, op: conv, x: [1, 64, 112, 112], w: [64, 64, 1, 1], dtype: float16, layout: nhwc}
+  - {name: deepbench_02, op: conv, x: [1, 512, 28, 28], w: [1024, 512, 1, 1], stride: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_03, op: conv, x: [2, 192, 28, 28], w: [32, 192, 5, 5], padding: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_04, op: conv, x: [2, 192, 28, 28], w: [64, 192, 1, 1], dtype: float16, layout: nhwc}
+  - {name: deepbench_05, op: conv, x: [2, 512, 7, 7], w: [2048, 512, 1, 1], dtype: float16, layout: nhwc}
+  - {name: deepbench_06, op: conv, x: [2, 832, 7, 7], w: [128, 832, 5, 5], padding: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_07, op: conv, x: [8, 64, 56, 56], w: [64, 64, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_08, op: conv, x: [8, 64, 56, 56], w: [256, 64, 1, 1], stride: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_09, op: conv, x: [8, 128, 14, 14], w: [256, 128, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_10, op: conv, x: [8, 128, 56, 56], w: [256, 128, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_11, op: conv, x: [8, 256, 14, 14], w: [256, 256, 1, 1], dtype: float16, layout: nhwc}
+  - {name: deepbench_12, op: conv, x: [16, 256, 14, 14], w: [1024, 256, 1, 1], stride: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_13, op: conv, x: [16, 256, 20, 84], w: [256, 256, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_14, op: conv, x: [16, 256, 28, 28], w: [512, 256, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_15, op: conv, x: [16, 512, 7, 7], w: [2048, 512, 1, 1], dtype: float16, layout: nhwc}
+  - {name: deepbench_16, op: conv, x: [16, 1, 161, 700], w: [64, 1, 5, 5], stride: 2, padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_17, op: conv, x: [16, 128, 40, 175], w: [256, 128, 5, 5], stride: 2, padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_18, op: conv, x: [16, 512, 7, 7], w: [512, 512, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_19, op: conv, x: [16, 512, 14, 14], w: [512, 512, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_20, op: conv_dgrad, x: [8, 64, 56, 56], w: [256, 64, 1, 1], dtype: float16, layout: nhwc}
+  - {name: deepbench_21, op: conv_dgrad, x: [8, 128, 28, 28], w: [128, 128, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_22, op: conv_dgrad, x: [8, 256, 28, 28], w: [512, 256, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_23, op: conv_dgrad, x: [8, 1024, 14, 14], w: [2048, 1024, 1, 1], stride: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_24, op: conv_dgrad, x: [8, 2048, 7, 7], w: [512, 2048, 1, 1], stride: 2, padding: 3, dtype: float16, layout: nhwc}
+  - {name: deepbench_25, op: conv_dgrad, x: [16, 128, 56, 56], w: [256, 128, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_26, op: conv_dgrad, x: [4, 1, 161, 700], w: [32, 1, 5, 20], stride: 2, dtype: float32, layout: nchw}
+  - {name: deepbench_27, op: conv_dgrad, x: [8, 64, 56, 56], w: [64, 64, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_28, op: conv_dgrad, x: [8, 128, 28, 28], w: [128, 128, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_29, op: conv_dgrad, x: [8, 256, 7, 7], w: [512, 256, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_30, op: conv_dgrad, x: [8, 512, 7, 7], w: [512, 512, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_31, op: conv_dgrad, x: [8, 1024, 14, 14], w: [256, 1024, 1, 1], dtype: float32, layout: nchw}
+  - {name: deepbench_32, op: conv_dgrad, x: [16, 1, 48, 480], w: [16, 1, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_33, op: conv_dgrad, x: [16, 128, 56, 56], w: [256, 128, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_34, op: conv_dgrad, x: [16, 256, 14, 14], w: [256, 256, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_35, op: conv_wgrad, x: [8, 128, 28, 28], w: [512, 128, 1, 1], stride: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_36, op: conv_wgrad, x: [8, 1024, 14, 14], w: [256, 1024, 1, 1], dtype: float16, layout: nhwc}
+  - {name: deepbench_37, op: conv_wgrad, x: [16, 3, 224, 224], w: [64, 3, 3, 3], padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_38, op: conv_wgrad, x: [16, 128, 40, 175], w: [256, 128, 5, 5], stride: 2, padding: 1, dtype: float16, layout: nhwc}
+  - {name: deepbench_39, op: conv_wgrad, x: [16, 512, 14, 14], w: [48, 512, 5, 5], padding: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_40, op: conv_wgrad, x: [16, 1024, 14, 14], w: [2048, 1024, 1, 1], stride: 2, dtype: float16, layout: nhwc}
+  - {name: deepbench_41, op: conv_wgrad, x: [4, 32, 79, 341], w: [32, 32, 5, 10], stride: 2, dtype: float32, layout: nchw}
+  - {name: deepbench_42, op: conv_wgrad, x: [8, 1024, 14, 14], w: [512, 1024, 1, 1], stride: 2, dtype: float32, layout: nchw}
+  - {name: deepbench_43, op: conv_wgrad, x: [16, 3, 224, 224], w: [64, 3, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_44, op: conv_wgrad, x: [16, 64, 80, 350], w: [128, 64, 5, 5], stride: 2, padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_45, op: conv_wgrad, x: [16, 128, 56, 56], w: [256, 128, 3, 3], padding: 1, dtype: float32, layout: nchw}
+  - {name: deepbench_46, op: conv_wgrad, x: [16, 512, 7, 7], w: [2048, 512, 1, 1], dtype: float32, layout: nchw}
+  - {name: deepbench_47, op: conv_wgrad, x: [16, 832, 7, 7], w: [128, 832, 5, 5], padding: 2, dtype: float32, layout: nchw}
