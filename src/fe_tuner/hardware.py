@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+SM_REGISTERS = 65536  # on every GPU that cuDNN 9 runs on
 _SHARED_KIB = {"7.5": 64, "8.0": 164, "8.7": 164, "9.0": 228, "10.0": 228, "10.3": 228}  # others from 8.0 on have 100
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ...hardware import Gpu
+from ...hardware import SM_REGISTERS, Gpu
 from ...ops.attention.spec import AttentionSpec
 from ...ops.limits import bytes_moved
 
 Pass = Literal["forward", "query_gradient", "key_gradients"]
 
-_REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 65536, 2048, 32  # of an SM
+_MOST_THREADS, _MOST_BLOCKS = 2048, 32  # of an SM
 _MOST_REGISTERS, _MOST_PRODUCTS, _MOST_COPIES = 250, 800, 24  # for a thread in one step, which is unrolled
 _MOST_SPLITS, _MOST_SPLIT_BYTES = 192, 2**28
 _LONE_WARPS = 4  # in a block, where each is a team
@@ -119,7 +119,7 @@ def _launch(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch | None:
     products = row_tiles * step // 8 * (dotted + summed) // 32 * (3 if exact else 1)
     held = row_tiles * (summed // itemsize + score_sets * step) // 2
     registers = 44 + held + 8 * row_tiles * (1 + exact) + min(copies, 8) * (streamed > step)
-    room = (gpu.shared_bytes // (teams * team_bytes + 1024), _REGISTERS // (registers * threads * teams))
+    room = (gpu.shared_bytes // (teams * team_bytes + 1024), SM_REGISTERS // (registers * threads * teams))
     resident = min(*room, _MOST_THREADS // (threads * teams), _MOST_BLOCKS)
     split_bytes = (splits > 1) * count * min(own, tiling.own) * parts * summed // itemsize * 4
     too_large = registers > _MOST_REGISTERS or products > _MOST_PRODUCTS or copies > _MOST_COPIES * (1 + (step == 16))

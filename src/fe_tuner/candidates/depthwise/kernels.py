@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from ...hardware import SM_REGISTERS
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
 from ...ops.kernel import HEADERS, Kernel, cuda_source, dtype_code
@@ -17,14 +18,14 @@ _STRIPS, _CONVOLVE, _WGRAD, _SUM = (
 _THREADS, _SUM_THREADS = 256, 512
 _MOST_SHARED_BYTES, _MOST_INPUTS, _MOST_STRIPS = 48 * 1024, 96, 2**30
 _MOST_TURNS, _MOST_UNROLLED = 8, 256  # strips for a thread that keeps a filter; products
-# Channels for each thread, and the longest strip. A small image wants many threads, and a large one long strips.
+_WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), 2**17  # to aim for; 2**17 fill a large GPU once
 _LARGE_ELEMENTS = 2**21
+# Channels for each thread, and the longest strip. A small image wants many threads, and a large one long strips.
 _FOR_SMALL = ((1, 4), (2, 4), (1, 2), (1, 8), (2, 8), (4, 8))
 _FOR_LARGE = ((4, 16), (2, 16), (2, 8), (4, 8), (8, 8))
-_WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), 2**17  # to aim for; 2**17 fill a large GPU once
 # The same two numbers, and the most lanes. Small blocks have few filters to fetch, and many of them fit on an SM.
 _IN_SMALL_BLOCKS = ((4, 16, 8), (2, 16, 16), (4, 16, 32), (2, 16, 32), (4, 8, 32))
-_SMALL_BLOCK, _REGISTERS, _MOST_RESIDENT = 128, 65536, 6
+_SMALL_BLOCK, _MOST_RESIDENT = 128, 6
 _kernel = functools.partial(Kernel, may_start_early=True)
 
 
@@ -108,7 +109,7 @@ def convolve(tiling: Tiling, operands: tuple[str, ...]) -> Program:
 
 def convolve_in_small_blocks(tiling: Tiling, operands: tuple[str, ...], most_lanes: int) -> Program:
     lanes, registers = tiling.lanes(most_lanes), 24 + tiling.width * (tiling.length + tiling.span)
-    settings = {"ALL_ROWS_AT_ONCE": 0, "RESIDENT": min(_MOST_RESIDENT, _REGISTERS // (registers * _SMALL_BLOCK))}
+    settings = {"ALL_ROWS_AT_ONCE": 0, "RESIDENT": min(_MOST_RESIDENT, SM_REGISTERS // (registers * _SMALL_BLOCK))}
     words = f"depthwise kernel (channels={tiling.width}, strip={tiling.length}, lanes={lanes})"
     return Program((_convolving(tiling, operands, _SMALL_BLOCK, lanes, 1, settings),), (), words)
 
@@ -144,6 +145,11 @@ def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
     return Program(steps, (("parts'", 4 * parts * result.span),), tiling.words(turns), row.outputs % tiling.length > 0)
 
 
+def _in_small_blocks(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
+    tilings = [(Tiling(graph, width, length).evened(), lanes) for width, length, lanes in _IN_SMALL_BLOCKS]
+    return [convolve_in_small_blocks(tiling, operands, lanes) for tiling, lanes in tilings if tiling.fits]
+
+
 def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
     """A program for each tiling that fits. The operands are the buffers of the graph's inputs and output."""
     is_large = graph.tensors[0].span > _LARGE_ELEMENTS
@@ -153,8 +159,7 @@ def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
         counts = _WGRAD_THREADS if is_large else _WGRAD_THREADS[:1]
         programs = [wgrad(tiling, operands, threads) for threads in counts for tiling in tilings]
     else:
-        small = [(Tiling(graph, width, length).evened(), lanes) for width, length, lanes in _IN_SMALL_BLOCKS]
-        first = [convolve_in_small_blocks(each, operands, lanes) for each, lanes in small if is_large and each.fits]
+        in_small_blocks = _in_small_blocks(graph, operands) if is_large else []
         others = [convolve(tiling, operands) for tiling in tilings]
-        programs = first[:2] + others[:1] + first[2:] + others[1:]
+        programs = in_small_blocks[:2] + others[:1] + in_small_blocks[2:] + others[1:]
     return list({program.form: program for program in programs}.values())

@@ -86,7 +86,7 @@ struct Block {
 };
 
 // A thread's outputs: two rows of each row tile, in RUNS runs. Their residual is fetched first, while it waits.
-// No loop here may `break`, or the compiler keeps the loop, and puts the sums in local memory.
+// The loops `continue`: with `break`, a long epilogue can stop them unrolling, which puts the sums in local memory.
 struct Outputs {
     const Block& block;
     const Thread& thread;

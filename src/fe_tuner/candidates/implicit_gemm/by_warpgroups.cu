@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(TEAMS * THREADS, RESIDENT) warpgrou
             await_team<THREADS>(team);
             if (AHEAD < CHUNKS) copy_chunk(block, chunk + AHEAD);
             else end_batch_of_copies();
-            const unsigned columns = chunk % FILTER_STAGES * FILTER_STAGE + (COLUMN_WARPS > 1) * thread.first_column * TAP_ROW;
+            const unsigned columns = chunk % FILTER_STAGES * FILTER_STAGE;
             add_chunk(sums, thread, patches + chunk % STAGES * PATCH_STAGE, columns);
         }
         index = KEEPS_FILTERS ? index + TEAMS * gridDim.x : WORK;

@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...hardware import Gpu
+from ...hardware import SM_REGISTERS, Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
+from ...ops.limits import bytes_moved
 
 _MOST_PRODUCTS, _MOST_COPIES = 600, 28  # for one thread in one chunk, which is unrolled
 _MOST_REGISTERS = 200  # for a thread
-_REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 65536, 1536, 16  # of an SM
+_MOST_THREADS, _MOST_BLOCKS = 1536, 16  # of an SM
 _BYTES_PER_US, _MULTIPLIES_PER_US = 2.8e6, 3.5e8  # of an H100; only their proportions matter
 
 Axes = tuple[Axis, ...]  # batch, depth, height and width
@@ -124,7 +125,7 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box, chunks: int)
     shared_bytes = max(stages * stage, 4 * (split - 1) * tiling.rows * tiling.columns)
     registers = 44 + 4 * row_tiles + tiles * (6 if graph.epilogue.residual else 4)
     registers += 2 * copies // threads if chunks > 1 else 0  # the addresses are kept from chunk to chunk
-    room = (gpu.shared_bytes // (shared_bytes + 1024), _REGISTERS // (registers * threads), _MOST_THREADS // threads)
+    room = (gpu.shared_bytes // (shared_bytes + 1024), SM_REGISTERS // (registers * threads), _MOST_THREADS // threads)
     resident = min(*room, _MOST_BLOCKS)
     if not resident or steps * tiles > _MOST_PRODUCTS or copies > _MOST_COPIES * threads or registers > _MOST_REGISTERS:
         return None
@@ -145,7 +146,7 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box, chunks: int)
 
 
 def memory_us(graph: Convolution) -> float:
-    return sum(tensor.nbytes for tensor in graph.inputs + graph.outputs) / _BYTES_PER_US
+    return bytes_moved(graph) / _BYTES_PER_US
 
 
 def cudnn_estimate_us(graph: Convolution) -> float:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...hardware import Gpu
+from ...hardware import SM_REGISTERS, Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
 from ..implicit_gemm.tiling import Axes, Box, best_box
 
-_REGISTERS, _MOST_THREADS = 65536, 1536  # of an SM
+_MOST_THREADS = 1536  # of an SM
 _MOST_TILES, _MOST_DIRECT_COPIES = 32, 24  # for a warp, and for a thread in one box
 _CYCLES_PER_US, _BYTES_PER_US = 1750, 3.5e6  # of a Hopper GPU; only their proportions matter
 
@@ -137,7 +137,7 @@ def _launches(problem: Problem, gpu: Gpu, tiling: Tiling, box: Box) -> Iterator[
     memory_us = sum(tensor.nbytes for tensor in graph.inputs) / _BYTES_PER_US
     for stages in (1, 2)[: 1 + bool(direct)]:
         shared_bytes = max(stages * stage + 4 * pixels, 512 * (slices - 1) * row_warps * tiles)
-        room = (gpu.shared_bytes // (shared_bytes + 1024), _REGISTERS // (registers * 32 * warps))
+        room = (gpu.shared_bytes // (shared_bytes + 1024), SM_REGISTERS // (registers * 32 * warps))
         most = min(*room, _MOST_THREADS // (32 * warps))
         alone = max(working, waiting) if stages > 1 and not gathered else working + waiting
         for resident in {min(most, wanted) for wanted in (1, 2, 4, 8)} - {0}:

@@ -111,24 +111,26 @@ class GraphPlanner(Planner):
             return self._listed_for_attention(self.graph)
         is_exact = self.graph.dtype == "float32" and not self.restrictions.tf32
         if isinstance(self.graph, Matmul) and is_exact and self.restrictions.forms:
-            exact = exact_program(self.graph)
-            return [exact.with_plan(step) for step in self.catalog(exact.cudnn_step.graph).listed()]
+            return self._with_each_plan(exact_program(self.graph))
         plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
         if isinstance(self.graph, GroupNorm):
             theirs = []
             with contextlib.suppress(NoPlanError):
-                theirs = self.catalog(None).listed() if self.graph.is_in_cudnn else []
-            return [norms.first_guess(self.graph, gpu), *map(plain.with_plan, theirs)]
+                theirs = self._with_each_plan(plain) if self.graph.is_in_cudnn else []
+            return [norms.first_guess(self.graph, gpu), *theirs]
         if not split:
-            return [plain.with_plan(step) for step in self.catalog(None).listed()]
-        bare, fused = [split.with_plan(step) for step in self.catalog(split.cudnn_step.graph).listed()], []
+            return self._with_each_plan(plain)
+        bare, fused = self._with_each_plan(split), []
         if isinstance(self.graph, Product) and self.graph.epilogue.sample_bias:
             return bare  # cuDNN 9.19's fused plans for it end in a misaligned access, which breaks the context
         with contextlib.suppress(NoPlanError):
-            fused = [plain.with_plan(step) for step in self.catalog(None).listed()]
+            fused = self._with_each_plan(plain)
         depthwise = isinstance(self.graph, Convolution) and self.graph.is_depthwise
         major, minor = (bare, fused) if depthwise else (fused, bare)
         return [program for turn in zip_longest(major[::2], major[1::2], minor) for program in turn if program]
+
+    def _with_each_plan(self, program: Program) -> list[Program]:
+        return [program.with_plan(step) for step in self.catalog(program.cudnn_step.graph).listed()]
 
     def _listed_for_attention(self, graph: Attention) -> list[Program]:
         """cuDNN's list, or a kernel of our own: in float32, and for a backward pass that cuDNN refuses."""
@@ -136,7 +138,7 @@ class GraphPlanner(Planner):
         if graph.dtype == "float32":
             return [attention.first_guess(graph, gpu, self.restrictions.tf32)]
         try:
-            return list(map(Program.plain(graph, CudnnStep(0)).with_plan, self.catalog(None).listed()))
+            return self._with_each_plan(Program.plain(graph, CudnnStep(0)))
         except NoPlanError:
             if graph.backward and self.restrictions.forms and (own := next(attention.programs(graph, gpu), None)):
                 return [own]
