@@ -177,3 +177,12 @@ def test_a_compiling_process_that_dies_costs_one_job():
     farm = ProcessPool(1, os.getpid)
     results = [farm.submit(job).result() for job in (os.getpid, os.abort, functools.partial(abs, -3), os.getpid)]
     assert results[1:3] == [None, 3] and results[0] != results[3]
+
+
+def test_idle_compiling_processes_can_be_stopped_and_the_pool_still_works():
+    pool = ProcessPool(1, os.getpid)
+    first = pool.submit(os.getpid).result()
+    pool.stop_idle()
+    with pytest.raises(ProcessLookupError):
+        os.kill(first, 0)
+    assert pool.submit(os.getpid).result() not in (None, first)

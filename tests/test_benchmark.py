@@ -69,8 +69,8 @@ def test_random_outputs_are_not_compared():
     assert benchmarking._compare(*[lambda: torch.rand(3)] * 3) == (None, None)
 
 
-def verdict(called, in_graph, agree=True):
-    times = [each and Times(*each, each[1] / each[2]) for each in (called, in_graph)]
+def verdict(called, in_graph, agree=True, error=0.002):
+    times = [each and Times(*each, each[1] / each[2], error) for each in (called, in_graph)]
     layers = (LayerGain("conv(a)", 3, 400.0, 200.0), LayerGain("conv(b)", 1, 99.0, 100.0))
     errors = {"torch.compile": 1e-3, "fe_tuner": 2e-3}
     return Verdict("Net", {"search": "deep"}, *times, errors, agree, layers, "it waits for the GPU")
@@ -82,7 +82,7 @@ def test_a_gain_comes_with_its_layers_and_its_line_of_code():
     assert found.untouched == pytest.approx(0.3) and not found.host_bound
     text = str(found)
     assert "1.90x" in text and "About 30%" in text and "conv(a)" in text and "conv(b)" not in text
-    assert text.endswith(f"Use: {found.code}")
+    assert "varied" not in text and text.endswith(f"Use: {found.code}")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,7 @@ def test_a_gain_comes_with_its_layers_and_its_line_of_code():
         (verdict((3.0, 2.0, 2.0), (2.9, 1.9, 1.0)), "The host is the bottleneck.*reduce-overhead", True),
         (verdict((3.0, 2.0, 2.0), (2.9, 1.0, 1.0)), "The host is the bottleneck.*no gain", False),
         (verdict((1.0, 2.0, 1.0), None), "cannot run in a CUDA graph: it waits.*no gain", False),
+        (verdict((3.0, 2.0, 1.0), None, error=0.04), "may be off by about 8%", True),
         (verdict((3.0, 2.0, 1.0), None, agree=False), "THE OUTPUTS DISAGREE", False),
     ],
 )

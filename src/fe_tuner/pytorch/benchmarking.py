@@ -14,6 +14,7 @@ import torch
 from ..errors import ArgumentError, SetupError
 from ..gpu.system import torch_private
 from ..ops import Graph
+from ..workers import ahead
 from .acceleration import require_module, undo
 from .choosing import Choice, listeners
 from .steps import WARM_UP, Step, Timing, captured, timing
@@ -66,6 +67,7 @@ def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, 
             bar.update(bar.task_ids[0], description="Compiling with Inductor, and timing")
             with compiler.config.patch(frozen):
                 theirs()
+            ahead.stop_idle_processes()  # or they might end, and tear down their CUDA contexts, during the timing
             errors, agree = _compare(*(_step(side, inputs, trains) for side in sides))
             called, in_graph, why_not = _times(timing(steps, WARM_UP)), None, ""
             try:
@@ -174,4 +176,4 @@ def _difference(outputs: Any, wanted: list[torch.Tensor]) -> float:
 
 
 def _times(found: Timing) -> Times:
-    return Times(found.others_ms[0], found.pytorch_ms, found.ours_ms, found.gain)
+    return Times(found.others_ms[0], found.pytorch_ms, found.ours_ms, found.gain, found.error)

@@ -11,7 +11,7 @@ import torch
 Step = Callable[[], object]
 
 WARM_UP = 18  # plans learn to launch their kernels directly after 16 calls
-_SAMPLE_S, _FEWEST_ROUNDS, _GOOD_ENOUGH, _LONGEST_S = 0.02, 6, 0.005, 0.6
+_SAMPLE_S, _FEWEST_ROUNDS, _GOOD_ENOUGH, _LONGEST_S = 0.02, 6, 0.005, 3.0
 
 
 class Timing(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 _NOTICEABLE = 1.03
 _HOST_BOUND = 1.15  # the time when called, over that in a CUDA graph
+_ROUGH = 0.01  # a standard error that is worth a word
 _LAYERS_SHOWN = 5
 
 
@@ -13,6 +14,7 @@ class Times(NamedTuple):
     compiled_ms: float
     ours_ms: float
     gain: float  # over torch.compile: the median ratio, of turns
+    error: float  # the gain's standard error, as a share of it
 
     @property
     def gain_over_the_best(self) -> float:
@@ -72,7 +74,7 @@ class Verdict:
         lines = [self.setting, "", f"{'ms':16}{'eager':>10}{'torch.compile':>15}{'fe_tuner':>10}{'gain':>8}"]
         for way, times in (("called", self.called), ("in a CUDA graph", self.in_cuda_graph)):
             if times:
-                eager, compiled, ours, gain = times
+                eager, compiled, ours, gain, _ = times
                 lines.append(f"{way:16}{eager:10.3f}{compiled:15.3f}{ours:10.3f}{gain:7.2f}x")
             else:
                 lines.append(f"It cannot run in a CUDA graph: {self.why_no_cuda_graph}")
@@ -90,6 +92,8 @@ class Verdict:
             lines.append(f"The outputs differ from eager's by {ours:.1e}, and torch.compile's by {theirs:.1e}.")
         if self.host_bound:
             lines.append("The host is the bottleneck: the GPU waits for Python, unless the step is in a CUDA graph.")
+        if (error := self.called.error) > _ROUGH:
+            lines.append(f"The times varied, so the gain when called may be off by about {2 * error:.0%}.")
         if self.outputs_agree is False:
             return [*lines, "THE OUTPUTS DISAGREE. Do not use fe_tuner on this model."]
         return [*lines, f"Use: {self.code}" if self.code else "There is no gain for this model at this size."]

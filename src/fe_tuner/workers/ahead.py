@@ -24,6 +24,7 @@ _FEWEST_GRAPHS, _FEWEST_PROCESSES = 6, 4  # to be worth the seconds that the pro
 
 Plans = dict[CudnnStep, Exported | str]
 _waiting: dict[tuple[Device, Graph, Options], Future[Any]] = {}
+_pools: dict[Device, ProcessPool] = {}
 
 
 class _Compiled(NamedTuple):
@@ -55,10 +56,16 @@ def abandon() -> None:
         _waiting.popitem()[1].cancel()
 
 
-@functools.cache
+def stop_idle_processes() -> None:
+    for pool in list(_pools.values()):
+        pool.stop_idle()
+
+
 def _pool(device: Device) -> ProcessPool:
-    with device.current():
-        return compiling_pool(device.ordinal, device.cupy.cuda.runtime.memGetInfo()[0])
+    if device not in _pools:
+        with device.current():
+            _pools[device] = compiling_pool(device.ordinal, device.cupy.cuda.runtime.memGetInfo()[0])
+    return _pools[device]
 
 
 # The rest runs in workers.

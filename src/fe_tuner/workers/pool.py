@@ -37,6 +37,18 @@ class ProcessPool:
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
         return self._threads.submit(self._run, job)
 
+    def stop_idle(self) -> None:
+        """End the processes that have no job. Later jobs start new ones."""
+        idle = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                idle.append(self._free.get_nowait())
+        for worker in idle:
+            self._free.put(None)
+            if worker:
+                self._workers.discard(worker)
+                worker.stop()
+
     def _run(self, job: Callable[[], Any]) -> Any:
         worker = self._free.get()
         try:
