@@ -117,11 +117,11 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
         found: dict[str, Any] = {"called": timing([theirs, ours], WARM_UP)._asdict()}
         replays = [captured(theirs), captured(ours)]
         found["graph"] = timing(replays, warm_up=2)._asdict()
-        if contest == "constant":
-            found["kernels"] = {
-                side: _guarded(kernel_times, step) or {} for side, step in zip(("Inductor", "ours"), replays)
-            }
-            found["layers"] = _guarded(layer_limits.measure, ours) if job.batch > 1 else []
+        found["kernels"] = {
+            side: _guarded(kernel_times, step) or {} for side, step in zip(("Inductor", "ours"), replays)
+        }
+        if contest == "constant" and job.batch > 1:
+            found["layers"] = _guarded(layer_limits.measure, ours)
         if job.batch == 1 and not job.training:
             with torch.backends.cudnn.flags(enabled=True, benchmark=False):
                 results = {"eager": job.step(model, x)(), "Inductor": theirs(), "ours": ours()}
@@ -172,7 +172,7 @@ def report(rows: list[dict[str, Any]]) -> None:
         for row in own:
             for weights, found in row.get("errors", {}).items():
                 print(f"{row['model']}, {weights} weights:", ", ".join(f"{side} {e:.2e}" for side, e in found.items()))
-            if "kernels" in row and row["batch"] > 1:
+            if row["batch"] > 1:
                 print(f"{row['model']}, our kernels:", shares(row["kernels"]["ours"]))
         layer_limits.report({row["model"]: row["layers"] for row in own if row.get("layers")})
 
@@ -186,6 +186,7 @@ def main() -> None:
     parser.add_argument(
         "--json", type=Path, help="write every figure here too, a line for each model as it is measured"
     )
+    parser.add_argument("--patience", type=float, default=3600, help="leave out what takes more seconds to compile")
     settings = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tasks = [
@@ -196,11 +197,13 @@ def main() -> None:
         ]
         file = settings.json or Path(folder, "rows.jsonl")
         file.write_text("")
-        in_turns(functools.partial(_prepare_guarded, folder, file), tasks)
+        in_turns(functools.partial(_prepare_guarded, folder, file), tasks, patience_s=settings.patience)
         rows = list(map(json.loads, file.read_text().splitlines()))
     print(peer.versions())
     report(rows)
-    sys.exit(len(rows) < len(tasks))
+    measured = {(row["model"], row["batch"], row["contest"]) for row in rows}
+    if missing := [f"{job}, {contest}" for job, contest, _ in tasks if (job.name, job.batch, contest) not in measured]:
+        sys.exit("Not measured: " + "; ".join(missing))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -34,23 +35,45 @@ def _serve(prepare: Prepare, jobs: Sequence[Any], parent: Connection) -> None:
     os._exit(0)
 
 
-def in_turns(prepare: Prepare, jobs: Sequence[Any], between: Callable[[], object] = lambda: None) -> list[Any]:
-    """The jobs' results. `between` runs on a quiet GPU, once all are prepared."""
+def _answer(child: Connection, wait_s: float | None = None) -> Any:
+    """None if it does not come in time, or the process has died."""
+    try:
+        return child.recv() if child.poll(wait_s) else None
+    except EOFError:
+        return None
+
+
+def in_turns(
+    prepare: Prepare, jobs: Sequence[Any], between: Callable[[], object] = lambda: None, patience_s: float = 86_400
+) -> list[Any]:
+    """The jobs' results. `between` runs on a quiet GPU, once all are prepared.
+
+    A process that is still preparing after `patience_s` is stopped. Its jobs' results are None, as are a dead one's.
+    """
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
     count = min(len(jobs), len(os.sched_getaffinity(0)) * 5 // 4)
     context, children = multiprocessing.get_context("spawn"), []
     for first in range(count):
         ours, theirs = context.Pipe()
-        context.Process(target=_serve, args=(prepare, jobs[first::count], theirs), daemon=True).start()
+        process = context.Process(target=_serve, args=(prepare, jobs[first::count], theirs), daemon=True)
+        process.start()
         theirs.close()
-        children.append(ours)
-    for child in children:
-        child.recv()
+        children.append((process, ours))
+    deadline, ready = time.monotonic() + patience_s, {}
+    for first, (process, child) in enumerate(children):
+        if _answer(child, max(0.0, deadline - time.monotonic())):
+            ready[first] = child
+        else:
+            process.kill()
+            process.join()
     between()
     results: list[Any] = [None] * len(jobs)
-    for first, child in enumerate(children):
+    waiting = []
+    for first, child in ready.items():
         child.send("measure")
-        results[first::count] = child.recv()
-    for child in children:
+        if measured := _answer(child):
+            results[first::count] = measured
+            waiting.append(child)
+    for child in waiting:
         child.send("leave")
     return results
