@@ -85,14 +85,17 @@ def main() -> None:
     parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
     settings = parser.parse_args()
     workloads = {path: read_workloads([path]) for path in settings.workloads}
+    jobs = [item for items in workloads.values() for item in items]
     with tempfile.TemporaryDirectory() as folder:
         cache = settings.cache or folder
         tune = [sys.executable, "-m", "fe_tuner", "tune", *workloads, "--search", settings.search, "--cache", cache]
         times = in_turns(
             functools.partial(prepare, cache),
-            [item for items in workloads.values() for item in items],
+            jobs,
             between=lambda: subprocess.run(tune, stdout=subprocess.DEVNULL, check=True),
         )
+    if missing := [item.name for item, found in zip(jobs, times) if found is None]:
+        sys.exit("Not measured, since their process died: " + ", ".join(missing))
     for path, items in workloads.items():
         report(path, [(item, times.pop(0)) for item in items])
 
