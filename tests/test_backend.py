@@ -11,6 +11,7 @@ from backend_cases import CASES, IMAGE, Net, assert_has_layers, conv, example_in
 from by_definition import ByDefinition  # noqa: E402
 from gpu import oracle  # noqa: E402
 from torch import nn  # noqa: E402
+from torch._dynamo.utils import counters  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
@@ -143,6 +144,16 @@ def test_only_a_constant_matrix_is_transposed(constant, layout):
     model = Net(lambda net, x: (x @ net.weight).relu(), weight=nn.Parameter(torch.randn(8, 16)))
     assert_like_eager((session := ByDefinition(constant)).compile(model), model, torch.randn(5, 8))
     assert_has_layers(session.graphs, [("matmul", {"layout": layout})])
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_second_compilation_comes_from_inductors_cache(constant):
+    session, model, x = ByDefinition(constant), randomized(CASES["bottleneck"].build()), torch.randn(IMAGE)
+    session.compile(model)(x)
+    torch.compiler.reset()
+    counters.clear()
+    assert_like_eager(session.compile(model), model, x)
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
 def test_a_rounding_to_fp8_is_not_skipped(without_inductor):

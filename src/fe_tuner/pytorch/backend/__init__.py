@@ -72,6 +72,8 @@ def _compile_aten(
     **settings: Any,
 ) -> Compiled:
     inductor, weights = torch_private.compiler(), Weights(module.graph, given)
+    # The rest may use all of Inductor's own table. Given any other, it finds no key for its cache.
+    settings.pop("get_decomp_fn", None)
     with torch.no_grad():
         has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights)
         decompose(module, kept, table)
