@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 SM_REGISTERS = 65536  # on every GPU that cuDNN 9 runs on
+_RESERVED_BYTES = 1024  # of shared memory, for each block
 _SHARED_KIB = {"7.5": 64, "8.0": 164, "8.7": 164, "9.0": 228, "10.0": 228, "10.3": 228}  # others from 8.0 on have 100
 
 
@@ -18,6 +19,10 @@ class Gpu(NamedTuple):
     def shared_bytes(self) -> int:
         """The shared memory of one SM."""
         return 1024 * _SHARED_KIB.get(self.capability, 100)
+
+    def resident_blocks(self, shared_bytes: int, registers: int = 1) -> int:
+        """How many blocks an SM has the shared memory and the registers for, given what one block takes."""
+        return min(self.shared_bytes // (shared_bytes + _RESERVED_BYTES), SM_REGISTERS // registers)
 
     def is_called(self, model: str) -> bool:
         """Whether the name has all the given words: "H100" fits "NVIDIA H100 80GB HBM3", and "A10" no A100."""

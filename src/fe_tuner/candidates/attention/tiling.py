@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ...hardware import SM_REGISTERS, Gpu
+from ...hardware import Gpu
 from ...ops.attention.spec import AttentionSpec
 from ...ops.limits import bytes_moved
 
@@ -119,8 +119,8 @@ def _launch(problem: Problem, gpu: Gpu, tiling: Tiling) -> Launch | None:
     products = row_tiles * step // 8 * (dotted + summed) // 32 * (3 if exact else 1)
     held = row_tiles * (summed // itemsize + score_sets * step) // 2
     registers = 44 + held + 8 * row_tiles * (1 + exact) + min(copies, 8) * (streamed > step)
-    room = (gpu.shared_bytes // (teams * team_bytes + 1024), SM_REGISTERS // (registers * threads * teams))
-    resident = min(*room, _MOST_THREADS // (threads * teams), _MOST_BLOCKS)
+    room = gpu.resident_blocks(teams * team_bytes, registers * threads * teams)
+    resident = min(room, _MOST_THREADS // (threads * teams), _MOST_BLOCKS)
     split_bytes = (splits > 1) * count * min(own, tiling.own) * parts * summed // itemsize * 4
     too_large = registers > _MOST_REGISTERS or products > _MOST_PRODUCTS or copies > _MOST_COPIES * (1 + (step == 16))
     if not resident or too_large or split_bytes > _MOST_SPLIT_BYTES:

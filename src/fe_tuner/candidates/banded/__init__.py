@@ -83,7 +83,7 @@ def _launches(graph: Convolution, gpu: Gpu) -> Iterator[Launch]:
         patch_pieces = (tiling.column_warps - 1) * tiling.column_tiles * tile_pieces + own_pieces + own_pieces % 2
         patch_rows, band_words = tiling.rows + height.patch(1) - 1, band_pieces * 16 // itemsize + 8
         shared_bytes = patch_rows * 16 * (patch_pieces | 1) + 4 * height.taps * band_words
-        if warps > 8 or not (resident := min(gpu.shared_bytes // (shared_bytes + 1024), 24 // warps)):
+        if warps > 8 or not (resident := min(gpu.resident_blocks(shared_bytes), 24 // warps)):
             continue
         counts = (-(-height.outputs // tiling.rows), -(-width.outputs // tiling.columns))
         if len(graph.stride) == 1:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...hardware import SM_REGISTERS, Gpu
+from ...hardware import Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
 from ...ops.limits import bytes_moved
@@ -125,8 +125,7 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box, chunks: int)
     shared_bytes = max(stages * stage, 4 * (split - 1) * tiling.rows * tiling.columns)
     registers = 44 + 4 * row_tiles + tiles * (6 if graph.epilogue.residual else 4)
     registers += 2 * copies // threads if chunks > 1 else 0  # the addresses are kept from chunk to chunk
-    room = (gpu.shared_bytes // (shared_bytes + 1024), SM_REGISTERS // (registers * threads), _MOST_THREADS // threads)
-    resident = min(*room, _MOST_BLOCKS)
+    resident = min(gpu.resident_blocks(shared_bytes, registers * threads), _MOST_THREADS // threads, _MOST_BLOCKS)
     if not resident or steps * tiles > _MOST_PRODUCTS or copies > _MOST_COPIES * threads or registers > _MOST_REGISTERS:
         return None
     blocks = box.number * -(-graph.filters // tiling.columns) * graph.groups // side

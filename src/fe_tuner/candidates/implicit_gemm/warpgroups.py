@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ...hardware import SM_REGISTERS, Gpu
+from ...hardware import Gpu
 from ...ops.conv.graph import Convolution
 from .tiling import Box, Launch, Tiling, axes_of, best_box, memory_us
 
@@ -49,8 +49,8 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box) -> Launch | 
     shared_bytes = filter_bytes + teams * stages * 16 * box.patch * (pieces | 1)
     registers = 34 + 8 * row_tiles * steps_at_once(tiling) + tiles * (6 if graph.epilogue.residual else 4)
     registers += (2 * (teams > 1) + (chunks > 1)) * patch_copies // threads  # addresses are kept from copy to copy
-    room = (gpu.shared_bytes // (shared_bytes + 1024), SM_REGISTERS // (-(-registers // 8) * 8 * threads * teams))
-    resident = min(*room, 1 if teams > 1 else 8)
+    room = gpu.resident_blocks(shared_bytes, -(-registers // 8) * 8 * threads * teams)
+    resident = min(room, 1 if teams > 1 else 8)
     copies = patch_copies + filter_copies * (teams == 1)
     too_long = steps * row_tiles > _MOST_PRODUCTS or copies > _MOST_COPIES * threads
     filter_sets = -(-graph.filters // tiling.columns) * graph.groups

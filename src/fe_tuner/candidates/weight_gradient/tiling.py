@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...hardware import SM_REGISTERS, Gpu
+from ...hardware import Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
 from ..implicit_gemm.tiling import Axes, Box, best_box
@@ -137,8 +137,7 @@ def _launches(problem: Problem, gpu: Gpu, tiling: Tiling, box: Box) -> Iterator[
     memory_us = sum(tensor.nbytes for tensor in graph.inputs) / _BYTES_PER_US
     for stages in (1, 2)[: 1 + bool(direct)]:
         shared_bytes = max(stages * stage + 4 * pixels, 512 * (slices - 1) * row_warps * tiles)
-        room = (gpu.shared_bytes // (shared_bytes + 1024), SM_REGISTERS // (registers * 32 * warps))
-        most = min(*room, _MOST_THREADS // (32 * warps))
+        most = min(gpu.resident_blocks(shared_bytes, registers * 32 * warps), _MOST_THREADS // (32 * warps))
         alone = max(working, waiting) if stages > 1 and not gathered else working + waiting
         for resident in {min(most, wanted) for wanted in (1, 2, 4, 8)} - {0}:
             each = -(-box.number // max(1, resident * gpu.sm_count // shares))
