@@ -231,6 +231,19 @@ def test_constant_weights_are_folded_once_and_for_each_model(without_inductor):
     assert torch.equal(compiled[0](x), before)
 
 
+def test_a_constant_weight_that_stays_with_inductor_is_transposed_once(without_inductor):
+    class Watching(ByDefinition):
+        def compile_rest(self, module, inputs, **settings):
+            targets.extend(node.target for node in module.graph.nodes if node.op == "call_function")
+            return super().compile_rest(module, inputs, **settings)
+
+    session, targets = Watching(constant_weights=True), []
+    for _ in range(2):  # the second model shares the first's code
+        model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 4, bias=False))
+        assert_like_eager(session.compile(model), model, torch.randn(5, 8))
+    assert targets == [torch.ops.aten.addmm.default, torch.ops.aten.mm.default]
+
+
 def test_a_buffer_that_the_model_changes_and_an_output_are_no_constants(without_inductor):
     def forward(net, x):
         net.count.add_(1)

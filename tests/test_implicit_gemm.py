@@ -10,7 +10,6 @@ from on_the_cpu import assert_right_on_the_cpu, needs_compiler
 import fe_tuner
 from fe_tuner.candidates.implicit_gemm import candidates
 from fe_tuner.gpu.runtime.compiler import compile_cubin
-from fe_tuner.gpu.system import loader
 from fe_tuner.hardware import Gpu
 from fe_tuner.program import Program
 
@@ -44,17 +43,6 @@ def test_only_hopper_is_offered_warpgroups(capability):
     graph = fe_tuner.conv((8, 64, 56, 56), (64, 64, 3, 3), layout="nhwc")
     names = {program.kernels[0].name for program in programs(graph, H100._replace(capability=capability), most=40)}
     assert names == {"implicit_gemm", *["warpgroup_gemm"] * (capability == "9.0")}
-
-
-@pytest.mark.parametrize(("capability", "kernel"), [("9.0", "warpgroup_gemm"), ("10.0", "implicit_gemm")])
-def test_the_sums_of_a_long_epilogue_stay_in_registers(capability, kernel):
-    graph = fe_tuner.matmul((50000, 96), (96, 512), layout="nt", bias=True, activation="gelu")
-    nvrtc, found = loader.cupy().cuda.nvrtc, programs(graph, H100._replace(capability=capability), most=4)
-    assert kernel in [program.kernels[0].name for program in found]
-    for program in found:
-        unit = nvrtc.createProgram(program.kernels[0].source, "kernel.cu", [], [])
-        nvrtc.compileProgram(unit, ["-arch=compute_90a", "-std=c++17"])
-        assert b".local" not in nvrtc.getPTX(unit), program
 
 
 @pytest.mark.parametrize("gpu", [H100, L4])

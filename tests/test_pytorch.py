@@ -1,6 +1,7 @@
 """Tracing and accelerating need no GPU: the one gives exact graphs, and the other changes nothing."""
 
 import copy
+import functools
 import inspect
 import io
 import itertools
@@ -19,6 +20,7 @@ from fe_tuner.workload.reader import read_workloads
 torch = pytest.importorskip("torch")
 
 from functorch.compile import aot_function, make_boxed_func  # noqa: E402
+from gpu import oracle  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.nn import functional  # noqa: E402
@@ -28,7 +30,8 @@ from torch_cases import CALLS, Calling, gradients, with_stand_in_plans  # noqa: 
 from fe_tuner.pytorch import accelerate, calls, compiled, routes, signatures, summary, trace, undo  # noqa: E402
 from fe_tuner.pytorch.choosing import Choice, pays_for_autograd, plans_win  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
-from fe_tuner.pytorch.tensors import empty, fits, laid_out  # noqa: E402
+from fe_tuner.pytorch.router import Router  # noqa: E402
+from fe_tuner.pytorch.tensors import copied, empty, fits, laid_out  # noqa: E402
 
 
 class Mixer(nn.Module):
@@ -384,6 +387,35 @@ def test_inductor_calls_plans_directly_on_their_own_strides_until_a_switch_chang
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         torch.testing.assert_close(gradients(fast(*tensors), tensors), wanted, atol=1e-2, rtol=1e-3)
     assert len(direct) == 6
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+@pytest.mark.parametrize("name", ["packed heads", "repeated mask", "learned bias", "three dimensions"])
+def test_inductor_calls_attentions_plans_directly_and_takes_each_of_their_results(name, monkeypatch):
+    def by_definition(graph, *tensors):
+        assert all(map(fits, tensors, graph.inputs))
+        passes.append(graph.op)
+        with torch.enable_grad():
+            results = oracle.expected(graph, [tensor.detach() for tensor in tensors])
+        return tuple(map(copied, results, graph.outputs))
+
+    def route(self, function, operands, settings, eager):
+        call = calls.describe(function, operands, settings, None)
+        choices = {name: Choice(functools.partial(by_definition, graph), "") for name, graph in call.graphs.items()}
+        return routes.Route(call, choices, operands), ()
+
+    def forward(*tensors):
+        return functional.scaled_dot_product_attention(*tensors, **settings).sin()
+
+    monkeypatch.setattr(Router, "_route", route)
+    monkeypatch.setattr(routes, "unchecked_call", lambda plan, library, otherwise: plan)
+    (tensors, settings), passes = CALLS[name].arguments("cpu", torch.float16), []
+    wanted = gradients(forward(*tensors), tensors)
+    torch.compiler.reset()
+    fast = torch.compile(accelerate(Calling(forward)), fullgraph=True, options={"fx_graph_cache": False})
+    found, code = run_and_get_code(lambda: gradients(fast(*tensors), tensors))
+    torch.testing.assert_close(found, wanted, atol=1e-2, rtol=1e-2)
+    assert passes == ["sdpa", "sdpa_backward"] and "= torch.ops.fe_tuner" not in "".join(code)
 
 
 def test_compiled_plans_are_measured_against_what_the_compiler_would_run():

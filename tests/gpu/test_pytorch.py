@@ -196,6 +196,7 @@ def test_inductor_gives_views_to_a_plan_as_it_takes_them(name, cache):
     ours, code = run_and_get_code(run, torch.compile(accelerate(model, on_miss="error"), fullgraph=True))
     assert_as_close(ours, theirs, exact)
     assert all(on_plans(model)) and "= extern_kernels.fe_tuner(" in code[0]
+    assert "= torch.ops.fe_tuner" not in "".join(code)
 
 
 def test_a_compiled_call_is_timed_against_the_compilers_own_way(cache):

@@ -63,6 +63,10 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
     T items[N];
 };
 
+// Where vector `number` of a row starts. With its offset counted in elements, the compiler may store it word by word.
+template <int N, typename T>
+__device__ inline T* vector_at(T* row, unsigned number) { return (T*)((Vector<T, N>*)row + number); }
+
 // A kernel with may_start_early is launched before the previous one has ended, which hides about a microsecond. It must
 // call this before it touches memory, and have no __restrict__ pointers, whose loads the compiler may move above it.
 __device__ inline void await_previous_kernel() {

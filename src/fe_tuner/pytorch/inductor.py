@@ -18,13 +18,17 @@ def lower_directly(operator: Any, routes: Mapping[str, Route]) -> None:
     def lower(request: str, name: str, inputs: list[Any]) -> Any:
         graph = routes[request].call.graphs[name]
         writes_python = not any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper"))
-        if len(graph.outputs) > 1 or not writes_python:
+        if not writes_python:
             return inductor.fallback(operator, add_to_fallback_set=False)(request, name, inputs)
-        [y] = graph.outputs
-        layout = inductor.FixedLayout(inputs[0].get_device(), getattr(torch, y.dtype), y.shape, y.strides)
+        device = inputs[0].get_device()
+        layouts = [inductor.FixedLayout(device, getattr(torch, y.dtype), y.shape, y.strides) for y in graph.outputs]
         inputs = [inductor.require_strides(inductor.realize(t), want.strides) for t, want in zip(inputs, graph.inputs)]
         call = f"extern_kernels.fe_tuner({request!r}, {name!r})"
-        return [inductor.box(inductor.ExternKernelAlloc(layout, inputs, python_kernel_name=call))]
+        if len(layouts) == 1:
+            return [inductor.box(inductor.ExternKernelAlloc(layouts[0], inputs, python_kernel_name=call))]
+        whole = inductor.ExternKernelAlloc(inductor.MultiOutputLayout(device=device), inputs, python_kernel_name=call)
+        whole.outputs = [inductor.MultiOutput(layout, whole, [(tuple, place)]) for place, layout in enumerate(layouts)]
+        return list(map(inductor.box, whole.outputs))
 
     inductor.extern_kernels.fe_tuner = cache(lambda request, name: routes[request].unchecked(name))
     inductor.register(operator, type_promotion_kind=None)(lower)

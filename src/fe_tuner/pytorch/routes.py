@@ -77,11 +77,11 @@ class Route:
         return result if type(result) is tuple else laid_out(result, self.call.graphs[name].outputs[0])
 
     def unchecked(self, name: str) -> Run:
-        """`run_laid_out` for a pass with one result, and a caller that vouches for shapes, dtypes and strides."""
+        """`run_laid_out` for a caller that vouches for shapes, dtypes and strides."""
         plan, checked = self.choices[name].plan, partial(self.run_laid_out, name)
         quick = unchecked_call(plan, torch_library(), checked) if plan else checked
 
-        def run(*tensors: torch.Tensor) -> torch.Tensor:
+        def run(*tensors: torch.Tensor) -> Any:
             if numerics() == self.numerics:
                 try:
                     return quick(*tensors)

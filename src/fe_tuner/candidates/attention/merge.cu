@@ -49,9 +49,9 @@ extern "C" __global__ void __launch_bounds__(LANES * SLICES * BLOCK_ROWS) attent
 #pragma unroll
     for (int k = 0; k < 4; k++) all.sums.items[k] *= factor;
 #if BACKWARD
-    write_floats((ITEM*)dq + DQ_ROW(b, h, s) + 4 * lane, all.sums);
+    write_floats(vector_at<4>((ITEM*)dq + DQ_ROW(b, h, s), lane), all.sums);
 #else
-    write_floats((ITEM*)o + O_ROW(b, h, s) + 4 * lane, all.sums);
+    write_floats(vector_at<4>((ITEM*)o + O_ROW(b, h, s), lane), all.sums);
 #if HAS_STATS
     if (lane == 0) stats[((i64)b * HEADS + h) * QUERIES + s] = all.weights.items[0] + logf(total);
 #endif

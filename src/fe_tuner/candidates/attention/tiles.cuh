@@ -140,13 +140,13 @@ __device__ inline void write_row(T* to, typename W::Sums& sums, int i, float fac
     for (int j = 0; j < 2 * W::TILES; j += 8 / sizeof(T)) {
         if constexpr (sizeof(T) == 4) {
             const int column = first + thread_column(j);
-            if (to && column < W::LENGTH) *(Vector<float, 2>*)(to + column) = {value(j), value(j + 1)};
+            if (to && column < W::LENGTH) *(Vector<float, 2>*)vector_at<2>(to, column / 2u) = {value(j), value(j + 1)};
         } else {  // neighbours swap a pair, so that a row's four threads fill 32 bytes at once
             const bool odd = lane() % 2;
             const unsigned left = packed_pair(value(j), value(j + 1)), right = packed_pair(value(j + 2), value(j + 3));
             const unsigned got = __shfl_xor_sync(WARP, odd ? left : right, 1);
             const int column = first + thread_column(j) + 6 * odd;
-            if (to && column < W::LENGTH) *(Vector<unsigned, 2>*)(to + column) = {odd ? got : left, odd ? right : got};
+            if (to && column < W::LENGTH) *(Vector<unsigned, 2>*)vector_at<4>(to, column / 4u) = {odd ? got : left, odd ? right : got};
         }
     }
 }

@@ -94,11 +94,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) banded_filter(const ITEM* 
             const unsigned row = top + first_row + 8 * i + lane / 4, column = first_column + j / 2 * 8 + lane % 4 * 2 + j % 2;
             const unsigned h = FOLDED ? 0 : row, w = (FOLDED ? row * COLUMNS : left) + column;
             if (h >= OUTPUT_HEIGHT || w >= OUTPUT_WIDTH) continue;
-            const i64 at = plane(OUTPUT_HEIGHT * OUTPUT_WIDTH) + (h * OUTPUT_WIDTH + w) * PIXEL;
+            const i64 start = plane(OUTPUT_HEIGHT * OUTPUT_WIDTH);
+            const unsigned run = (h * OUTPUT_WIDTH + w) * PIXEL / RUN;
             Vector<float, RUN> values, added{};
-            if (RESIDUAL) added = read_floats<RUN>(residual + at);
+            if (RESIDUAL) added = read_floats<RUN>(vector_at<RUN>(residual + start, run));
 #pragma unroll
             for (int k = 0; k < RUN; k++) values.items[k] = finished(sums[j / 2][2 * i + j % 2 + k], scale, shift, added.items[k]);
-            write_floats(result + at, values);
+            write_floats(vector_at<RUN>(result + start, run), values);
         }
 }

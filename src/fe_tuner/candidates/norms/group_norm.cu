@@ -128,7 +128,7 @@ __device__ inline void normalize(
             const float factor = own[i / UNIT].inverse_deviation * (AFFINE ? weights.items[i] : 1);
             values.items[i] = ACTIVATION((values.items[i] - own[i / UNIT].mean) * factor + biases.items[i]);
         }
-        write_floats(y + place.start() + row * WIDTH, values);
+        write_floats(vector_at<VECTOR>(y + place.start(), row * (WIDTH / VECTOR)), values);
     });
 }
 

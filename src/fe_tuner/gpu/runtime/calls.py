@@ -109,10 +109,11 @@ class Caller(Runner):
         return call
 
     def unchecked(self, library: Library, otherwise: Callable[..., Any], constants: Constants) -> Callable[..., Any]:
-        """A function like `call`, for a caller that has checked all but the addresses. There must be one output."""
+        """A function like `call`, for a caller that has checked all but the addresses."""
         rebuilds_filter, ordinal = bool(self.executable.weights_bytes), self.device.ordinal
         device, context, address_of, run = self.device, self.device.context, library.address, self.run
-        [make] = [library.maker(tensor) for tensor, _ in self._outputs]
+        makers = [library.maker(tensor) for tensor, _ in self._outputs]
+        single = len(makers) == 1
 
         def call(*arrays: Any) -> Any:
             addresses = [*map(address_of, arrays)]
@@ -121,7 +122,10 @@ class Caller(Runner):
                     return otherwise(*arrays)
             if device.current_context() != context or (ordinal and library.is_elsewhere(ordinal)):
                 return otherwise(*arrays)
-            addresses.append(address_of(result := make()))
+            if single:
+                addresses.append(address_of(result := makers[0]()))
+            else:
+                addresses += map(address_of, result := tuple(make() for make in makers))
             run(library, addresses, self._prepared(library, addresses, constants) if rebuilds_filter else 0)
             return result
 

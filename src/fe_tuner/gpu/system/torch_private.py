@@ -78,6 +78,8 @@ def inductor() -> Any:
         "compiled code calls plans through the dispatcher",
         FixedLayout="_inductor.ir:FixedLayout",
         ExternKernelAlloc="_inductor.ir:ExternKernelAlloc",
+        MultiOutput="_inductor.ir:MultiOutput",
+        MultiOutputLayout="_inductor.ir:MultiOutputLayout",
         realize="_inductor.ir:ExternKernel.realize_input",
         require_strides="_inductor.ir:ExternKernel.require_exact_strides",
         box="_inductor.ir:TensorBox.create",

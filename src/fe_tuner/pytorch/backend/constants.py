@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from .layers import constant_addresses, is_layer
-from .nodes import value
+from .nodes import aten, value
 from .weights import Weights
 
 Boxed = Callable[[list[Any]], Any]
@@ -47,7 +47,7 @@ def hoist_constants(
 
 
 def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
-    """The last nodes that the weights decide. A view costs nothing, and an output must be the caller's own."""
+    """The last nodes that the weights decide. A view is free in a kernel, and an output must be the caller's own."""
     stays: set[fx.Node] = set()
     returned, found = set(graph.output_node().all_input_nodes), []
     for node in reversed(graph.nodes):
@@ -55,7 +55,7 @@ def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
         if is_view and node in returned:
             returned.add(node.args[0])
         readers = [user for user in node.users if user in stays]
-        is_operand = any(map(is_layer, readers))
+        is_operand = any(is_layer(reader) or _is_transposed_for(node, reader) for reader in readers)
         if not weights.decide(node) or node in returned:
             stays.add(node)
         elif readers and (is_operand or not (is_view or node.op == "placeholder")):
@@ -63,6 +63,11 @@ def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
         elif readers:
             stays.add(node)
     return found[::-1]
+
+
+def _is_transposed_for(node: fx.Node, reader: fx.Node) -> bool:
+    """Whether it is the weight of a linear layer that cuBLAS runs. The host would make that view in every call."""
+    return node.target is aten.permute.default and reader.target in (aten.addmm.default, aten.mm.default)
 
 
 def _subgraph(results: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:

@@ -8,7 +8,7 @@ from torch import fx
 
 from ....ops.tensor import packed_strides
 from ...peers import Peer
-from ..nodes import aten, converted, emit, inverse, unconverted, uncopied, value
+from ..nodes import VIEWS, aten, converted, emit, inverse, unconverted, uncopied, value
 from ..session import Fused
 from .chain import ADD, DIVIDE, MULTIPLY, SUBTRACT, Chain
 from .proposal import Context, Proposal
@@ -78,7 +78,7 @@ class Product:
         def vector(term: Any) -> fx.Node:
             if not isinstance(term, fx.Node):  # made from the filter, so that the weights decide it
                 return emit(aten.full_like.default, _first_of(like, channels), term, dtype=torch.float32)
-            flat = emit(aten.reshape.default, converted(term, torch.float32), [-1])
+            flat = converted(_flat(term), torch.float32)
             return flat if value(flat).shape == (channels,) else emit(aten.expand.default, flat, [channels])
 
         scale, shift = None, self._bias and vector(unconverted(self._bias))
@@ -111,6 +111,13 @@ def _fits_float16(exact: torch.Tensor) -> bool:
     # A bias is added to a result of the same dtype, so its underflow does no harm.
     keeps_digits = exact.ndim == 1 or (exact.half() - exact).norm() <= _ONE_ROUNDING * exact.norm()
     return bool(has_room and keeps_digits)
+
+
+def _flat(node: fx.Node) -> fx.Node:
+    """In one dimension. A view is undone rather than viewed again, since every node adds to the time to compile."""
+    if node.target in VIEWS:
+        return _flat(node.args[0])
+    return node if value(node).ndim == 1 else emit(aten.reshape.default, node, [-1])
 
 
 def _first_of(filter: fx.Node, count: int) -> fx.Node:
