@@ -179,6 +179,22 @@ CASES = {
         [IMAGE],
         [("conv", {}), ("conv", {}), ("matmul", {"activation": "gelu"}), ("matmul", {"residual": True})],
     ),
+    "rows that Inductor has padded": Case(
+        lambda: Net(lambda net, x: F.gelu(net.linear(F.pad(x, (0, 0, 0, 3)))[:-3]), linear=nn.Linear(8, 16)),
+        [(13, 8)],
+        [("matmul", {"a": [13, 8], "activation": "gelu"})],
+    ),
+    "rows that the model pads and shifts": Case(
+        lambda: Net(
+            lambda net, x: [
+                net.linear(F.pad(x, (0, 0, *rows)))[kept].relu()
+                for rows, kept in (((0, 3), slice(3, None)), ((3, 0), slice(13)), ((0, 13), slice(None, None, 2)))
+            ],
+            linear=nn.Linear(8, 16),
+        ),
+        [(13, 8)],
+        [],
+    ),
     "two readers": Case(
         lambda: Net(lambda net, x: (y := net.conv(x), y.relu()), conv=conv()), [IMAGE], [("conv", {"activation": None})]
     ),

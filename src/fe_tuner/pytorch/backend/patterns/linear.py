@@ -7,7 +7,7 @@ from torch import fx
 
 from ....errors import ArgumentError
 from ...peers import Peer
-from ..nodes import aten, emit, example_shape, value
+from ..nodes import always_equal, aten, emit, example_shape, value
 from ..session import Fused
 from .chain import MULTIPLY, longest_chain
 from .folding import Product
@@ -23,7 +23,8 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
         raise ArgumentError("it is no linear layer of the model's own weights")
     if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         raise ArgumentError("an exact float32 product is left to cuBLAS")
-    chain = longest_chain(node, dtype, context.weights, views=True)
+    a, result = _without_padded_rows(a, node)
+    chain = longest_chain(result, dtype, context.weights, views=True)
     if not (chain.words and chain.must_be_stored):
         raise ArgumentError("what follows it costs Inductor no pass of its own")
     # Live weights would be transposed in every call.
@@ -31,3 +32,13 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     fused = Fused("matmul", {"b": example_shape(b), "dtype": dtype, "layout": layout}, Peer(compiled=True), "")
     product = Product(fused, (a, b, bias), lambda filter, scale: emit(MULTIPLY, filter, scale), [1, 0])
     yield from product.proposals(chain, context)
+
+
+def _without_padded_rows(a: fx.Node, product: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """The input and the result. Before we see them, Inductor may have added rows to one, and cut them off the other."""
+    if a.target is aten.constant_pad_nd.default and list(a.args[1][:3]) == [0, 0, 0] and len(product.users) == 1:
+        [cut], unpadded = product.users, a.args[0]
+        is_from_the_top = cut.target is aten.slice.Tensor and cut.args[1:3] in ((0, 0), (0, None)) and not cut.args[4:]
+        if is_from_the_top and always_equal(value(cut).shape[:1], value(unpadded).shape[:1]):
+            return unpadded, cut
+    return a, product
