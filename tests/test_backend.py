@@ -1,6 +1,7 @@
 """The compiler backend on the CPU, where each graph's float64 definition takes the place of its plan."""
 
 import copy
+import re
 from random import Random
 
 import pytest
@@ -12,6 +13,7 @@ from by_definition import ByDefinition  # noqa: E402
 from gpu import oracle  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
+from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
@@ -242,6 +244,15 @@ def test_a_constant_weight_that_stays_with_inductor_is_transposed_once(without_i
         model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 4, bias=False))
         assert_like_eager(session.compile(model), model, torch.randn(5, 8))
     assert targets == [torch.ops.aten.addmm.default, torch.ops.aten.mm.default]
+
+
+def test_constant_weights_need_no_check_of_their_strides_in_each_call():
+    model, x = Net(lambda net, x: x * net.scale, scale=nn.Parameter(torch.randn(6, 8))), torch.randn(6, 8)
+    compiled = ByDefinition(constant_weights=True).compile(model)
+    _, [code] = run_and_get_code(compiled, x)
+    assert [name.startswith("arg") for name in re.findall(r"assert_size_stride\((\w+)", code)] == [True]
+    model.scale.data = model.scale.t().contiguous().t()  # the same numbers, as after `to(memory_format=...)`
+    assert_like_eager(compiled, model, x)
 
 
 def test_a_buffer_that_the_model_changes_and_an_output_are_no_constants(without_inductor):

@@ -73,6 +73,16 @@ def compiler() -> Any:
     )
 
 
+def input_checks() -> Any:
+    writer = "_inductor.codegen.wrapper:PythonWrapperCodegen"
+    return _find(
+        "constant weights cost the host more",
+        Writer=writer,
+        inputs=f"{writer}.get_graph_inputs",
+        write_checks=f"{writer}.codegen_input_size_asserts",
+    )
+
+
 def inductor() -> Any:
     return _find(
         "compiled code calls plans through the dispatcher",

@@ -1,13 +1,16 @@
 """With constant weights, takes what they alone decide out of a graph, and computes it once for each set of them."""
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
 
+from ...gpu.system import torch_private
 from .layers import constant_addresses, is_layer
 from .nodes import aten, value
 from .weights import Weights
@@ -40,10 +43,25 @@ def hoist_constants(
     kept = [place for place, node in enumerate(placeholders) if node.users or not weights.decide(node)]
     for node in set(placeholders).difference(placeholders[place] for place in kept):
         graph.erase_node(node)
-    examples = [value(node) for node in graph.find_nodes(op="placeholder")[: len(constants)]]
+    added = graph.find_nodes(op="placeholder")[: len(constants)]
+    examples = list(map(value, added))
     stay_put = [*range(len(constants)), *(len(constants) + n for n, place in enumerate(kept) if place in static)]
-    compiled = compile_rest(examples + [inputs[place] for place in kept], stay_put)
+    with _no_stride_checks({node.name for node in added}):
+        compiled = compile_rest(examples + [inputs[place] for place in kept], stay_put)
     return _WithConstants(compiled, folding, [placeholders.index(node) for node in sources], kept, examples)
+
+
+def _no_stride_checks(names: Collection[str]) -> contextlib.AbstractContextManager[Any]:
+    """Inductor's code would spend 0.5 µs on each of these inputs in every call. We lay them out ourselves."""
+    if not (private := torch_private.input_checks()):
+        return contextlib.nullcontext()
+
+    def check_the_others(writer: Any) -> None:
+        others = {name: each for name, each in private.inputs(writer).items() if name not in names}
+        with patch.object(writer, "get_graph_inputs", lambda: others):
+            private.write_checks(writer)
+
+    return patch.object(private.Writer, "codegen_input_size_asserts", check_the_others)
 
 
 def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
@@ -58,7 +76,7 @@ def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
         is_operand = any(is_layer(reader) or _is_transposed_for(node, reader) for reader in readers)
         if not weights.decide(node) or node in returned:
             stays.add(node)
-        elif readers and (is_operand or not (is_view or node.op == "placeholder")):
+        elif readers and (is_operand or not is_view):
             found.append(node)
         elif readers:
             stays.add(node)
@@ -103,7 +121,7 @@ class _WithConstants:
         return self._compiled(arguments)
 
     def _make(self, sources: Sequence[torch.Tensor], key: tuple[int, ...]) -> list[torch.Tensor]:
-        device = sources[0].device
+        device = next((source.device for source in sources if source.is_cuda), sources[0].device)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             made = list(map(_with_strides, self._folding(*(source.detach() for source in sources)), self._strides))
         if device.type == "cuda":
