@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from fe_tuner import NoPlanError
 from fe_tuner.gpu.runtime.catalog import brief
-from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.gpu.runtime.compiler import compile_kernel
 from fe_tuner.gpu.runtime.planner import GraphPlanner
 from fe_tuner.gpu.system import loader
 from fe_tuner.hardware import Gpu, Platform
@@ -123,7 +123,7 @@ class Card:
         if program.uses_cudnn:
             planner.catalog(program.cudnn_step.graph).select(program.cudnn_step)
         for kernel in program.kernels:
-            compile_cubin(kernel.source, self.platform.gpu.capability)
+            compile_kernel(kernel, self.platform.gpu.capability)
 
     def refusal(self, graph, builds=True):
         """Why none of the graph's listed plans builds, or without `builds` why none is listed. Otherwise None."""

@@ -56,7 +56,7 @@ def convolve_by_definition(graph, arrays):
 
 ACTIVATIONS = {
     None: lambda x, slope: x,
-    "relu": lambda x, slope: x * (x > 0),
+    "relu": lambda x, slope: np.maximum(x, 0),
     "relu6": lambda x, slope: np.clip(x, 0, 6),
     "leaky_relu": lambda x, slope: np.where(x > 0, x, slope * x),
     "gelu": lambda x, slope: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,

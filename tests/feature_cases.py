@@ -18,6 +18,7 @@ PRODUCT_FEATURES = {
     **{name: {"bias": True, "activation": name} for name in ACTIVATIONS},
     "residual_last": {"bias": True, "residual": True, "activation": "silu", "residual_last": True},
     "channel_scale": {"bias": True, "channel_scale": True, "activation": "relu"},
+    "bias_dtype": {"bias": True, "bias_dtype": "float32", "channel_scale": True},
     "sample_bias": {"bias": True, "sample_bias": True},
     "causal padding": {"padding": ["causal", 1]},
 }
@@ -64,7 +65,8 @@ def random_activation(random):
 def random_epilogue(random, rare=()):
     epilogue = random_activation(random) | {"bias": random.random() < 0.75, "residual": random.random() < 0.4}
     epilogue["residual_last"] = bool(epilogue["residual"] and epilogue["activation"] and random.random() < 0.3)
-    return epilogue | {name: random.random() < 0.2 for name in rare}
+    epilogue |= {name: random.random() < 0.2 for name in rare}
+    return epilogue | ({"bias_dtype": "float32"} if epilogue["bias"] and epilogue.get("channel_scale") else {})
 
 
 def random_norm(random, large=False, **settings):
@@ -72,6 +74,7 @@ def random_norm(random, large=False, **settings):
     sizes = [random.choice([1, 2, 3, 8, 13] + [32, 56] * large) for _ in range(random.choice([1, 2, 2, 3]))]
     drawn = {"dtype": random.choice(DTYPES[:3]), "layout": random.choice(["nchw", "nhwc", "nhwc"])}
     drawn |= {"affine": random.random() < 0.8, "eps": random.choice([1e-5, 1e-6, 0.1]), **random_activation(random)}
+    drawn |= {"affine_dtype": "float32"} if settings.get("affine", drawn["affine"]) and groups % 2 else {}
     return fe_tuner.group_norm((random.choice([1, 2, 3]), groups * channels, *sizes), groups=groups, **drawn | settings)
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fe_tuner import conv, sdpa
+from fe_tuner import ArgumentError, conv, sdpa
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss
 from fe_tuner.search.options import Options
@@ -22,8 +22,10 @@ from torch.nn import functional  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
 from fe_tuner.pytorch import accelerate, calls, memory, native, routes, summary, undo  # noqa: E402
-from fe_tuner.pytorch.choosing import Choice, Chooser, needs_a_plan  # noqa: E402
+from fe_tuner.pytorch.choosing import Choice, Chooser  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
+from fe_tuner.pytorch.router import require_freedom  # noqa: E402
+from fe_tuner.pytorch.switches import getters  # noqa: E402
 from fe_tuner.pytorch.tally import Tally  # noqa: E402
 from fe_tuner.pytorch.tensors import fits  # noqa: E402
 
@@ -179,8 +181,6 @@ def test_float32_attention_follows_the_switch_for_matrix_products_and_may_always
             torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32" if allowed else "ieee")
         )
         assert chooser.options_for(graph, False).tf32 == allowed
-    assert not needs_a_plan(graph) and not needs_a_plan(sdpa((1, 2, 8, 8), v=(1, 1, 8, 8)))
-    assert needs_a_plan(sdpa((1, 2, 8, 8))) and needs_a_plan(conv((1, 2, 4, 4), (2, 2, 3, 3), dtype="float32"))
 
 
 def no_room(*tensors):
@@ -237,3 +237,22 @@ def test_no_room_to_choose_a_side_leaves_the_call_to_pytorch(cache, error):
     chooser.error = RuntimeError("another fault")
     with pytest.raises(RuntimeError, match="another fault"):
         chooser.choice(sized(2), 0, Peer(), False, False)
+
+
+def test_both_passes_of_a_reentrant_checkpoint_stay_with_pytorch():
+    def reasons(x):
+        call = calls.describe(calls.FUNCTIONS["conv2d"], (x, weight), ((), {}), None)
+        try:
+            require_freedom(call, eager=True)
+        except ArgumentError as error:
+            seen.append(str(error))
+        states.append([getter() for getter in getters("conv", x.dtype)])
+        return torch.conv2d(x, weight)
+
+    x, weight, seen, states = torch.randn(1, 2, 4, 4, requires_grad=True), torch.randn(2, 2, 1, 1), [], []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        mode()(reasons)(x)
+    assert not seen
+    torch.utils.checkpoint.checkpoint(reasons, x, use_reentrant=True).sum().backward()
+    assert len(seen) == 2 and "checkpoint" in seen[0]
+    assert states[3] != states[1] and states[4] != states[0]  # so no route is reused for them

@@ -12,7 +12,7 @@ from support import ROOT
 from fe_tuner import ArgumentError, conv, conv_transpose, matmul, sdpa, sdpa_backward
 from fe_tuner.cache import open_store
 from fe_tuner.gpu.runtime.catalog import brief
-from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.gpu.runtime.compiler import compile_kernel
 from fe_tuner.gpu.runtime.warming import backend_text
 from fe_tuner.ops import BUILDERS, rebuild
 from fe_tuner.ops.host_values import host_bytes
@@ -151,7 +151,7 @@ def test_attentions_own_kernels_compile():
     graphs = [cases.random_attention_features(seeded, op) for op in cases.ATTENTIONS for _ in range(8)]
     graphs += [cases.with_feature(op, "lengths", "float8_e4m3fn") for op in cases.ATTENTIONS]
     kernels = [kernel for graph in graphs for kernel in graph.first_kernels() + graph.final_kernels()]
-    assert len(kernels) > 12 and all(compile_cubin(kernel.source, "9.0") for kernel in kernels)
+    assert len(kernels) > 12 and all(compile_kernel(kernel, "9.0") for kernel in kernels)
 
 
 def test_features_in_a_workload(tmp_path):

@@ -97,10 +97,14 @@ def test_a_form_equals_its_original(rule):
             assert form.inner.dtype == graph.dtype
             for name, values in run_form(graph, form, arrays).items():
                 np.testing.assert_allclose(values, arrays[name], atol=1e-9, err_msg=f"{form.words}: {graph}")
-            if not form.spreads_nonfinite:
-                wanted = evaluate(graph, spoilt)
-                for name, values in run_form(graph, form, spoilt).items():
-                    assert not (np.isnan(values) & ~np.isnan(wanted[name])).any(), f"{form.words}: {graph}"
+            wanted = evaluate(graph, spoilt)
+            for name, values in run_form(graph, form, spoilt).items():
+                spread = np.isnan(values) & ~np.isnan(wanted[name])
+                assert not spread.any() or form.spreads_nonfinite, f"{form.words}: {graph}"
+                if spread.any() and graph.op != "conv_wgrad":  # the mending reads one sentinel of each run
+                    run = form.program(False).nonfinite_run or values.shape[1] // graph.groups
+                    spread, bad = (np.moveaxis(each, 1, -1).reshape(-1, run) for each in (spread, np.isnan(values)))
+                    assert bad[spread.any(axis=1), 0].all(), f"{form.words}: {graph}"
             proved.append(form.words)
 
     prove()

@@ -16,6 +16,7 @@ ORDER = [
     "files",
     "hardware",
     "gpu.system",
+    "kernels",
     "ops",
     "program",
     "search",
@@ -35,7 +36,7 @@ ORDER = [
     "cli",
     "__main__",
 ]
-HEAVY = {"typer", "rich", "pydantic", "yaml", "numpy", "cupy", "cudnn", "torch"}
+HEAVY = {"typer", "rich", "pydantic", "yaml", "numpy", "cupy", "cudnn", "torch", "triton"}
 
 
 def part(module):

@@ -1,11 +1,9 @@
 """Slips on the command line, and disks that fail: nothing is lost, and nothing passes for a success."""
 
-import logging
 import os
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 import faults
 import pytest
@@ -18,7 +16,6 @@ from fe_tuner.batch.work import jobs_for
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import covering, look_up
 from fe_tuner.candidates import all_sources
-from fe_tuner.plans.request import Request
 from fe_tuner.program import CudnnStep, Program
 from fe_tuner.search.options import Options
 
@@ -156,23 +153,6 @@ def test_output_to_a_full_disk_is_one_message(command, unbuffered):
         )
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert done.stderr.endswith("error: cannot write the output: No space left on device\n")
-
-
-def test_a_stored_plan_with_a_known_fault_is_served_with_its_warning(cache, caplog):
-    class Unbuilt(Request):
-        def _executable(self, entry):
-            return None
-
-        def _plan(self, program, executable, origin, entry):
-            return entry
-
-    fault = "no plan is right on very negative attention scores (dq has NaN)"
-    faulty = entry()._replace(result=entry().result._replace(caveats=(fault,)))
-    request = Unbuilt(GRAPH, Options(), SimpleNamespace(platform=PLATFORM), stored(cache, faulty), name="layer")
-    with caplog.at_level(logging.WARNING):
-        request.load(request.look_up())
-        request.load(request.look_up(), "tuned")
-    assert caplog.messages == [f"layer: {fault}"]
 
 
 @pytest.mark.parametrize(("capability", "served"), [("9.0", True), ("12.0", False)])

@@ -16,7 +16,7 @@ import fe_tuner
 from fe_tuner.candidates import attention, banded, depthwise, implicit_gemm, norms, weight_gradient
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.gpu.measure import kernels as checking_kernels
-from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.gpu.runtime.compiler import architecture, compile_cubin
 from fe_tuner.gpu.system import loader
 from fe_tuner.gpu.system.versions import release
 from fe_tuner.ops.attention.faults import faulty_engines
@@ -236,3 +236,11 @@ def guarded_by_the_frontend_alone(name):
 @pytest.mark.parametrize("name", ["A100", "L4", "B200", "RTX 5090"])
 def test_we_have_each_of_the_frontends_guards_for_a_composite_node(name, pool):
     assert pool.submit(guarded_by_the_frontend_alone, name).result() == []
+
+
+@pytest.mark.parametrize(
+    ("capability", "wanted"), [("10.3", "100"), ("12.1", "120"), ("10.1", "101"), ("9.0", "90a"), ("13.0", "130")]
+)
+def test_a_gpu_that_is_newer_than_nvrtc_gets_the_code_of_its_major_version(capability, wanted):
+    of_nvrtc_12_8 = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120)
+    assert architecture(capability, of_nvrtc_12_8) == wanted

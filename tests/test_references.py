@@ -1,12 +1,13 @@
 """The checker's references, run on NumPy, against the definitions written out as loops."""
 
+import copy
 import importlib
 import random
 
 import numpy as np
 import pytest
 from definitions import solved
-from feature_cases import DTYPES, fused, random_attention_features, random_matmul, with_feature
+from feature_cases import DTYPES, fused, random_attention_features, random_matmul, random_norm, with_feature
 from support import random_attention, random_convolution
 
 import fe_tuner
@@ -14,13 +15,14 @@ from fe_tuner.gpu.measure.kernels import MAX_TERMS
 from fe_tuner.gpu.measure.memory import offset_table
 from fe_tuner.ops import sampling
 from fe_tuner.ops.conv import reference as conv_reference
+from fe_tuner.ops.differences import disputed, is_complete
 from fe_tuner.ops.references import reference
 
 
 @pytest.fixture(params=["whole", "sampled in blocks"])
 def budget(request, monkeypatch):
     if request.param != "whole":
-        for module in ("sampling", "conv.reference", "matmul.reference", "attention.reference"):
+        for module in ("sampling", "conv.reference", "matmul.reference", "attention.reference", "norm.reference"):
             found = importlib.import_module(f"fe_tuner.ops.{module}")
             for name, value in (("SAMPLE_ELEMENTS", 200), ("BLOCK_ELEMENTS", 3000)):
                 monkeypatch.setattr(found, name, value, raising=False)
@@ -53,6 +55,37 @@ def test_reference_with_features_equals_the_definition(op, budget):
         expected = reference(graph, memory, True)
         assert [sample.tensor for sample in expected] == list(graph.outputs)
         assert max(sample.error(memory) for sample in expected) < 1e-9, graph
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("budget", ["sampled in blocks"], indirect=True)
+@pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad", "matmul", "group_norm", "sdpa", "sdpa_backward"])
+def test_float64_settles_each_difference_from_another_plan(op, budget):
+    seeded, escaped = random.Random(op), 0
+    for _ in range(20):
+        if "sdpa" in op:
+            graph = random_attention_features(seeded, op)
+        elif "conv" in op:
+            graph = fused(seeded, random_convolution(seeded, op, "float16", "nhwc"))
+        else:
+            graph = random_matmul(seeded, "float16") if op == "matmul" else random_norm(seeded, dtype="float16")
+        right = solved(graph)
+        sample, wrong, tensor = reference(graph, right, True), copy.deepcopy(right), seeded.choice(graph.outputs)
+        values = wrong.arrays[tensor.name]
+        if not len(places := np.flatnonzero(np.isfinite(values) & (values != 0))):
+            continue
+        values.flat[seeded.choice(places)] += 1000
+
+        def verdicts(ours, theirs, graph=graph, sample=sample):
+            return {each.error(ours) <= each.tolerance for each in disputed(graph, sample, ours, theirs, True)}
+
+        assert not verdicts(right, right), graph
+        assert verdicts(right, wrong) == verdicts(right, None) == {True}, graph
+        assert False in verdicts(wrong, right) and False in verdicts(wrong, None), graph
+        if all(each.error(wrong) <= each.tolerance for each in sample):
+            escaped += 1
+            assert not is_complete(sample)
+    assert escaped or op == "sdpa_backward"  # or the sample alone would have done
 
 
 @pytest.mark.parametrize("op", ["conv", "matmul", "sdpa", "sdpa_backward"])

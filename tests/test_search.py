@@ -156,8 +156,10 @@ def test_attentions_winner_must_survive_very_negative_scores(caplog):
     assert "very negative" in next(trial.reason for trial in result.trials if trial.candidate == str(fastest))
     for program in recorded.working:
         recorded.fail(program, "wrong", "stress")
-    result = recorded.search()
-    assert result.program == fastest and "very negative" in result.caveats[0] and "very negative" in caplog.text
+    with pytest.raises(fe_tuner.NoPlanError, match="on very negative scores"):
+        recorded.search()
+    recorded.answers[f"stress {recorded.working[-1]}"][0] = ["ok"]
+    assert recorded.search(limit=1).program == recorded.working[-1]  # past the limit, since nothing else is right
 
 
 @pytest.mark.parametrize(

@@ -221,15 +221,14 @@ def test_a_search_is_repeated_only_to_look_harder(cache):
     assert tune(cache, force=True).fresh and len(open_store(cache).entries()) == 4
 
 
-def timed(name, time_us, restrictions=ANYTHING, caveats=(), **effort):
+def timed(name, time_us, restrictions=ANYTHING, **effort):
     result = entry().result
-    result = result._replace(time_us=time_us, caveats=caveats, effort=result.effort._replace(**effort))
+    result = result._replace(time_us=time_us, effort=result.effort._replace(**effort))
     return entry(name=name, restrictions=restrictions)._replace(result=result)
 
 
 def test_the_fastest_plan_that_the_request_permits_is_served(cache):
     ascending = [
-        timed("faulty", 1.0, caveats=("no plan is right on very negative attention scores",)),
         timed("light", 91.8),
         timed("deep and capped", 51.5, Restrictions(max_workspace=2**30), search="deep"),
         timed("brief and restricted", 50.0, Restrictions(deterministic=True), limit=2, timed=2),

@@ -26,17 +26,18 @@ GRAPH = fe_tuner.conv((32, 64, 56, 56), (64, 64, 3, 3), padding=1, layout="nhwc"
 ROW_BYTES = Y.strides[2] * 2
 
 
-def verify(graph, plant):
+def verify(graph, plant, has_witness=True):
     """`plant` stands in for the plan's launch. It gets the real launch, the last output and the workspace."""
     device = open_device()
     program, good = GraphPlanner(graph, device, Restrictions()).first_guess()
+    place = program.steps.index(program.cudnn_step)
 
     def launch(addresses, workspace, stream):
         def overwrite(address, byte, count):
             loader.cupy().cuda.runtime.memsetAsync(address, byte, count, stream)
 
         plant(
-            lambda: good.launches[0](addresses, workspace, stream),
+            lambda: good.launches[place](addresses, workspace, stream),
             overwrite,
             addresses[-1],
             workspace + good.workspace_bytes,
@@ -45,9 +46,11 @@ def verify(graph, plant):
     with workbench(device):
         memory = GpuMemory(graph.inputs + graph.outputs)
         fill_inputs(graph, memory)
-        return ReferenceChecker(graph, memory, True).verify(
-            Executable(device, graph, program, [launch, *good.launches[1:]], good.workspace_bytes), Watch()
-        )
+        checker, launches = ReferenceChecker(graph, memory, True), list(good.launches)
+        launches[place] = launch
+        error = checker.verify(Executable(device, graph, program, launches, good.cudnn_bytes), Watch())
+        checker.verify_the_rest([good] * has_witness)
+        return error
 
 
 @contextlib.contextmanager
@@ -57,8 +60,12 @@ def rejected(outcome, reason):
     assert caught.value.outcome == outcome
 
 
-def test_the_plan_itself_passes():
-    assert 0 < verify(GRAPH, lambda run, *_: run()) < 2**-10
+@pytest.mark.parametrize("has_witness", [True, False])
+def test_the_plan_itself_passes_and_one_wrong_pixel_anywhere_does_not(has_witness):
+    assert 0 < verify(GRAPH, lambda run, *_: run(), has_witness) < 2**-10
+    for pixel in (11_111, 54_321, 99_999):
+        with rejected("wrong", "differs from the float64 reference"):
+            verify(GRAPH, lambda run, overwrite, y, _, at=128 * pixel: (run(), overwrite(y + at, 0x50, 2)), has_witness)
 
 
 @pytest.mark.parametrize(
@@ -101,12 +108,11 @@ def test_a_long_bfloat16_sum_keeps_only_accurate_plans():
     assert_rejected_plans_are_off(plan)
 
 
-def test_attention_is_right_on_very_negative_scores_or_says_so(caplog):
+def test_attention_is_right_on_very_negative_scores():
     graph = fe_tuner.sdpa_backward((1, 2, 192, 64), dtype="bfloat16")
     plan = fe_tuner.tune(graph)
     q, k, v, o, do, stats = oracle.random_inputs(graph)
     q[..., 0], k[..., 0] = 30, -32
     for tensor, value in zip((o, stats), oracle.attention(graph.arguments, q.double(), k.double(), v.double())):
         tensor.copy_(value)
-    finite = all(gradient.isfinite().all() for gradient in plan(q, k, v, o, do, stats))
-    assert finite != ("very negative" in caplog.text)
+    assert all(gradient.isfinite().all() for gradient in plan(q, k, v, o, do, stats))

@@ -82,7 +82,7 @@ def test_each_forms_winner_agrees_with_pytorch_in_a_new_process(rule, cache):
         for number, (graph, form) in enumerate(test_deep.cases(sys.argv[1])):
             plan = fe_tuner.load(graph, on_miss="error", cache=f"{os.environ['FE_TUNER_CACHE']}/{number}")
             oracle.assert_right(plan)
-            print(form.words in str(plan), ("Inf or NaN" in str(plan)) == form.spreads_nonfinite)
+            print(form.words in str(plan), ("Inf and NaN" in str(plan)) >= form.spreads_nonfinite)
         """,
         rule,
     )

@@ -158,6 +158,39 @@ def test_padding_may_hold_anything(settings):
     assert oracle.error_of(graph, list(inputs.values()), plan(**inputs)) < 8
 
 
+@pytest.mark.parametrize(
+    "graph",
+    [
+        fe_tuner.sdpa_backward((3, 4, 256, 128), lengths=True, layout="bshd"),
+        fe_tuner.sdpa_backward((3, 4, 256, 128), lengths=True, dtype="fp8"),
+        fe_tuner.sdpa((3, 4, 256, 128), lengths=True, dropout=0.1, dtype="bfloat16"),
+        fe_tuner.sdpa((3, 4, 256, 128), lengths=True, dtype="fp8"),
+    ],
+    ids=repr,
+)
+def test_padding_may_hold_anything_in_every_pass_and_a_bad_length_gives_nan(graph):
+    plan = fe_tuner.tune(graph, limit=1, forms=False)
+    inputs = dict(zip((tensor.name for tensor in graph.inputs), oracle.random_inputs(graph)))
+    for name in {"q", "k", "v", "do"} & inputs.keys():
+        for sequence, length in zip(inputs[name], inputs["kv_len" if name in "kv" else "q_len"].tolist()):
+            sequence[:, length:] = math.nan
+    assert oracle.error_of(graph, list(inputs.values()), plan(**inputs)) < 8
+    inputs["kv_len"][1], inputs["q_len"][2] = 2**30, -7
+    result = plan(**inputs)
+    is_nan = (result[0] if graph.backward else result).float().isnan().flatten(1)
+    assert not is_nan[0].any() and is_nan[1:].all()
+
+
+@pytest.mark.parametrize("forms", [False, True])
+def test_a_page_past_the_length_need_not_exist(forms):
+    plan = fe_tuner.tune(graph := fe_tuner.sdpa((2, 8, 1, 64), (2, 2, 256, 64), page_size=16), forms=forms)
+    inputs = dict(zip((tensor.name for tensor in graph.inputs), oracle.random_inputs(graph)))
+    inputs["kv_len"].fill_(20)
+    wanted = plan(**inputs)
+    inputs["page_table"][0, 2:], inputs["page_table"][1, 2:] = -1, 2**30
+    assert plan(**inputs).equal(wanted)
+
+
 def test_small_inputs_may_be_python_numbers_when_tuning_and_calling():
     graph = fe_tuner.sdpa((3, 2, 8, 64), (3, 2, 64, 64), ragged=20, page_size=16, pages=9)
     own = {"q_offsets": [0, 8, 11], "kv_len": [50, 20], "page_table": [[8, 2, 5, 0], [1, 7]]}

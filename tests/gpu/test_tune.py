@@ -8,6 +8,7 @@ from support import ROOT, command, command_json, python_command, run_python
 
 import fe_tuner
 from fe_tuner.cache import open_store
+from fe_tuner.gpu.runtime.planner import GraphPlanner
 from fe_tuner.gpu.system import loader
 
 from . import oracle
@@ -43,10 +44,36 @@ def test_misses(caplog):
     with pytest.raises(fe_tuner.CacheMiss, match="no entry"):
         fe_tuner.load(CONV, on_miss="error")
     guess = fe_tuner.load(CONV)
-    assert (guess.source, guess.check, guess.time_us) == ("heuristic", "none", None)
+    assert (guess.source, guess.check, guess.time_us) == ("heuristic", "reference", None)
     assert "first guess" in caplog.text
     oracle.assert_right(guess)
     assert [fe_tuner.load(CONV, on_miss="tune").source for _ in range(2)] == ["tuned", "cache"]
+
+
+def test_a_miss_is_not_served_a_first_guess_that_is_wrong(monkeypatch):
+    def unwritten(planner, program, *blobs):
+        executable = build(planner, program, *blobs)
+        if program == planner.listed()[0]:
+            spoilt.append(str(program))
+            executable.run = lambda *arguments, **others: None
+        return executable
+
+    build, spoilt = GraphPlanner.build, []
+    monkeypatch.setattr(GraphPlanner, "build", unwritten)
+    guess = fe_tuner.load(CONV)
+    assert spoilt and f"  {spoilt[0]}" not in str(guess).splitlines()
+    oracle.assert_right(guess)
+
+
+def test_nvidias_override_leaves_out_our_kernels_that_use_tf32():
+    code = """
+        import fe_tuner
+        from gpu import oracle
+        plan = fe_tuner.tune(fe_tuner.conv((2, 8, 64, 64), (8, 1, 15, 15), groups=8, dtype="float32"))
+        inputs = oracle.random_inputs(plan.graph)
+        print(oracle.error_of(plan.graph, inputs, plan(*inputs)) < 0.02)  # in roundings of TF32
+    """
+    assert run_python(code, NVIDIA_TF32_OVERRIDE="0").split() == ["True"]
 
 
 def test_max_workspace():

@@ -30,13 +30,13 @@ def best(entries: Iterable[Entry]) -> Entry | None:
 
 
 def _by_time(entry: Entry) -> tuple[object, ...]:
-    return not entry.result.known_fault, -entry.result.time_us, entry.created, len(entry.comparisons)
+    return -entry.result.time_us, entry.created, len(entry.comparisons)
 
 
 def _by_search(entry: Entry) -> tuple[object, ...]:
     effort = entry.result.effort
     search = effort.search == "deep", effort.timer, entry.restrictions.looseness, effort.thoroughness
-    return not entry.result.known_fault, search, entry.created
+    return not entry.result.withdrawn, search, entry.created
 
 
 def most_thorough(entries: Iterable[Entry]) -> Entry | None:
@@ -54,6 +54,8 @@ def withdrawn_kernel(entry: Entry) -> str | None:
 
 def withdrawal(entry: Entry, graph: object) -> str | None:
     """Why the entry's plan must no longer run: a kernel or an engine in it has been found wrong."""
+    if entry.result.withdrawn:
+        return f"the stored plan is withdrawn: {entry.result.withdrawn}"
     if kernel := withdrawn_kernel(entry):
         return f"the stored plan's kernel {kernel} was found wrong and is withdrawn"
     gpu, software, _ = entry.platform

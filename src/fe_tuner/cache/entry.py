@@ -14,10 +14,11 @@ from ..program import Program, Recipe
 from ..search.bench import Built, Trial
 from ..search.options import Effort, Restrictions
 from ..search.search import Result
+from .migrate import from_format_1
 
-FORMAT = 1
+FORMAT = 2
 LARGEST_ENTRY_BYTES = 64 * 2**20
-_PLAIN_FIELDS = ("time_us", "default_time_us", "first_guess", "error")  # of a Result
+_PLAIN_FIELDS = ("time_us", "default_time_us", "first_guess", "error", "withdrawn")  # of a Result
 _FAULTS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
@@ -115,32 +116,30 @@ def decode(data: bytes) -> Entry:
         header = json.loads(header_line)
         if header["format"] > FORMAT:
             raise NewerFormat(f"has format {header['format']}, and this fe_tuner reads format {FORMAT}; upgrade it")
-        if header["format"] != FORMAT or header["sha256"] != hashlib.sha256(body).hexdigest():
+        if header["format"] not in (1, FORMAT) or header["sha256"] != hashlib.sha256(body).hexdigest():
             raise CacheError("is damaged: its checksum does not match")
     except _FAULTS as error:
         raise CacheError(f"is damaged: {type(error).__name__}: {error}") from None
     try:
-        return _from_json(_parse(body))
+        fields = _parse(body)
+        if fields["kind"] not in ("plan", "replay"):
+            raise NewerFormat(f"is of kind {fields['kind']!r}, which this fe_tuner does not know; upgrade it")
+        return _from_json(from_format_1(fields) if header["format"] == 1 else fields)
     except _FAULTS as error:  # it is as its writer left it, so the writer knew more
         raise NewerFormat(f"holds something that this fe_tuner does not know ({error}); upgrade it") from None
 
 
 def _from_json(data: dict[str, Any]) -> Entry:
-    if data["kind"] not in ("plan", "replay"):
-        raise NewerFormat(f"is of kind {data['kind']!r}, which this fe_tuner does not know; upgrade it")
-    program = Program.from_json(data["program"])
-    searched_deeply = data["effort"]["search"] == "deep"
+    program, blobs = Program.from_json(data["program"]), tuple(map(base64.b64decode, data["blobs"]))
     result = Result(
         program=program,
-        recipe=Recipe(**data["recipe"]) if "recipe" in data else Recipe.of(program, 0, listed=not searched_deeply),
-        sources=data.get("sources", {}),
-        built=Built(tuple(map(base64.b64decode, data["blobs"])), Restrictions(**data["needs"]), data["check"]),
-        **{name: data[name] for name in (*_PLAIN_FIELDS, "trials")},
+        recipe=Recipe(**data["recipe"]),
+        built=Built(blobs, Restrictions(**data["needs"]), data["check"], is_mended=bool(program.mending)),
+        **{name: data[name] for name in (*_PLAIN_FIELDS, "trials", "sources")},
         effort=Effort(**data["effort"]),
         caveats=tuple(data["caveats"]),
     )
     platform = Platform(Gpu(**data["gpu"]), Software(**data["software"]), data["kind"])
     restrictions = Restrictions(**data["restrictions"])
-    comparisons = tuple(Comparison(**comparison) for comparison in data.get("comparisons", ()))
-    later_fields = (comparisons, tuple(data.get("other_names", ())))
-    return Entry(data["name"], data["problem"], platform, restrictions, result, data["created"], *later_fields)
+    lists = (tuple(Comparison(**each) for each in data["comparisons"]), tuple(data["other_names"]))
+    return Entry(data["name"], data["problem"], platform, restrictions, result, data["created"], *lists)

@@ -8,7 +8,7 @@ _SLOW_TO_TRY = 0.85  # a plan that takes a second to compile yields to the other
 
 
 class Listed(Source):
-    name, version = "listed", 1
+    name, version = "listed", 2
 
     def applies(self, graph: object, options: Options) -> bool:
         return True

@@ -29,6 +29,7 @@ class Epilogue(NamedTuple):
     residual_last: bool = False
     channel_scale: bool = False
     sample_bias: bool = False
+    bias_dtype: str | None = None  # "float32", if the result is narrower
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -37,7 +38,7 @@ class Epilogue(NamedTuple):
     @property
     def is_classic(self) -> bool:
         """Whether cuDNN has precompiled convolutions that end with it."""
-        plain = not (self.residual_last or self.channel_scale or self.sample_bias)
+        plain = not (self.residual_last or self.channel_scale or self.sample_bias or self.bias_dtype)
         return plain and self.bias and self.activation in (None, "relu")
 
     def lower_activation(self, pygraph: Any, value: Any) -> Any:
@@ -113,4 +114,15 @@ def checked_epilogue(dtype: str, **given: Any) -> Epilogue:
         raise ArgumentError("residual_last needs residual=True and an activation")
     if is_fp8(dtype) and (epilogue.channel_scale or epilogue.sample_bias):
         raise ArgumentError("dtype cannot be FP8 with channel_scale or sample_bias")
-    return epilogue._replace(out_dtype=None if out_dtype == dtype else out_dtype)
+    bias_dtype = wider_dtype("bias_dtype", given.get("bias_dtype"), "float32" if is_fp8(out_dtype) else out_dtype)
+    if given.get("bias_dtype") is not None and not epilogue.bias:
+        raise ArgumentError("bias_dtype needs bias=True")
+    return epilogue._replace(out_dtype=None if out_dtype == dtype else out_dtype, bias_dtype=bias_dtype)
+
+
+def wider_dtype(name: str, value: Any, usual: str) -> str | None:
+    """The dtype of a vector for each channel: "float32", or None for its usual one."""
+    dtype = usual if value is None else dtype_name(value, name)
+    if dtype not in (usual, "float32"):
+        raise ArgumentError(f"{name} must be {' or '.join(dict.fromkeys((usual, 'float32')))}, not {dtype}")
+    return None if dtype == usual else dtype

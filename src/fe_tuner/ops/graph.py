@@ -11,6 +11,8 @@ from ..gpu.system.versions import release
 from .kernel import Kernel
 from .tensor import DTYPES, Tensor
 
+SAFE_COPY = "safe_"  # how the name of one starts
+
 
 def digest(value: Any) -> str:
     """A digest of JSON data that is the same in every process."""
@@ -76,6 +78,11 @@ class Computation(ABC):
     @property
     def temporaries(self) -> tuple[Tensor, ...]:
         return ()
+
+    @property
+    def safe_copies(self) -> dict[str, Tensor]:
+        """The temporaries that cuDNN reads in the place of some inputs, by those inputs' names."""
+        return {}
 
     def first_kernels(self) -> tuple[Kernel, ...]:
         """What must run before cuDNN, whichever plan is chosen."""

@@ -1,8 +1,8 @@
-"""A small CUDA kernel of our own that runs as one step of a plan."""
+"""A small kernel of our own that runs as one step of a plan."""
 
 import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .epilogue import Epilogue
 from .tensor import DTYPES
@@ -13,7 +13,7 @@ BITS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}  # a type f
 
 
 class Kernel(NamedTuple):
-    """A kernel as text. Every size is compiled in, so its only parameters are its operands' addresses."""
+    """A kernel as text: CUDA C++ with its sizes compiled in, or what `triton_kernel` writes."""
 
     name: str
     source: str
@@ -24,6 +24,8 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0  # of dynamic shared memory, for each block
     may_start_early: bool = False  # it calls await_previous_kernel() before it touches memory
     tf32: bool = False  # it rounds float32 operands to TF32
+    language: Literal["cuda", "triton"] = "cuda"
+    arguments: tuple[int, ...] = ()  # its parameters after the operands' addresses
 
     def __str__(self) -> str:
         return self.name.replace("_", " ")
@@ -48,6 +50,8 @@ def element_constants(dtype: str, epilogue: Epilogue) -> dict[str, object]:
     return {
         "DTYPE": dtype_code(dtype),
         "ITEM": BITS[DTYPES[dtype].itemsize],
+        "BIAS_DTYPE": dtype_code(epilogue.bias_dtype or dtype),
+        "BIAS_ITEM": "float" if epilogue.bias_dtype else "ITEM",
         "ACTIVATION": "tanhf" if epilogue.activation == "tanh" else epilogue.activation or "",
         "NEGATIVE_SLOPE": f"(float){epilogue.negative_slope!r}",
     }

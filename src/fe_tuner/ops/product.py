@@ -47,7 +47,7 @@ class Product(Graph):
     def inputs(self) -> tuple[Tensor, ...]:
         [result], tensors = self.outputs, list(self.factors)
         if self.epilogue.bias:
-            dtype = "float32" if is_fp8(result.dtype) else result.dtype
+            dtype = self.epilogue.bias_dtype or ("float32" if is_fp8(result.dtype) else result.dtype)
             tensors.append(packed("bias", (result.shape[self.channel_axis],), dtype))
         if self.epilogue.residual:
             tensors.append(result._replace(name="residual"))

@@ -1,5 +1,7 @@
 """Each operation's example inputs and float64 reference. They need NumPy, which loading a plan does without."""
 
+from typing import Any
+
 import numpy as np
 
 from .attention import example
@@ -13,7 +15,7 @@ from .matmul.graph import Matmul
 from .norm import reference as norm
 from .norm.graph import GroupNorm
 from .product import Product
-from .sampling import Expected, Memory, expected_sums, read_scale, tolerance, write_all
+from .sampling import Expected, Memory, Region, expected_sums, read_scale, tolerance, write_all
 from .tensor import DTYPES, is_fp8
 
 # Tensor cores add FP8 products with fewer digits than float32 has.
@@ -34,14 +36,14 @@ def fill_inputs(graph: Computation, memory: Memory, hard: bool = False) -> None:
             memory.randomize(tensor, deviation=0.5)
 
 
-def reference(graph: Graph, memory: Memory, tf32: bool) -> list[Expected]:
-    """Compute a sample of the outputs in float64, without cuDNN."""
+def reference(graph: Graph, memory: Memory, tf32: bool, region: Region | None = None) -> list[Expected]:
+    """Compute a sample of the outputs in float64, without cuDNN. With a `region`, the sample covers that."""
     if isinstance(graph, Attention):
-        return (attention.backward if graph.backward else attention.forward)(graph, memory, tf32)
+        return (attention.backward if graph.backward else attention.forward)(graph, memory, tf32, region)
     if isinstance(graph, GroupNorm):
-        return [norm.expected(graph, memory)]
+        return [norm.expected(graph, memory, region)]
     assert isinstance(graph, Convolution | Matmul)
-    return [_product(graph, memory, tf32)]
+    return [_product(graph, memory, tf32, region)]
 
 
 def _fill_product(graph: Product, memory: Memory) -> None:
@@ -58,10 +60,10 @@ def _fill_product(graph: Product, memory: Memory) -> None:
             memory.randomize(tensor)
 
 
-def _product(graph: Convolution | Matmul, memory: Memory, tf32: bool) -> Expected:
+def _product(graph: Convolution | Matmul, memory: Memory, tf32: bool, region: Region | None) -> Expected:
     xp, [result], tensors = memory.xp, graph.outputs, {tensor.name: tensor for tensor in graph.inputs}
-    found = matmul.sampled_sums(graph, memory) if isinstance(graph, Matmul) else conv.sampled_sums(graph, memory)
-    indices, (sums, squares) = found
+    sampled_sums: Any = matmul.sampled_sums if isinstance(graph, Matmul) else conv.sampled_sums
+    indices, (sums, squares) = sampled_sums(graph, memory, region)
     allowed = tolerance(result.dtype, graph.sum_length, tf32)
     if is_fp8(graph.dtype):
         descale = np.prod([read_scale(memory, tensors[f"descale_{factor.name}"]) for factor in graph.factors]).item()

@@ -53,6 +53,18 @@ def read_scale(memory: Memory, tensor: Tensor) -> float:
     return float(memory.read(tensor, np.arange(1))[0])
 
 
+class Region(NamedTuple):
+    """A part of one output: every combination of these indices, one array for each dimension."""
+
+    name: str
+    axes: list[Axis]
+
+
+def split(indices: Axis, size: int) -> list[Axis]:
+    """The groups of so many in which the indices lie, and their places within those."""
+    return list(map(np.unique, np.divmod(indices, size)))
+
+
 class Expected(NamedTuple):
     """A sample of one output. Each element may be off by `tolerance` times its `scale`."""
 

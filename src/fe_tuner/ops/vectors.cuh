@@ -25,6 +25,9 @@ __device__ inline Vector<float, COUNT> read_floats(const ITEM* from) {
 }
 
 template <int COUNT>
+__device__ inline Vector<float, COUNT> read_floats(const float* from) { return *(const Vector<float, COUNT>*)from; }
+
+template <int COUNT>
 __device__ inline Vector<float, COUNT> widened(const Packed<COUNT>& packed) { return read_floats<COUNT>((const ITEM*)packed.items); }
 
 template <int COUNT>

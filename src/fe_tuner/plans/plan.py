@@ -47,9 +47,9 @@ class Plan(ABC):
         self, graph: Computation, program: Program, executable: Executable, origin: Origin, entry: Entry | None
     ) -> None:
         self._computation, self._program, self._device = graph, program, executable.device
-        self._result = result = entry.result if entry else None
+        self._result = result = entry.result if entry and origin != "heuristic" else None
         self.source = origin
-        self.check = result.built.check if result else "none"
+        self.check = entry.result.built.check if entry else "none"
         self.time_us = result.time_us if result else None
         self.default_time_us = result.default_time_us if result else None
         self.workspace_bytes = executable.workspace_bytes
@@ -72,8 +72,8 @@ class Plan(ABC):
 
     def __repr__(self) -> str:
         lines = [f"Plan for {describe(self._computation.problem)}", f"  {self._program}"]
-        if self._program.spreads_nonfinite:
-            lines.append("  caveat: an Inf or NaN in an input can reach outputs that do not depend on it")
+        if self._program.mending:
+            lines[-1] += ", then a scan for Inf and NaN"
         if result := self._result:
             lines.append(
                 f"  {result.time_us:.1f} us on {self._device.platform.gpu.model}, "

@@ -13,7 +13,7 @@ from ..cache.entry import Entry
 from ..errors import ArgumentError, CacheMiss, NoPlanError, SetupError
 from ..gpu.runtime.catalog import uids_of
 from ..gpu.runtime.executor import Executable
-from ..gpu.runtime.planner import Failure, GraphPlanner, Planner, UserPlanner, load_entry
+from ..gpu.runtime.planner import Failure, UserPlanner, load_entry
 from ..gpu.runtime.warming import load_kernels
 from ..gpu.system import driver
 from ..gpu.system.device import Device, open_device
@@ -53,8 +53,6 @@ class Request:
         """The plan of an entry. It is a miss if it can be neither deserialized nor rebuilt."""
         if isinstance(found, Miss):
             return found
-        if origin == "cache" and (fault := found.result.known_fault):  # a search gives this warning itself
-            log.warning("%s: %s", self.label, fault)
         try:
             return self._plan(found.result.program, self._executable(found), origin, found)
         except Failure as failure:
@@ -96,16 +94,22 @@ class Request:
         if self.on_miss == "error":
             raise CacheMiss(message)
         if self.on_miss == "heuristic":
-            log.warning("%s. Using cuDNN's first guess, unchecked", message)
+            log.warning("%s. Using cuDNN's first guess that passes the check", message)
 
     def fallback(self) -> Plan:
         """The plan that `on_miss` asks for."""
         if self.on_miss != "heuristic":
             return self.load_winner(self.in_place_of_a_miss())
-        return self._plan(*self._planner().first_guess(), "heuristic", None)
+        return self._first_guess()
 
-    def _planner(self) -> Planner:
-        return GraphPlanner(self.graph, self.device, self.options.restrictions)
+    def _first_guess(self) -> Plan:
+        """The first listed plan that is right. It is not stored, so that the graph still counts as a miss."""
+        options = self.options._replace(search="heuristic", limit=1, budget=None)
+        opener = functools.partial(self._open_bench, options, None, False)
+        plan = self.load(searched(self.graph, options, self.device.platform, opener, self.name), "heuristic")
+        if isinstance(plan, Miss):
+            raise NoPlanError(f"{self.label}: {plan.reason}")
+        return plan
 
     def _given(self, inputs: Any) -> Mapping[str, Any]:
         from ..gpu.measure.inputs import graph_inputs
@@ -146,8 +150,13 @@ class PygraphRequest(Request):
             self.storable = False
             log.warning("plans for %s are not stored, because it cannot be keyed: %s", self.label, unkeyable[0])
 
-    def _planner(self) -> Planner:
-        return self._own
+    def _first_guess(self) -> Plan:
+        try:
+            self._given(None)
+        except ArgumentError as error:  # only its owner knows what such inputs may hold
+            log.warning("the first guess for %s cannot be checked; tune can do that, and its %s", self.label, error)
+            return self._plan(*self._own.first_guess(), "heuristic", None)
+        return super()._first_guess()
 
     def _given(self, inputs: Any) -> Mapping[str, Any]:
         from ..gpu.measure.inputs import pygraph_tuning_inputs

@@ -11,7 +11,7 @@ _NUMBER = re.compile(r"\d+")
 
 class Recipe(NamedTuple):
     source: str
-    version: int  # of the source; 0 in an entry that was stored without a recipe
+    version: int  # of the source
     variant: str
     engine: int | None  # None if the program has no step of cuDNN's
     knobs: dict[str, Any]

@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..ops import BUILDERS, Computation, Graph
+from ..ops.conv.graph import Convolution
+from ..ops.conv.mending import mending_kernel
+from ..ops.graph import SAFE_COPY
 from ..ops.kernel import Kernel
+from ..ops.tensor import is_fp8
 
 _ALIGNMENT = 256  # of temporaries
 
@@ -33,13 +37,27 @@ class Program(NamedTuple):
     steps: tuple[CudnnStep | Kernel, ...]
     temporaries: tuple[tuple[str, int], ...] = ()  # names and bytes; they count as workspace
     form: str = ""  # in words
-    spreads_nonfinite: bool = False  # whether an Inf or NaN can reach outputs that do not depend on it
+    spreads_nonfinite: bool = False  # whether its steps are known to let an Inf or NaN reach other outputs than its own
     source: str = "listed"  # the name of the source that made its steps
+    nonfinite_run: int = 0  # how many neighbours in the result then go bad together, if more than a group's channels
+    mending: Kernel | None = None  # what puts those outputs right. A candidate has none until it has been checked
 
     @classmethod
     def plain(cls, graph: Computation, step: CudnnStep) -> "Program":
-        temporaries = tuple((tensor.name, tensor.nbytes) for tensor in graph.temporaries)
+        if copies := graph.safe_copies:
+            step = step._replace(operands=tuple(copies.get(t.name, t).name for t in graph.cudnn_inputs + graph.outputs))
+        temporaries = tuple((tensor.name, tensor.nbytes) for tensor in (*graph.temporaries, *copies.values()))
         return cls((*graph.first_kernels(), step, *graph.final_kernels()), temporaries)
+
+    def mended(self, graph: object) -> "Program":
+        """The program with its `mending`. Raises ValueError for a graph that has no such kernel."""
+        if not isinstance(graph, Convolution) or is_fp8(graph.dtype):
+            raise ValueError("only a convolution in 16 or 32 bits can be mended")
+        return self._replace(mending=mending_kernel(graph, self.nonfinite_run))
+
+    @property
+    def all_steps(self) -> tuple[CudnnStep | Kernel, ...]:
+        return (*self.steps, self.mending) if self.mending else self.steps
 
     @property
     def uses_cudnn(self) -> bool:
@@ -76,8 +94,8 @@ class Program(NamedTuple):
         """The same program with another's steps in the place of cuDNN's."""
         steps = (part for step in self.steps for part in (own.steps if isinstance(step, CudnnStep) else [step]))
         words = ", ".join(filter(None, (self.form, own.form)))
-        spreads = self.spreads_nonfinite or own.spreads_nonfinite
-        return Program(tuple(steps), self.temporaries + own.temporaries, words, spreads)
+        spreads, temporaries = self.spreads_nonfinite or own.spreads_nonfinite, self.temporaries + own.temporaries
+        return Program(tuple(steps), temporaries, words, spreads, nonfinite_run=self.nonfinite_run)
 
     def workspace_layout(self, cudnn_bytes: int) -> tuple[list[int], int]:
         """Each temporary's offset in the workspace, after cuDNN's part, and the workspace's size."""
@@ -89,37 +107,40 @@ class Program(NamedTuple):
 
     def __str__(self) -> str:
         if not self.form:
-            return ", then ".join(map(str, self.steps))
+            return ", then ".join(str(step) for step in self.steps if not _makes_safe_copies(step))
         return f"{self.form}, {self.cudnn_step}" if self.uses_cudnn else self.form
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"steps": [_step_to_json(step) for step in self.steps]}
+        mending = self.mending and _step_to_json(self.mending)
+        return self._asdict() | {"steps": list(map(_step_to_json, self.steps)), "mending": mending}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
         program = cls(**data)
         steps = tuple(_step_from_json(**step) for step in data["steps"])
-        program = program._replace(steps=steps, temporaries=tuple((name, size) for name, size in program.temporaries))
-        if "source" not in data and program.form:  # an older entry, from when only these two sources made forms
-            return program._replace(source="forms" if program.uses_cudnn else "depthwise")
-        return program
+        mending: Any = program.mending and _step_from_json(**data["mending"])
+        temporaries = tuple((name, size) for name, size in program.temporaries)
+        return program._replace(steps=steps, temporaries=temporaries, mending=mending)
+
+
+def _makes_safe_copies(step: CudnnStep | Kernel) -> bool:
+    """Such a kernel is in each of cuDNN's plans for a graph, so it tells none from another."""
+    return isinstance(step, Kernel) and any(name.startswith(SAFE_COPY) for name in step.operands)
 
 
 def _step_to_json(step: CudnnStep | Kernel) -> dict[str, Any]:
     if isinstance(step, Kernel):
         return {"kind": "kernel", **step._asdict()}
-    data = {"kind": "cudnn", "engine": step.engine, "knobs": dict(step.knobs)}
+    data = {"kind": "cudnn", "engine": step.engine, "knobs": dict(step.knobs), "operands": step.operands}
     if graph := step.graph:
         data |= {"op": graph.op, "arguments": graph.arguments, "settings": graph.form_settings}
-        data["operands"] = step.operands
     return data
 
 
 def _step_from_json(kind: str, **fields: Any) -> CudnnStep | Kernel:
     operands = tuple(fields.pop("operands", ()))
     if kind == "kernel":
-        fields.setdefault("may_start_early", "await_previous_kernel();" in fields["source"])  # for older entries
-        return Kernel(operands=operands, **fields)
+        return Kernel(operands=operands, arguments=tuple(fields.pop("arguments", ())), **fields)
     if kind != "cudnn":
         raise ValueError(f"unknown kind of step {kind!r}")
     graph: Any = None

@@ -15,7 +15,6 @@ from ..errors import CacheMiss, NoPlanError
 from ..gpu.runtime.planner import Failure
 from ..gpu.system.device import open_device
 from ..ops import Graph
-from ..ops.attention.graph import Attention
 from ..plans.plan import GraphPlan
 from ..plans.request import Request
 from ..search.options import Options
@@ -50,11 +49,6 @@ def plans_win(op: str, times: Sequence[Comparison]) -> bool:
     """Whether plans beat PyTorch on passes that must all run on the same side."""
     ratio = sum(time.plan_us for time in times) / sum(time.peer_us for time in times)
     return ratio <= (1 / TIE if op == "sdpa" else TIE)
-
-
-def needs_a_plan(graph: Graph) -> bool:
-    """Whether `on_miss="error"` holds for it. Programs were released whose bundles could not have the others."""
-    return not isinstance(graph, Attention) or (graph.dtype != "float32" and graph.k[1] == graph.v[1])
 
 
 def pays_for_autograd(choices: Collection[Choice]) -> bool:
@@ -162,10 +156,7 @@ class Chooser:
                 entry = request.in_place_of_a_miss().entry
             if isinstance(entry, Miss):
                 miss = CacheMiss(f"no stored plan for {request.label}: {entry.reason}")
-                raises = self._on_miss == "error" and needs_a_plan(request.graph)
-                return Choice(None, entry.reason, miss=miss if raises else None)
-            if caveat := entry.result.known_fault:
-                return Choice(None, caveat)
+                return Choice(None, entry.reason, miss=miss if self._on_miss == "error" else None)
             entries.append(entry)
         times = [comparison(request, entry, peer) for request, entry in zip(requests, entries)]
         wins = plans_win(requests[0].graph.op, times)

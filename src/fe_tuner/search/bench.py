@@ -73,6 +73,7 @@ class Built(NamedTuple):
     blobs: tuple[bytes, ...]  # one per step; empty where the step must be rebuilt
     needs: Restrictions
     check: Literal["reference", "agreement", "none"]
+    is_mended: bool = False  # whether the plan ends with `Program.mending`, whose blob comes last
 
 
 class Bench(Protocol):

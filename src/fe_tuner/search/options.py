@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,11 @@ log = logging.getLogger("fe_tuner")
 DEEP_BUDGET_S = 3.0
 SLOW_BUDGET_S = 30.0  # of a search with a limit and no budget, once it has met a slow run
 TIMER = 2  # raised when times stop being comparable with stored ones. Timer 1 ran a call back to back
+
+
+def tf32_is_overridden() -> bool:
+    """Whether NVIDIA's own switch forbids TF32 in this process. Its libraries obey it, and so must our kernels."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
 
 
 class Restrictions(NamedTuple):
@@ -83,6 +89,8 @@ class Options(NamedTuple):
         for name, reason in pointless.items():
             log.warning("%s=%s has no effect on %s: %s", name, getattr(self, name), graph.op, reason)
         options = self.without(pointless)
+        if graph.can_use_tf32 and tf32_is_overridden():
+            options = options._replace(tf32=False)
         if self.search == "deep" and not isinstance(graph, Graph):
             log.warning("search='deep' needs a worker process, which a pygraph cannot enter; timing every listed plan")
             return options._replace(search="heuristic", limit=0)
@@ -117,8 +125,8 @@ class Effort(NamedTuple):
     tried: int
     rejected: int  # by the checker
     seconds: float
-    timer: int = 1
-    gave_up: bool = False  # whether slow candidates ended it, though it had no budget
+    timer: int
+    gave_up: bool  # whether slow candidates ended it, though it had no budget
 
     def covers(self, options: Options) -> bool:
         """Whether a search with these options would look no further."""

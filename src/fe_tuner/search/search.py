@@ -1,7 +1,6 @@
 """The search: try the most promising candidates, in a deep search refine them, and race the best."""
 
 import itertools
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
@@ -16,10 +15,8 @@ from .patience import SLOW_US
 from .race import race, ranking, retime
 from .source import Candidate, Context, Source, versions
 
-log = logging.getLogger("fe_tuner")
-
 _FINALISTS = 8
-_NONE_IS_RIGHT = "no plan is right on very negative attention scores"
+_ON_HARD_INPUTS = "on very negative scores"
 
 
 class Result(NamedTuple):
@@ -34,11 +31,7 @@ class Result(NamedTuple):
     recipe: Recipe
     sources: dict[str, int]  # the version of each that was searched
     caveats: tuple[str, ...] = ()
-
-    @property
-    def known_fault(self) -> str | None:
-        """The caveat that the winner is wrong on some inputs, if there is one."""
-        return next((caveat for caveat in self.caveats if caveat.startswith(_NONE_IS_RIGHT)), None)
+    withdrawn: str = ""  # why the winner must not run, if it is known to be wrong
 
 
 def search(
@@ -55,7 +48,7 @@ def search(
     label = name or describe(graph.problem)
     history = History(bench, options, dangers, label)
     context = Context(graph, options, history, sources, neighbours)
-    rebuilt = (_rebuilt(program, context) for program in dict.fromkeys(earlier_winners))
+    rebuilt = (_rebuilt(program._replace(mending=None), context) for program in dict.fromkeys(earlier_winners))
     runners, settled = [program for program in rebuilt if program and history.works(program)], False
     if options.search == "deep":
         candidates, deep = _by_promise(context, context.sources), DeepSearch(context)
@@ -73,8 +66,9 @@ def search(
     runners = runners + first + listed + history.fastest(_FINALISTS) or _first_to_work(history, context.listed, 1)
     runners = list(dict.fromkeys(runners + history.retry_stopped()))
     gave_up = history.gives_up()
+    reserves = context.programs(_by_promise_when_asked(context))
     while True:
-        if not (runners := [program for program in runners if history.works(program)]):
+        if not (runners := history.working(runners) or _first_to_work(history, reserves, 1)):
             raise no_plan_error(label, history.kept_trials())
         first_guess = next(filter(history.works, listed), runners[0])
         try:
@@ -82,7 +76,8 @@ def search(
         except Culprit as culprit:
             history.trials[culprit.program] = culprit.trial
             continue
-        winner, caveats = _first_to_survive(history, ranked, label) if graph.has_hard_inputs else (ranked[0], ())
+        if not (winner := _first_to_survive(history, ranked) if graph.has_hard_inputs else ranked[0]):
+            continue
         if isinstance(built := bench.finish(winner), Built):
             break
         history.trials[winner] = built
@@ -93,6 +88,9 @@ def search(
     figures = (times[winner], times[first_guess], str(first_guess), history.trials[winner].error)
     recipe = Recipe.of(winner, context.sources[winner.source].version, context.is_listed(winner))
     searched = versions(sources, graph, options)
+    wrong = sum(trial.reason.startswith(_ON_HARD_INPUTS) for trial in history.trials.values())
+    caveats = (f"{wrong} faster plan(s) were wrong on very negative scores",) if wrong else ()
+    winner = winner.mended(graph) if built.is_mended else winner
     return Result(winner, built, *figures, history.kept_trials(), effort, recipe, searched, caveats)
 
 
@@ -124,6 +122,10 @@ def _rebuilt(winner: Program, context: Context) -> Program | None:
 
 def _by_promise(context: Context, sources: Iterable[str]) -> list[Candidate]:
     return sorted((each for name in sources for each in context.offered_by(name)), key=lambda each: -each.promise)
+
+
+def _by_promise_when_asked(context: Context) -> Iterator[Candidate]:
+    yield from _by_promise(context, context.sources)
 
 
 def _first_guess(context: Context) -> list[Program]:
@@ -180,20 +182,11 @@ def _first_to_work(history: History, programs: Iterable[Program], limit: int) ->
     return working
 
 
-def _first_to_survive(history: History, ranked: list[Program], label: str) -> tuple[Program, tuple[str, ...]]:
-    """The best plan that is also right on the hard inputs. If none is, the best plan, with a caveat."""
-    failed: dict[Program, Trial] = {}
+def _first_to_survive(history: History, ranked: list[Program]) -> Program | None:
+    """The best plan that is also right on the hard inputs. Those before it are thrown out."""
     for program in ranked:
         trial = history.bench.stress(program)
         if trial is None or trial.outcome == "ok":
-            for loser, failure in failed.items():
-                history.note(loser, outcome=failure.outcome, reason=f"on very negative scores, {failure.reason}")
-            return program, (f"{len(failed)} faster plan(s) were wrong on very negative scores",) if failed else ()
-        failed[program] = trial
-    # Wrong values on rare inputs can be lived with, if there is no choice. A crash or a stray write cannot.
-    for program, trial in failed.items():
-        if trial.outcome in ("wrong", "memory"):
-            caveat = f"{_NONE_IS_RIGHT} ({trial.reason})"
-            log.warning("%s: %s", label, caveat)
-            return program, (caveat,)
-    raise no_plan_error(f"{label} on very negative scores", failed.values())
+            return program
+        history.note(program, outcome=trial.outcome, reason=f"{_ON_HARD_INPUTS}, {trial.reason}")
+    return None

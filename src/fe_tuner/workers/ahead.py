@@ -96,7 +96,7 @@ def _compile(ordinal: int, graph: Graph, options: Options) -> _Compiled:
     for program in first_to_try(cast(Bench, lists), graph, options, all_sources()):
         for kernel in program.kernels:
             with contextlib.suppress(RuntimeError):  # the search will say so
-                compiled.cubins[kernel.source, capability] = compiler.compile_cubin(kernel.source, capability)
+                compiled.cubins[kernel.source, capability] = compiler.compile_kernel(kernel, capability)
         if program.uses_cudnn and (program.cudnn_step.graph or graph).compiles_every_plan:
             exported = precompile(ordinal, graph, options.restrictions, program.cudnn_step)
             if isinstance(exported, str) or exported.blob:

@@ -66,7 +66,7 @@ def canonical(key: str, value: Any) -> Any:
         return None
     if key in WORDS:
         return arguments.choice(key, value, WORDS[key])
-    if key in ("dtype", "out_dtype"):
+    if key in ("dtype", "out_dtype", "bias_dtype", "affine_dtype"):
         return dtype_name(value, key)
     if key in BUCKET_AXES:
         return arguments.integer(key, value, 1)

@@ -82,6 +82,8 @@ class Settings(BaseModel):
     activation: Word = ""
     negative_slope: Number = 0.0
     out_dtype: Word = ""
+    bias_dtype: Word = ""
+    affine_dtype: Word = ""
     dtype: Word = ""
     layout: Word = ""
     limit: Integer = 10
@@ -105,7 +107,10 @@ class Settings(BaseModel):
 AXES_ONLY = ("batch", "seq_len", "q_len", "kv_len", "pass")
 _FIELDS = {field.alias or name: (name, field.description) for name, field in Settings.model_fields.items()}
 # A null is the same as the builder's or `tune`'s default.
-NULLABLE = ("k", "v", "scale", "page_size", "pages", "window", "activation", "out_dtype", "budget", "max_workspace")
+NULLABLE = (
+    *("k", "v", "scale", "page_size", "pages", "window", "activation"),
+    *("out_dtype", "bias_dtype", "affine_dtype", "budget", "max_workspace"),
+)
 # Names that layers have in frameworks, for what is part of a shape here.
 _BELONGS_IN = {
     **dict.fromkeys(

@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) banded_filter(const ITEM* 
 
     constexpr int RUN = PIXEL == 1 && OUTPUT_WIDTH % 2 == 0 ? 2 : 1;
     const float scale = CHANNEL_SCALE ? channel_scale[channel] : 1;
-    float shift = BIAS ? (float)load(bias, DTYPE, channel) : 0;
+    float shift = BIAS ? (float)load(bias, BIAS_DTYPE, channel) : 0;
     if (SAMPLE_BIAS) shift += (float)load(sample_bias, DTYPE, sample * CHANNELS + channel);
 #pragma unroll
     for (int i = 0; i < 2; i++)

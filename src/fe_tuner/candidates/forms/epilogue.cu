@@ -4,10 +4,11 @@
 #define JOINED(flag, ...) IF_##flag(__VA_ARGS__)
 #define IF(flag, ...) JOINED(flag, __VA_ARGS__)
 #define EPILOGUE_PARAMETERS \
-    IF(BIAS, const ITEM* bias) IF(RESIDUAL, const ITEM* residual) IF(CHANNEL_SCALE, const float* channel_scale) \
+    IF(BIAS, const BIAS_ITEM* bias) IF(RESIDUAL, const ITEM* residual) IF(CHANNEL_SCALE, const float* channel_scale) \
     IF(SAMPLE_BIAS, const ITEM* sample_bias)
 // A term that is switched off is no parameter, so its name means one of these.
-constexpr const ITEM *bias = nullptr, *residual = nullptr, *sample_bias = nullptr;
+constexpr const BIAS_ITEM* bias = nullptr;
+constexpr const ITEM *residual = nullptr, *sample_bias = nullptr;
 constexpr const float* channel_scale = nullptr;
 
 __device__ inline float finished(float sum, float scale, float shift, float added) {
@@ -39,16 +40,17 @@ struct Epilogue {
     template <typename V, typename U>
     __device__ void operator()(V& vector, U position) const {
         const int COUNT = sizeof(V) / sizeof(ITEM);
-        Vector<ITEM, COUNT> values, biases{}, own_biases{}, residuals{};
+        Vector<ITEM, COUNT> values, own_biases{}, residuals{};
+        Vector<BIAS_ITEM, COUNT> biases{};
         Vector<float, COUNT> scales{};
         memcpy(&values, &vector, sizeof(V));
         if (RESIDUAL) residuals = ((const Vector<ITEM, COUNT>*)residual)[position];
-        if (BIAS) biases = by_channel<ITEM, COUNT>(bias, position * COUNT, false);
+        if (BIAS) biases = by_channel<BIAS_ITEM, COUNT>(bias, position * COUNT, false);
         if (SAMPLE_BIAS) own_biases = by_channel<ITEM, COUNT>(sample_bias, position * COUNT, true);
         if (CHANNEL_SCALE) scales = by_channel<float, COUNT>(channel_scale, position * COUNT, false);
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            float shift = load(biases.items, DTYPE, i);
+            float shift = load(biases.items, BIAS_DTYPE, i);
             if (SAMPLE_BIAS) shift += (float)load(own_biases.items, DTYPE, i);
             const float sum = load(values.items, DTYPE, i), added = load(residuals.items, DTYPE, i);
             store(values.items, DTYPE, i, finished(sum, scales.items[i], shift, added));

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from ...ops import Graph
+from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
 from ...ops.product import Product
 from ...program import CudnnStep, Program
@@ -48,7 +49,17 @@ class Form(NamedTuple):
             remap_kernel(self.after, epilogue_of=self.epilogue_of) if self.after else None,
             self.finish.kernel() if self.finish else None,
         )
-        return Program(tuple(filter(None, steps)), tuple(self.temporaries.items()), self.words, self.spreads_nonfinite)
+        program = Program(tuple(filter(None, steps)), tuple(self.temporaries.items()), self.words)
+        return program._replace(spreads_nonfinite=self.spreads_nonfinite, nonfinite_run=self._nonfinite_run)
+
+    @property
+    def _nonfinite_run(self) -> int:
+        """An inner group's channels, if they lie side by side in the result and no activation can make one finite."""
+        inner = self.inner
+        if not (self.spreads_nonfinite and isinstance(inner, Convolution)) or self.operands[-1] in self.temporaries:
+            return 0
+        is_plain = inner.layout == "nhwc" and not (self.epilogue_of or inner).epilogue.activation
+        return inner.outputs[0].shape[1] // inner.groups if is_plain and inner.op != "conv_wgrad" else 0
 
 
 def connect(words: str, inner: Graph, pairs: Sequence[tuple[Side, Side] | None], axes: Axes) -> Form:

@@ -23,17 +23,18 @@ def fused(graph: Product, form: Form, any_epilogue: bool = False) -> Form:
     inner, [result], epilogue = form.inner, graph.outputs, graph.epilogue
     if form.after or not isinstance(inner, Product) or inner.op != "conv" or not (any_epilogue or epilogue.is_classic):
         return finished_by_a_kernel(graph, form)
-    # The inner result is the same memory. If its channels are whole rounds of ours, it can take a repeated bias.
+    # The inner result is the same memory. If its channels are whole rounds of ours, it can take repeated vectors.
     rounds, rest = divmod(inner.outputs[0].shape[1], result.shape[1])
-    if rest or inner.outputs[0].strides[1] != result.strides[1] or epilogue.sample_bias or epilogue.channel_scale:
+    if rest or inner.outputs[0].strides[1] != result.strides[1] or epilogue.sample_bias:
         return finished_by_a_kernel(graph, form)
     inner = dataclasses.replace(inner, epilogue=epilogue)  # type: ignore[type-var]
-    first, second, last = form.operands
-    terms, before = [tensor.name for tensor in graph.inputs[2:]], form.before
-    if epilogue.bias and rounds > 1:
-        ours = Side(graph.inputs[2], (index("k"),))
-        theirs = Side(inner.inputs[2]._replace(name="bias'"), (index("round", "k"),))
-        terms[0], before = "bias'", (*before, remap(ours, theirs, {"round": rounds, "k": result.shape[1]}))
+    (first, second, last), terms, before = form.operands, [], form.before
+    for ours, theirs in zip(graph.inputs[2:], inner.inputs[2:]):
+        is_repeated = rounds > 1 and len(ours.shape) == 1
+        terms.append(f"{ours.name}'" if is_repeated else ours.name)
+        if is_repeated:
+            sides = Side(ours, (index("k"),)), Side(theirs._replace(name=terms[-1]), (index("round", "k"),))
+            before = (*before, remap(*sides, {"round": rounds, "k": result.shape[1]}))
     return form._replace(inner=inner, operands=(first, second, *terms, last), before=before)
 
 

@@ -43,7 +43,8 @@ class Reindexing(NamedTuple):
     channels: tuple[str, ...] = ("c",)
     filters: tuple[str, ...] = ("k",)
     layout: str = "nhwc"
-    spreads_nonfinite: bool = False
+    spreads_nonfinite: bool = False  # whether the filter gains zeros
+    pads_response: bool = False  # whether the response does
 
     def with_dimension(
         self, number: int, inner: Dimension, image: Index, filter: Index, response: Index
@@ -148,6 +149,8 @@ def _form(graph: Convolution, reindexing: Reindexing, op: str, padded: Sequence[
         for ours, theirs in zip(graph.inputs + graph.outputs, inner.inputs + inner.outputs)
     ]
     form = connect(", ".join(filter(None, words)), inner, pairs, axes)
+    if op == "conv_wgrad":  # the gradient of a filter's added zeros is dropped, so only zeros added to dy do harm
+        return form._replace(spreads_nonfinite=reindexing.pads_response)
     return form._replace(spreads_nonfinite=reindexing.spreads_nonfinite)
 
 
@@ -172,4 +175,7 @@ def folded(reindexing: Reindexing, number: int, factor: int, pad_in_copy: bool) 
         filter=index(r, u, offset=-lead, **{j: -old.stride}),
         response=index(p, j),
     )
-    return result.with_channels(u, j)._replace(spreads_nonfinite=result.spreads_nonfinite or taps * block > axes[r])
+    return result.with_channels(u, j)._replace(
+        spreads_nonfinite=result.spreads_nonfinite or taps * block > axes[r],
+        pads_response=result.pads_response or positions * factor > axes[p],
+    )

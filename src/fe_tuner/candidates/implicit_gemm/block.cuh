@@ -109,7 +109,7 @@ struct Outputs {
         }
     }
 
-    __device__ void write(const Sums& sums, const ITEM* bias, const float* channel_scale, const ITEM* sample_bias, ITEM* result) const {
+    __device__ void write(const Sums& sums, const BIAS_ITEM* bias, const float* channel_scale, const ITEM* sample_bias, ITEM* result) const {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             if (thread.slice != thread.side || !has_run(run)) continue;

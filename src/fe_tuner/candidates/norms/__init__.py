@@ -101,7 +101,8 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
     constants |= {name: int(flag) for name, flag in flags.items()}
 
     def kernel(name: str, step: str, operands: tuple[str, ...], blocks: int, threads: int) -> Kernel:
-        own = element_constants(graph.dtype, graph.epilogue) | {"STEP": step, "EPS": f"(float){graph.eps!r}"}
+        epilogue = graph.epilogue._replace(bias_dtype=graph.affine_dtype)
+        own = element_constants(graph.dtype, epilogue) | {"STEP": step, "EPS": f"(float){graph.eps!r}"}
         source = cuda_source(ACTIVATIONS, HEADERS / "vectors.cuh", _SOURCE, **constants | own)
         return Kernel(name, source, operands, blocks, threads, may_start_early=True)
 

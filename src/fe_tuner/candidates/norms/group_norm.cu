@@ -110,7 +110,7 @@ __device__ inline void add_up(const Place& place, const ITEM* x, Use use) {
 }
 
 __device__ inline void normalize(
-    const Place& place, const Statistics* statistics, const ITEM* x, const ITEM* weight, const ITEM* bias, ITEM* y
+    const Place& place, const Statistics* statistics, const ITEM* x, const BIAS_ITEM* weight, const BIAS_ITEM* bias, ITEM* y
 ) {
     Floats weights, biases{};
     Statistics own[UNITS];
@@ -121,7 +121,7 @@ __device__ inline void normalize(
         if (AFFINE && !CHANNELS_LAST) {
             const unsigned channel = place.sample % NORM_GROUPS * GROUP_CHANNELS + row / (ROWS / GROUP_CHANNELS);
 #pragma unroll
-            for (int i = 0; i < VECTOR; i++) weights.items[i] = load(weight, DTYPE, channel), biases.items[i] = load(bias, DTYPE, channel);
+            for (int i = 0; i < VECTOR; i++) weights.items[i] = load(weight, BIAS_DTYPE, channel), biases.items[i] = load(bias, BIAS_DTYPE, channel);
         }
 #pragma unroll
         for (int i = 0; i < VECTOR; i++) {
@@ -149,7 +149,7 @@ extern "C" __global__ void norm_statistics(const Sums* parts, Statistics* statis
 extern "C" __global__ void __launch_bounds__(THREADS) group_norm(
     const ITEM* x,
 #if AFFINE
-    const ITEM* weight, const ITEM* bias,
+    const BIAS_ITEM* weight, const BIAS_ITEM* bias,
 #endif
 #if PARTS > 1
     const void* earlier,  // what the kernel before has left

@@ -57,7 +57,15 @@ def _program(launch: Launch) -> Program:
         f"tile={tiling.chunk}x{8 * tiling.column_tiles}x{math.prod(launch.box.sizes)}, "
         f"warps={tiling.row_warps}x{tiling.slices}, stages={tiling.stages}, parts={tiling.parts})"
     )
-    return Program((products, total), (("parts'", 16 * launch.vectors * tiling.parts),), words, spreads_nonfinite=True)
+    return Program((products, total), (("parts'", 16 * launch.vectors * tiling.parts),), words, _spreads(launch))
+
+
+def _spreads(launch: Launch) -> bool:
+    """Whether a real pixel may meet a zero that stands for no pixel, and for no padding either."""
+    (graph, swapped, _), axes, sizes = launch.problem, launch.problem.axes, launch.box.sizes
+    if math.prod(graph.filter_shape[2:]) == 1 and not any(map(any, graph.padding)) and set(graph.stride) == {1}:
+        return bool(math.prod(sizes) % 16)  # both tensors end together, and the last product repeats the first pixel
+    return bool(swapped or math.prod(sizes) % 16 or any(axis.outputs % size for axis, size in zip(axes, sizes)))
 
 
 def programs(graph: object, gpu: Gpu) -> Iterator[Program]:

@@ -18,12 +18,13 @@ from ...program import CudnnStep, Program
 from ...search.bench import Built, Engine, Trial
 from ...search.options import Options, Restrictions
 from ..runtime.catalog import Exported, brief
-from ..runtime.compiler import compile_ahead
+from ..runtime.compiler import compile_ahead, compile_kernel
 from ..runtime.cuda_graphs import CudaGraph, Work
 from ..runtime.executor import Executable
 from ..runtime.planner import Failure, GraphPlanner, Planner, UserPlanner, deserialize
+from ..runtime.step_kernels import kernel_launch
 from ..system.device import Device
-from .checker import AgreementChecker, Checker, ReferenceChecker
+from .checker import AgreementChecker, Checker, MissingDataChecker, ReferenceChecker, Spread
 from .memory import GpuMemory
 from .timer import burst_lengths, timer
 from .watch import Watch
@@ -34,6 +35,9 @@ log = logging.getLogger("fe_tuner")
 _KEPT_BYTES = 512 * 2**20
 # A short kernel's time matters most in a CUDA graph: called from Python, it mostly waits for the host.
 _SHARE_OF_THE_GRAPH = 0.7
+_FIRST_LISTED = 4  # that may run as a witness without a check. Later ones can take minutes
+
+Verify = Callable[[Executable, Watch], float | None]  # returns the error, or raises Failure
 
 
 class GpuBench(ABC):
@@ -66,19 +70,20 @@ class GpuBench(ABC):
             self._executables[program] = self._planner.build(program)
         return self._executables[program]
 
+    def _served(self, program: Program) -> Executable:
+        return self._executable(program)
+
     def check(self, program: Program, patience_s: float = math.inf) -> Trial:
         try:
             executable = self._executable(program)
         except Failure as failure:
             return failure.trial(program)
-        return self._verify(program, executable, self._checker, patience_s)
+        return self._verify(program, executable, self._checker.verify, patience_s)
 
-    def _verify(
-        self, program: Program, executable: Executable, checker: Checker, patience_s: float = math.inf
-    ) -> Trial:
+    def _verify(self, program: Program, executable: Executable, verify: Verify, patience_s: float = math.inf) -> Trial:
         watch = Watch(patience_s)
         try:
-            trial = Trial(str(program), "ok", error=checker.verify(executable, watch))
+            trial = Trial(str(program), "ok", error=verify(executable, watch))
             if watch.slow_us:
                 trial = trial._replace(time_us=watch.slow_us, samples=1)
         except Failure as failure:
@@ -97,7 +102,7 @@ class GpuBench(ABC):
         return trial._replace(workspace_bytes=executable.workspace_bytes)
 
     def time(self, programs: Sequence[Program], rounds: int) -> list[list[float]]:
-        executables = [self._executable(program) for program in programs]
+        executables = list(map(self._served, programs))
         alloc, addresses, stream = self._device.cupy.cuda.alloc, self._memory.addresses, self._device.stream.ptr
         workspace = alloc(max(executable.workspace_bytes for executable in executables))
         weights = [alloc(executable.weights_bytes) for executable in executables]
@@ -137,6 +142,12 @@ class GpuBench(ABC):
 
 class GraphBench(GpuBench):
     _planner: GraphPlanner
+    _checker: ReferenceChecker
+
+    def __init__(self, planner: Planner, options: Options, given: Mapping[str, Any]) -> None:
+        super().__init__(planner, options, given)
+        self._mended: dict[Program, Executable] = {}
+        self._quick: list[Program] = []  # those that passed, and were not slow
 
     def _make_checker(self) -> Checker:
         fill_inputs(self._planner.graph, self._memory)
@@ -164,14 +175,53 @@ class GraphBench(GpuBench):
         compile_ahead(kernels, self._device.platform.gpu.capability)
 
     @functools.cached_property
-    def _hard_checker(self) -> Checker:
+    def _hard_memory(self) -> GpuMemory:
         graph = self._planner.graph
-        memory = GpuMemory(graph.inputs + graph.outputs)
-        fill_inputs(graph, memory, hard=True)
-        return ReferenceChecker(graph, memory, self._planner.restrictions.tf32)
+        fill_inputs(graph, memory := GpuMemory(graph.inputs + graph.outputs), hard=True)
+        return memory
+
+    @functools.cached_property
+    def _hard_checker(self) -> ReferenceChecker:
+        return ReferenceChecker(self._planner.graph, self._hard_memory, self._planner.restrictions.tf32)
+
+    @functools.cached_property
+    def _missing_data(self) -> MissingDataChecker:
+        return MissingDataChecker(self._planner.graph, self._hard_memory if self._given else self._memory)
+
+    def check(self, program: Program, patience_s: float = math.inf) -> Trial:
+        """The result is checked before any mending, which would hide outputs that were never written."""
+        trial = super().check(program, patience_s)
+        if trial.outcome != "ok" or trial.time_us:  # a slow one meets missing data only if it wins
+            return trial
+        found = self._verify(program, self._executable(program), functools.partial(self._mend_if_needed, program))
+        if found.outcome != "ok":
+            return found
+        self._quick.append(program)
+        return trial
+
+    def _mend_if_needed(self, program: Program, executable: Executable, watch: Watch) -> None:
+        reason = "its filter gains zeros"
+        if not program.spreads_nonfinite:
+            try:
+                return self._missing_data.verify(executable, watch)
+            except Spread as spread:
+                reason = str(spread)
+        try:
+            self._mended[program] = self._with_mending(program, executable)
+        except ValueError:
+            raise Failure("wrong", reason) from None
+
+    def _with_mending(self, program: Program, executable: Executable) -> Executable:
+        mended = program.mended(graph := self._planner.graph)
+        assert mended.mending
+        launches = (*executable.launches, kernel_launch(self._device, mended.mending, b""))
+        return Executable(self._device, graph, mended, launches, executable.cudnn_bytes)
+
+    def _served(self, program: Program) -> Executable:
+        return self._mended.get(program) or self._executable(program)
 
     def stress(self, program: Program) -> Trial | None:
-        return self._verify(program, self._executable(program), self._hard_checker)
+        return self._verify(program, self._executable(program), self._hard_checker.verify)
 
     def finish(self, program: Program) -> Built | Trial:
         graph, executable = self._planner.graph, self._executable(program)
@@ -180,14 +230,35 @@ class GraphBench(GpuBench):
             executable = deserialize(graph, self._device, program, blobs)
         except self._device.faults as error:
             log.info("%s does not survive serialization (%s), so every load will rebuild it", program, brief(error))
-            blobs = (b"",) * len(blobs)
-        # The user's own inputs may be too tame, all zeros say, to show a fault.
-        on_random_inputs = [self._hard_checker] if self._given and not graph.has_hard_inputs else []
-        for checker in (self._checker, *on_random_inputs):
-            if (trial := self._verify(program, executable, checker)).outcome != "ok":
-                return trial._replace(reason=f"in the last check, {trial.reason}")
+            blobs = tuple(blob if isinstance(step, Kernel) else b"" for step, blob in zip(program.steps, blobs))
+        trial = self._verify(program, executable, functools.partial(self._verify_in_full, program))
+        if trial.outcome != "ok":
+            return trial._replace(reason=f"in the last check, {trial.reason}")
+        if mending := program in self._mended and program.mended(graph).mending:
+            blobs += (compile_kernel(mending, self.gpu().capability),)
         uses = (deterministic, tf32, graph.has_forms and bool(program.form), bool(executable.weights_bytes))
-        return Built(blobs, Restrictions(executable.workspace_bytes, *uses), "reference")
+        return Built(blobs, Restrictions(executable.workspace_bytes, *uses), "reference", bool(mending))
+
+    def _verify_in_full(self, program: Program, executable: Executable, watch: Watch) -> None:
+        # The user's own inputs may be too tame, all zeros say, to show a fault.
+        for checker in (self._checker, *([self._hard_checker] if self._given else [])):
+            checker.verify(executable, watch)
+            checker.verify_the_rest(self._witnesses(program))
+        if program not in self._quick:
+            self._mend_if_needed(program, executable, watch)
+        if program in self._mended:
+            self._missing_data.verify(self._with_mending(program, executable), watch)
+
+    def _witnesses(self, program: Program) -> Iterator[Executable]:
+        """Plans that share no product with the program: those that have passed, or else the next listed one."""
+
+        def origin(each: Program) -> object:
+            return each.cudnn_step.engine if each.uses_cudnn else each.source
+
+        others = [each for each in (*self._quick, *self._listed[:_FIRST_LISTED]) if origin(each) != origin(program)]
+        for other in dict.fromkeys(others):
+            with contextlib.suppress(Failure):
+                yield self._executable(other)
 
 
 class UserBench(GpuBench):

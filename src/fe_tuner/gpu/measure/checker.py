@@ -1,5 +1,6 @@
 """Decides whether one run of a candidate gave the right result."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ...ops import Graph
+from ...ops.differences import disputed, is_complete
+from ...ops.missing_data import gaps
 from ...ops.pygraph import UserGraph
 from ...ops.references import reference
-from ...ops.sampling import SAMPLE_ELEMENTS, sample, tolerance
+from ...ops.sampling import SAMPLE_ELEMENTS, Expected, sample, tolerance
 from ...ops.tensor import DTYPES, Tensor
 from ..runtime.executor import Executable
 from ..runtime.planner import Failure
@@ -70,7 +73,7 @@ class ReferenceChecker:
     """Checks against float64 arithmetic that does not go through cuDNN."""
 
     def __init__(self, graph: Graph, memory: GpuMemory, tf32: bool) -> None:
-        self._outputs, self._memory = graph.outputs, memory
+        self._graph, self._outputs, self._memory, self._tf32 = graph, graph.outputs, memory, tf32
         self._expected = reference(graph, memory, tf32)
 
     def verify(self, executable: Executable, watch: Watch) -> float:
@@ -79,10 +82,54 @@ class ReferenceChecker:
                 raise Failure(
                     "wrong", f"{bad} of the {tensor.span} elements of {tensor.name} are unwritten or not finite"
                 )
-        return max(
+        return self._error(self._expected)
+
+    def _error(self, references: Iterable[Expected]) -> float:
+        errors = (
             _judge(expected.tensor.name, expected.error(self._memory), expected.tolerance, "the float64 reference")
-            for expected in self._expected
+            for expected in references
         )
+        return max(errors, default=0.0)
+
+    def verify_the_rest(self, witnesses: Iterable[Executable]) -> None:
+        """Check all that the last run wrote: against the first witness that runs, and where they differ in float64."""
+        if not is_complete(self._expected):
+            self._error(disputed(self._graph, self._expected, self._memory, self._result_of(witnesses), self._tf32))
+
+    def _result_of(self, witnesses: Iterable[Executable]) -> GpuMemory | None:
+        inputs = {tensor.name: address for tensor, address in zip(self._graph.inputs, self._memory.addresses)}
+        for executable in witnesses:
+            with contextlib.suppress(Failure, MemoryError):
+                memory = GpuMemory(self._graph.inputs + self._outputs, inputs)
+                if not any(guarded_run(executable, memory, self._outputs, Watch())):
+                    return memory
+        return None
+
+
+class Spread(Failure):
+    """A NaN has reached outputs that do not depend on it."""
+
+
+class MissingDataChecker:
+    """Checks that a NaN in an input reaches the outputs that depend on it, and no others. It writes to the inputs."""
+
+    def __init__(self, graph: Graph, memory: GpuMemory) -> None:
+        self._outputs, self._memory, self._gaps = graph.outputs, memory, list(gaps(graph, memory))
+
+    def verify(self, executable: Executable, watch: Watch) -> None:
+        memory = self._memory
+        for gap in self._gaps:
+            index, subject = np.ix_(*gap.axes), f"a NaN in {gap.tensor.name}"
+            before = memory.read(gap.tensor, *index)
+            memory.write(gap.tensor, before * np.nan, *index)
+            bad = sum(guarded_run(executable, memory, self._outputs, watch))
+            memory.write(gap.tensor, before, *index)
+            if gap.dependents:
+                reached = memory.read(self._outputs[0], *np.ix_(*gap.reached))
+                if lost := int(memory.xp.where(reached == reached, 1.0, 0.0).sum()):
+                    raise Failure("wrong", f"{subject} leaves a number in {lost} of the outputs that depend on it")
+            if bad > gap.dependents:
+                raise Spread("wrong", f"{subject} reaches {bad} outputs, of which {gap.dependents} depend on it")
 
 
 class _Snapshot(NamedTuple):

@@ -17,7 +17,7 @@ _HOST_TO_DEVICE = 1
 _MOST_REMEMBERED = 32
 
 Wanted = list[tuple[Tensor, set[Hashable]]]  # each tensor, and the kinds of array that were found to fit it
-Constants = Mapping[int, dict[Any, Any]]  # the addresses of tensors that never change, and what plans made of each
+Constants = Mapping[int, dict[Any, Any]]  # the addresses of tensors that never change, and what kernels made of each
 
 
 class Runner:
@@ -135,15 +135,15 @@ class Caller(Runner):
         """The address of the rebuilt filter, or 0 if it must be rebuilt in the call."""
         if (made := constants.get(addresses[1])) is None:
             return 0
-        if self not in made:
+        if (kernel := self.executable.weights_kernel) not in made:
             if self.capturing(stream := library.current_stream(self.device.ordinal)):
                 return 0
             # Not from the caller's allocator, which may be filling a CUDA graph's own pool.
             memory = self.device.cupy.cuda.Memory(self.executable.weights_bytes)
             self.executable.prepare_weights(addresses, memory.ptr, stream)
             self._runtime.streamSynchronize(stream)
-            made[self] = memory
-        return made[self].ptr
+            made[kernel] = memory
+        return made[kernel].ptr
 
     def call(self, library: Library, arrays: Sequence[Any], out: Any) -> Any:
         device = self.device

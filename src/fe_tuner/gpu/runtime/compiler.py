@@ -2,32 +2,42 @@
 
 import functools
 import os
+import struct
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ...ops.kernel import Kernel
 from ..system import loader
 from ..system.device import Device
+from .triton_compiler import compile_triton
 
 _MOST_THREADS = 16
+_SHARED_BYTES = struct.Struct("<I")  # what a Triton kernel's blob starts with
 
 handed_over: dict[tuple[str, str], bytes] = {}  # what other processes have compiled, until it is first asked for
 _under_way: dict[tuple[str, str], Future[bytes]] = {}
 
 
-def compile_cubin(source: str, capability: str) -> bytes:
-    """Compile CUDA source with NVRTC, which needs no GPU."""
-    future = _under_way.pop((source, capability), None)
-    return future.result() if future and not future.cancel() else _compiled(source, capability)
+def compile_kernel(kernel: Kernel, capability: str) -> bytes:
+    """The kernel's blob. It needs no GPU."""
+    future = _under_way.pop((kernel.source, capability), None)
+    return future.result() if future and not future.cancel() else _compiled(kernel.language, kernel.source, capability)
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(source: str, capability: str) -> bytes:
-    if cubin := handed_over.pop((source, capability), None):
-        return cubin
+def _compiled(language: str, source: str, capability: str) -> bytes:
+    if blob := handed_over.pop((source, capability), None):
+        return blob
+    if language == "cuda":
+        return compile_cubin(source, capability)
+    cubin, shared_bytes = compile_triton(source, capability)
+    return _SHARED_BYTES.pack(shared_bytes) + cubin
+
+
+def compile_cubin(source: str, capability: str) -> bytes:
+    """Compile CUDA source with NVRTC."""
     nvrtc = loader.cupy().cuda.nvrtc
-    architecture = "90a" if capability == "9.0" else capability.replace(".", "")  # the a brings warpgroups' products
-    options = [f"-arch=sm_{architecture}", "-std=c++17"]
+    options = [f"-arch=sm_{architecture(capability, nvrtc.getSupportedArchs())}", "-std=c++17"]
     if nvrtc.getVersion() >= (12, 4):
         options.append("-minimal")  # leaves out built-ins that are slow to parse
     program = nvrtc.createProgram(source, "fe_tuner.cu", [], [])
@@ -40,19 +50,30 @@ def _compiled(source: str, capability: str) -> bytes:
         nvrtc.destroyProgram(program)
 
 
+def architecture(capability: str, supported: Iterable[int]) -> str:
+    """What to compile for. A GPU that the compiler does not know runs an earlier one's code of its major version."""
+    own = int(capability.replace(".", ""))
+    found = max((each for each in supported if own // 10 * 10 <= each <= own), default=own)
+    return "90a" if found == 90 else str(found)  # the a brings warpgroups' products
+
+
 def compile_ahead(kernels: Iterable[Kernel], capability: str) -> None:
     """Start to compile kernels in threads, in the place of any that still wait. A failure shows when one is built."""
     for key in list(_under_way):
         if future := _under_way.pop(key, None):
             future.cancel()
     threads = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
-    for source in dict.fromkeys(kernel.source for kernel in kernels):
-        _under_way[source, capability] = threads.submit(_compiled, source, capability)
+    for language, source in dict.fromkeys((kernel.language, kernel.source) for kernel in kernels):
+        _under_way[source, capability] = threads.submit(_compiled, language, source, capability)
     threads.shutdown(wait=False)
 
 
-def kernel_function(device: Device, kernel: Kernel, cubin: bytes) -> int:
-    return _function(device, cubin or compile_cubin(kernel.source, device.platform.gpu.capability), kernel.name)
+def kernel_function(device: Device, kernel: Kernel, blob: bytes) -> tuple[int, int]:
+    """The loaded kernel, and its bytes of dynamic shared memory. With no blob, it is compiled."""
+    blob = blob or compile_kernel(kernel, device.platform.gpu.capability)
+    if kernel.language == "cuda":
+        return _function(device, blob, kernel.name), kernel.shared_bytes
+    return _function(device, blob[_SHARED_BYTES.size :], kernel.name), _SHARED_BYTES.unpack_from(blob)[0]
 
 
 @functools.cache  # never unloaded, since a captured CUDA graph may still use it

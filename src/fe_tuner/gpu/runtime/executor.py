@@ -39,20 +39,20 @@ class Executable:
     def __init__(
         self, device: Device, graph: Computation, program: Program, launches: Sequence[Launch], cudnn_bytes: int
     ) -> None:
-        self.device, self.launches = device, tuple(launches)
+        self.device, self.launches, self.cudnn_bytes = device, tuple(launches), cudnn_bytes
         empty_at_shutdown(self)
         names = [tensor.name for tensor in graph.inputs + graph.outputs]
         self._pretend = pretend_addresses(len(names) + 1)
         self._offsets, self.workspace_bytes = program.workspace_layout(cudnn_bytes)
         buffers = names + [name for name, _ in program.temporaries]
-        views = list(dict.fromkeys(name for step in program.steps for name in step.operands if "+" in name))
+        views = list(dict.fromkeys(name for step in program.all_steps for name in step.operands if "+" in name))
         self._views = [(buffers.index(name), int(offset)) for name, offset in (view.split("+") for view in views)]
         buffers += views
 
         own = [tensor.name for tensor in graph.cudnn_inputs + graph.outputs]
         self._steps = [
             (launch, _picker([buffers.index(name) for name in step.operands or own]))
-            for step, launch in zip(program.steps, launches, strict=True)
+            for step, launch in zip(program.all_steps, launches, strict=True)
         ]
         self._only_launch = launches[0] if len(launches) == 1 and not program.form else None
         first = program.steps[0]
@@ -61,6 +61,7 @@ class Executable:
         if isinstance(first, Kernel) and first.weights_only:
             self.weights_bytes = dict(program.temporaries)[first.operands[-1]]
             self._weights_position = buffers.index(first.operands[-1])
+            self.weights_kernel = first.source  # plans with the same one can share what it makes
 
     def run(self, addresses: list[Any], workspace: int, stream: int, weights: int = 0) -> None:
         """Queue the work. `weights` is the address of what `prepare_weights` made, if it was called."""
@@ -106,7 +107,7 @@ def assemble(
 ) -> Executable:
     """Make an Executable. `cudnn_plan` gives a step's launch and workspace. A kernel with no blob is compiled."""
     launches, cudnn_bytes = [], 0
-    for step, blob in zip(program.steps, blobs, strict=True):
+    for step, blob in zip(program.all_steps, blobs, strict=True):
         launch, nbytes = (
             cudnn_plan(step, blob) if isinstance(step, CudnnStep) else (kernel_launch(device, step, blob), 0)
         )

@@ -5,6 +5,7 @@ import logging
 import re
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, ClassVar
 
@@ -26,7 +27,7 @@ from ...search.bench import Outcome, Trial, no_plan_error
 from ...search.options import Restrictions
 from ..system.device import Device, open_device
 from .catalog import Catalog, Exported, GraphCatalog, asking_cudnn, brief, forbidden_notes, step_of, uids_of
-from .compiler import compile_cubin
+from .compiler import compile_kernel
 from .executor import Executable, assemble, cudnn_launch, fast_cudnn_launch
 from .step_kernels import Launch
 
@@ -56,12 +57,14 @@ class Planner(ABC):
     @abstractmethod
     def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]: ...
 
-    def build(self, program: Program) -> Executable:
+    def build(self, program: Program, blobs: Sequence[bytes] = ()) -> Executable:
+        """Kernels come from their `blobs`, where they have one. cuDNN's plans are built anew."""
+        blobs = blobs or [b""] * len(program.all_steps)
         if not self.restrictions.tf32 and any(kernel.tf32 for kernel in program.kernels):
             raise Failure("excluded", "it uses TF32")
         with self.device.planning():
             try:
-                executable = assemble(self.device, self.graph, program, [b""] * len(program.steps), self._cudnn_plan)
+                executable = assemble(self.device, self.graph, program, blobs, self._cudnn_plan)
             except Exception as error:  # the frontend's engines raise many types, and one must not end the search
                 if re.search("deselect", str(error), re.IGNORECASE):
                     raise Failure("excluded", "its numerical notes or a filter rule it out") from error
@@ -155,9 +158,9 @@ class GraphPlanner(Planner):
         """A blob for each step, and what the steps are like together."""
         capability, blobs = self.device.platform.gpu.capability, []
         plans: dict[object, Exported] = {}
-        for step in program.steps:
+        for step in program.all_steps:
             if isinstance(step, Kernel):
-                blobs.append(compile_cubin(step.source, capability))
+                blobs.append(compile_kernel(step, capability))
                 continue
             if (plan := step._replace(operands=())) not in plans:
                 plans[plan] = self._export_step(step)
@@ -241,9 +244,9 @@ def deserialize(graph: Graph, device: Device, program: Program, blobs: tuple[byt
 def load_entry(graph: Graph, device: Device, entry: Entry) -> Executable:
     """Deserialize an entry's plan, or else rebuild it. Raises Failure if neither works."""
     program, blobs = entry.result.program, entry.result.built.blobs
-    if all(blobs):
+    if all(blob for step, blob in zip(program.steps, blobs) if isinstance(step, CudnnStep)):
         try:
             return deserialize(graph, device, program, blobs)
         except device.faults as error:
             log.warning("the stored plan for %r does not load (%s); rebuilding %s", graph, brief(error), program)
-    return GraphPlanner(graph, device, entry.restrictions).build(program)
+    return GraphPlanner(graph, device, entry.restrictions).build(program, blobs)

@@ -38,17 +38,21 @@ def launch_config(sizes: Sequence[int], starts_early: bool, others: Sequence[tup
     return config
 
 
-def kernel_launch(device: Device, kernel: Kernel, cubin: bytes) -> Launch:
+def kernel_launch(device: Device, kernel: Kernel, blob: bytes) -> Launch:
     """Launches through the driver itself, since CuPy cannot give a launch attributes."""
-    cuda, count = loader.bindings(), len(kernel.operands)
-    function = cuda.CUfunction(kernel_function(device, kernel, cubin))
-    array, fill = address_array(count)
-    parameters = (ctypes.c_uint64 * count)(*(ctypes.addressof(array) + 8 * position for position in range(count)))
-    if kernel.shared_bytes:  # over 48 KiB must be asked for; if that is refused, the launch fails
+    cuda, (loaded, shared_bytes) = loader.bindings(), kernel_function(device, kernel, blob)
+    function, count = cuda.CUfunction(loaded), len(kernel.operands)
+    # Triton adds two pointers to scratch memory, which stay null. A parameter of 32 bits reads the start of its word.
+    array = (ctypes.c_uint64 * (count + len(kernel.arguments) + 2))(*[0] * count, *kernel.arguments)
+    parameters = (ctypes.c_uint64 * len(array))(
+        *range(ctypes.addressof(array), ctypes.addressof(array) + 8 * len(array), 8)
+    )
+    _, fill = address_array(count)
+    if shared_bytes:  # over 48 KiB must be asked for; if that is refused, the launch fails
         most = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        cuda.cuFuncSetAttribute(function, most, kernel.shared_bytes)
+        cuda.cuFuncSetAttribute(function, most, shared_bytes)
     can_start_early = float(device.platform.gpu.capability) >= 9 and driver.driver_version() >= _EARLY_START_DRIVER
-    sizes = (kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+    sizes = (kernel.blocks, 1, 1, kernel.threads, 1, 1, shared_bytes)
     config = launch_config(sizes, kernel.may_start_early and can_start_early)
 
     def launch(addresses: Any, workspace: int, stream: int) -> None:

@@ -42,6 +42,8 @@ def modes() -> Any:
         dispatch_modes="_C:_len_torch_dispatch_stack",
         tracing_state="_C:_get_tracing_state",
         saved_tensor_hooks="_C._autograd:_top_saved_tensors_default_hooks",
+        forward_mode_is_on="_C:_is_fwd_grad_enabled",
+        backward_pass="_C:_current_graph_task_id",
         TensorGuards="_C._dynamo.guards:TensorGuards",
         forward_ad="autograd:forward_ad",
         first_dual_level="autograd.forward_ad:_current_level",
@@ -66,11 +68,29 @@ def compiler() -> Any:
         compile_fx="_inductor.compile_fx:compile_fx",
         compile_inner="_inductor.compile_fx:compile_fx_inner",
         decompositions="_inductor.decomposition:select_decomp_table",
+        lowerings="_inductor.lowering:lowerings",
+        force_stride_order="_inductor.inductor_prims:force_stride_order",
         mode_options="_inductor:list_mode_options",
         config="_inductor.config",
         autograd_config="_functorch.config",
         dynamo_config="_dynamo.config",
+        is_a_modules_own="_dynamo.source:is_from_unspecialized_param_buffer_source",
+        tracer="_dynamo.symbolic_convert:InstructionTranslator.current_tx",
+        borrowed_storage="_C:_construct_storage_from_data_pointer",
     )
+
+
+def source_of(placeholder: Any) -> Any:
+    """Where Dynamo found an input of its graph. None if an earlier part of the graph computes it."""
+    return getattr(placeholder, "_dynamo_source", None)
+
+
+def traced_objects() -> list[Any]:
+    """The program's objects that the graph which Dynamo is compiling has come across."""
+    try:
+        return compiler().tracer().output.side_effects.keepalive
+    except AttributeError:  # the backend was called without Dynamo
+        return []
 
 
 def input_checks() -> Any:
@@ -97,4 +117,7 @@ def inductor() -> Any:
         register="_inductor.lowering:register_lowering",
         extern_kernels="_inductor.select_algorithm:extern_kernels",
         state="_inductor.virtualized:V",
+        last_passes="_inductor.fx_passes.post_grad:pass_patterns",
+        on_pattern="_inductor.pattern_matcher:register_graph_pattern",
+        Call="_inductor.pattern_matcher:CallFunctionVarArgs",
     )

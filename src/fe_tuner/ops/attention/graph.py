@@ -7,6 +7,7 @@ from typing import Any
 from ..kernel import Kernel
 from ..tensor import DTYPES, Tensor
 from . import faults, kernels
+from .safe_inputs import safe_inputs
 from .spec import AttentionSpec
 
 _OURS_ALONE = ("mask", "q_offsets", "kv_offsets", "offsets_valid'")
@@ -18,8 +19,12 @@ class Attention(AttentionSpec):
     def temporaries(self) -> tuple[Tensor, ...]:
         return kernels.temporaries(self)
 
+    @property
+    def safe_copies(self) -> dict[str, Tensor]:
+        return safe_inputs(self).copies
+
     def first_kernels(self) -> tuple[Kernel, ...]:
-        return kernels.prepare(self)
+        return (*safe_inputs(self).kernels, *kernels.prepare(self))
 
     def final_kernels(self) -> tuple[Kernel, ...]:
         return kernels.settle(self)

@@ -82,7 +82,7 @@ def constants_for(graph: AttentionSpec, buffers: Iterable[Tensor]) -> dict[str, 
         "ALIBI": int(graph.alibi),
         "PAGE_SIZE": graph.page_size or 1,
         "PAGES": graph.pages or 0,
-        "PAGE(b, s)": "page_table[(b) * (i64)((KEYS + PAGE_SIZE - 1) / PAGE_SIZE) + (s) / PAGE_SIZE]",
+        "PAGE(b, s)": "max(0, min(page_table[(b) * (i64)((KEYS - 1) / PAGE_SIZE + 1) + (s) / PAGE_SIZE], PAGES - 1))",
     }
 
 
@@ -114,5 +114,8 @@ def settle(graph: AttentionSpec, recomputes: bool = True) -> tuple[Kernel, ...]:
     if not (graph.lengths or graph.ragged):
         return ()
     rows = max(math.prod(graph.q[:3]), *(math.prod(tensor.shape[:-1]) for tensor in graph.outputs))
-    recomputes = recomputes and not (graph.backward or graph.dropout or graph.fp8)
-    return _kernel(graph, "settle.cu", "settle_padding", rows, RECOMPUTES=int(recomputes))
+    recomputes = recomputes and not (graph.backward or graph.dropout)
+    constants = {"RECOMPUTES": int(recomputes), "BITS": f"unsigned {'char' if graph.fp8 else 'short'}"}
+    constants["SCORE_SCALE"] = "(SCALE * *descale_q * *descale_k)" if graph.fp8 else "SCALE"
+    constants["VALUE_SCALE"] = "(*descale_v * *scale_o)" if graph.fp8 else "1"
+    return _kernel(graph, "settle.cu", "settle_padding", rows, **constants)

@@ -1,6 +1,7 @@
 """Attention in float64, on a sample of sequences, heads and rows."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..sampling import (
     Axis,
     Expected,
     Memory,
+    Region,
     blocks,
     count,
     expected_sums,
@@ -157,15 +159,29 @@ def _sample_rows(graph: Attention, heads: int, lengths: Axis, longest: int, row_
     return [*outer, *sample([longest], SAMPLE_ELEMENTS // (row_cost * count(outer)), [edges])]
 
 
-def _query_sample(inputs: _Inputs) -> _Block:
+def _rows_in(inputs: _Inputs, region: Region, sharing: int) -> list[Axis]:
+    """Sequences, sets of so many heads, and rows, which together cover the region."""
+    first, heads, positions = region.axes[:3]
+    if len(region.axes) == 3 and (offsets := inputs.graph.offsets_of(region.name)):
+        starts, longest = inputs.integers[offsets][:-1], inputs.graph.logical_shape(region.name)[2]
+        owners = np.searchsorted(starts, first, side="right") - 1
+        first, positions = np.unique(owners), np.unique(np.minimum(first - starts[owners], longest - 1))
+    return [first, np.unique(heads // sharing), positions]
+
+
+def _query_sample(inputs: _Inputs, region: Region | None) -> _Block:
     graph = inputs.graph
-    row_cost = max(graph.k[2], graph.v[3]) * graph.q[1] // graph.groups
-    batches, groups, queries = _sample_rows(graph, graph.groups, inputs.q_len, graph.q[2], row_cost)
+    sharing = graph.q[1] // graph.groups
+    if region:
+        batches, groups, queries = _rows_in(inputs, region, sharing)
+    else:
+        row_cost = max(graph.k[2], graph.v[3]) * sharing
+        batches, groups, queries = _sample_rows(graph, graph.groups, inputs.q_len, graph.q[2], row_cost)
     return _Block(inputs, batches, groups, queries, np.arange(graph.k[2]))
 
 
-def forward(graph: Attention, memory: Memory, tf32: bool) -> list[Expected]:
-    block = _query_sample(_Inputs(graph, memory, tf32))
+def forward(graph: Attention, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
+    block = _query_sample(_Inputs(graph, memory, tf32), region)
     rows, (probabilities, stats) = block.queries, block.softmax()
     expected = [block.product("o", rows, probabilities, probabilities, block.read("v", block.values))]
     if graph.stats:
@@ -177,25 +193,32 @@ def forward(graph: Attention, memory: Memory, tf32: bool) -> list[Expected]:
     return expected
 
 
-def backward(graph: Attention, memory: Memory, tf32: bool) -> list[Expected]:
-    inputs, scale = _Inputs(graph, memory, tf32), graph.score_scale
-    block = _query_sample(inputs)
+def backward(graph: Attention, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
+    inputs = _Inputs(graph, memory, tf32)
+    key_gradients = functools.cache(lambda heads: _key_gradients(inputs, heads, region))
+    gradients = {
+        "dq": lambda: _query_gradient(inputs, region),
+        "dk": lambda: key_gradients(graph.k[1])[0],
+        "dv": lambda: key_gradients(graph.v[1])[1],
+        "dbias": lambda: _bias_gradient(inputs, region),
+    }
+    return [gradients[tensor.name]() for tensor in graph.outputs if not region or tensor.name == region.name]
+
+
+def _query_gradient(inputs: _Inputs, region: Region | None) -> Expected:
+    block, scale = _query_sample(inputs, region), inputs.graph.score_scale
     _, _, gradient, size = block.gradients()
-    dq = block.product("dq", block.queries, gradient * scale, size * scale, block.k)
-    by_heads = {heads: _key_gradients(inputs, heads) for heads in {graph.k[1], graph.v[1]}}
-    return [
-        dq,
-        by_heads[graph.k[1]][0],
-        by_heads[graph.v[1]][1],
-        *([_bias_gradient(inputs)] if graph.bias_grad else []),
-    ]
+    return block.product("dq", block.queries, gradient * scale, size * scale, block.k)
 
 
-def _key_gradients(inputs: _Inputs, heads: int) -> tuple[Expected, Expected]:
+def _key_gradients(inputs: _Inputs, heads: int, region: Region | None) -> tuple[Expected, Expected]:
     """dk and dv, of which those hold whose tensor has so many heads."""
     graph, scale = inputs.graph, inputs.graph.score_scale
     row_cost, each = max(graph.q[2] * graph.q[1] // heads, graph.v[3]), graph.groups // heads
-    batches, sampled, keys = _sample_rows(graph, heads, inputs.kv_len, graph.k[2], row_cost)
+    if region:
+        batches, sampled, keys = _rows_in(inputs, region, 1)
+    else:
+        batches, sampled, keys = _sample_rows(graph, heads, inputs.kv_len, graph.k[2], row_cost)
     block = _Block(inputs, batches, (sampled[:, None] * each + np.arange(each)).ravel(), np.arange(graph.q[2]), keys)
     arrays = (*block.gradients(), block.q)
     probabilities, do, gradient, size, q = (array.reshape(block.pairs // each, -1, array.shape[2]) for array in arrays)
@@ -205,19 +228,23 @@ def _key_gradients(inputs: _Inputs, heads: int) -> tuple[Expected, Expected]:
     return dk, block.product("dv", rows, probabilities, probabilities, do)
 
 
-def _bias_gradient(inputs: _Inputs) -> Expected:
+def _bias_gradient(inputs: _Inputs, region: Region | None) -> Expected:
     """A few queries and keys of every sequence and head, since those that share a bias add up."""
     graph, tensor = inputs.graph, inputs.graph.tensors["dbias"]
     most = SAMPLE_ELEMENTS // (graph.q[0] * graph.q[1] * max(graph.q[3], graph.v[3]))
     [queries], [keys] = sample([graph.q[2]], most), sample([graph.k[2]], min(most, 256))
-    batches, groups = whole((graph.q[0], graph.groups))
-    _, _, gradient, size = _Block(inputs, batches, groups, queries, keys).gradients()
+    outer, sharing = whole((graph.q[0], graph.groups)), graph.q[1] // graph.groups
     shared = tuple(axis for axis in (0, 1) if tensor.shape[axis] == 1)
+    if region:
+        *own, queries = _rows_in(inputs, region, sharing)
+        outer, keys = [outer[axis] if axis in shared else own[axis] for axis in (0, 1)], region.axes[3]
+    _, _, gradient, size = _Block(inputs, outer[0], outer[1], queries, keys).gradients()
+    outer[1] = (outer[1][:, None] * sharing + np.arange(sharing)).ravel()
     sums, squares = (
-        terms.reshape(*graph.q[:2], len(queries), len(keys)).sum(axis=shared, keepdims=True)
+        terms.reshape(*map(len, outer), len(queries), len(keys)).sum(axis=shared, keepdims=True)
         for terms in (gradient, size * size)
     )
-    indices = np.ix_(*whole(tensor.shape[:2]), queries, keys)
+    indices = np.ix_(*(outer[axis][: 1 if axis in shared else None] for axis in (0, 1)), queries, keys)
     return expected_sums(tensor, indices, sums, squares, tolerance(graph.dtype, graph.q[0] * graph.q[1]))
 
 

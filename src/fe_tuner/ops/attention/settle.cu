@@ -22,7 +22,7 @@ __device__ inline bool all_finite(const void* data, i64 row) {
     float sum = 0;
 #pragma unroll
     for (int first = 0; first < COUNT; first += 8) {
-        const auto values = ((const Vector<unsigned short, 8>*)data)[(row + first) / 8];
+        const auto values = ((const Vector<BITS, 8>*)data)[(row + first) / 8];
 #pragma unroll
         for (int i = 0; i < 8; i++) sum += 0 * (float)load(values.items, DTYPE, i);
     }
@@ -106,8 +106,6 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
         for (int j = KV_LEN(b) + lane; j < KEYS && clean; j += 32) {
 #if HAS_KV_OFFSETS
             if (kv_offsets[b] + j >= KV_TOKENS) break;
-#elif HAS_PAGE_TABLE
-            if ((unsigned)PAGE(b, j) >= PAGES) continue;
 #endif
             clean = all_finite<VALUE_SIZE>(v, V_ROW(b, v_head, j)) && all_finite<SIZE>(k, K_ROW(b, k_head, j));
             clean &= BIAS_AT(b, h, s, j) < -MINUS_INFINITY;
@@ -120,7 +118,7 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
             for (int d = lane; d < SIZE; d += 32)
                 score += (float)load(q, DTYPE, Q_ROW(b, h, s) + d) * (float)load(k, DTYPE, K_ROW(b, k_head, j) + d);
             for (int gap = 16; gap; gap /= 2) score += __shfl_xor_sync(WARP, score, gap);
-            score = score * SCALE + BIAS_AT(b, h, s, j) + (ALIBI ? slopes[h] * (j - s) : 0);
+            score = score * SCORE_SCALE + BIAS_AT(b, h, s, j) + (ALIBI ? slopes[h] * (j - s) : 0);
             if (score == MINUS_INFINITY) continue;
             const float new_top = fmaxf(top, score), decay = expf(top - new_top), weight = expf(score - new_top);
             top = new_top;
@@ -129,7 +127,7 @@ extern "C" __global__ void settle_padding(PARAMETERS) {
                 if (d < VALUE_SIZE) sums[i] = sums[i] * decay + weight * (float)load(v, DTYPE, V_ROW(b, v_head, j) + d);
         }
         for (int i = 0, d = lane; i < PER_LANE; i++, d += 32)
-            if (d < VALUE_SIZE) store(o, DTYPE, O_ROW(b, h, s) + d, total == 0 ? 0 : sums[i] / total);
+            if (d < VALUE_SIZE) store(o, DTYPE, O_ROW(b, h, s) + d, total == 0 ? 0 : sums[i] / total * VALUE_SCALE);
 #if HAS_STATS
         stats[turn] = top + logf(total);
 #endif

@@ -38,6 +38,7 @@ def conv(
     residual_last: bool = False,
     channel_scale: bool = False,
     sample_bias: bool = False,
+    bias_dtype: Any = None,
 ) -> Graph:
     """A convolution of x (N, C, *spatial) with w (K, C/groups, *filter). Its plan maps `x, w` to `y`.
 
@@ -53,6 +54,7 @@ def conv(
         residual_last=residual_last,
         channel_scale=channel_scale,
         sample_bias=sample_bias,
+        bias_dtype=bias_dtype,
         out_dtype=out_dtype,
     )
     return _build("conv", x, w, (stride, padding, dilation, groups, dtype, layout), epilogue)
@@ -106,6 +108,7 @@ def conv_transpose(
     residual_last: bool = False,
     channel_scale: bool = False,
     sample_bias: bool = False,
+    bias_dtype: Any = None,
 ) -> Graph:
     """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Its plan is like `conv`'s."""
     epilogue = checked_epilogue(
@@ -117,6 +120,7 @@ def conv_transpose(
         residual_last=residual_last,
         channel_scale=channel_scale,
         sample_bias=sample_bias,
+        bias_dtype=bias_dtype,
     )
     return _build("conv_transpose", x, w, (stride, padding, dilation, groups, dtype, layout), epilogue, output_padding)
 

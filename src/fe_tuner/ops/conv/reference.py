@@ -1,10 +1,11 @@
 """Convolution passes in float64, each as one matrix product per group over a sample of its outputs."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sampling import SAMPLE_ELEMENTS, Axis, Memory, count, grouped_product, mesh, sample, whole
+from ..sampling import SAMPLE_ELEMENTS, Axis, Memory, Region, count, grouped_product, mesh, sample, split, whole
 from .graph import Convolution
 
 _MOST_BORDER_TERMS = 2**25  # for one sample and one group. Under a huge filter, every output is a border of its own
@@ -40,17 +41,38 @@ class _Dimension(NamedTuple):
         return [found[round(place)] for place in np.linspace(0, len(found) - 1, min(most, len(found)))]
 
 
-def sampled_sums(graph: Convolution, memory: Memory) -> tuple[tuple[Axis, ...], Any]:
+def _dimensions(graph: Convolution) -> list[_Dimension]:
     sizes = (graph.image_shape[2:], graph.filter_shape[2:], graph.response_shape[2:])
-    dimensions = [_Dimension(*fields) for fields in zip(*sizes, graph.stride, graph.padding, graph.dilation)]
-    compute = _filter_gradient if graph.op == "conv_wgrad" else _filtered
-    return compute(graph, memory, dimensions)
+    return [_Dimension(*fields) for fields in zip(*sizes, graph.stride, graph.padding, graph.dilation)]
 
 
-def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) -> tuple[tuple[Axis, ...], Any]:
+def reached(graph: Convolution, place: Sequence[int]) -> list[Axis]:
+    """The outputs that depend on one element of the first input, as indices along each of their dimensions."""
+    (sample, channel, *spatial), [result] = place, graph.outputs
+    group, own = divmod(channel, graph.factors[0].shape[1] // graph.groups)
+    members = graph.filters if graph.op in ("conv", "conv_wgrad") else graph.channels
+    found = [np.array([sample]), group * members + np.arange(members)]
+    if graph.op == "conv_wgrad":
+        found = [found[1], np.array([own])]
+    for dimension, index, size in zip(_dimensions(graph), np.array(spatial), result.shape[2:]):
+        taps = np.arange(dimension.taps)
+        if graph.op == "conv_wgrad":
+            positions = dimension.position(index, taps)
+            found.append(taps[(positions >= 0) & (positions < dimension.positions)])
+        else:
+            outputs = dimension.position(index, taps) if graph.op == "conv" else dimension.pixel(index, taps)
+            found.append(outputs[(outputs >= 0) & (outputs < size)])
+    return found
+
+
+def sampled_sums(graph: Convolution, memory: Memory, region: Region | None) -> tuple[tuple[Axis, ...], Any]:
+    return (_filter_gradient if graph.op == "conv_wgrad" else _filtered)(graph, memory, region)
+
+
+def _filtered(graph: Convolution, memory: Memory, region: Region | None) -> tuple[tuple[Axis, ...], Any]:
     """The forward pass, or its transpose: every output channel, at a sample of places."""
     (source, weights), [result] = graph.factors, graph.outputs
-    forward = graph.op == "conv"
+    forward, dimensions = graph.op == "conv", _dimensions(graph)
     summed, produced = source.shape[1] // graph.groups, result.shape[1] // graph.groups
     most_borders = int((_MOST_BORDER_TERMS / graph.sum_length) ** (1 / len(dimensions)))
     groups, *places = sample(
@@ -59,6 +81,8 @@ def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) 
         [[], [], *(dimension.borders(not forward, most_borders) for dimension in dimensions)],
     )
     inner, columns = whole([summed, *weights.shape[2:]]), whole([produced])
+    if region:
+        (groups, *columns), places = split(region.axes[1], produced), [region.axes[0], *region.axes[2:]]
 
     def read_source(group: Axis, place: list[Axis], term: list[Axis]) -> Any:
         reach = _Dimension.pixel if forward else _Dimension.position
@@ -74,13 +98,15 @@ def _filtered(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) 
     return indices, grouped_product(groups, places, inner, columns, read_source, read_weights)
 
 
-def _filter_gradient(graph: Convolution, memory: Memory, dimensions: list[_Dimension]) -> tuple[tuple[Axis, ...], Any]:
+def _filter_gradient(graph: Convolution, memory: Memory, region: Region | None) -> tuple[tuple[Axis, ...], Any]:
     """Whole sums over the batch and the positions, for a sample of filters, channels and taps."""
     image, weights, response = graph.tensors
-    filters, channels = graph.filters, graph.channels
+    filters, channels, dimensions = graph.filters, graph.channels, _dimensions(graph)
     most = SAMPLE_ELEMENTS // graph.sum_length
     groups, *columns = sample([graph.groups, *weights.shape[1:]], most)
     rows = sample([filters], min(max(16, most // len(groups)), SAMPLE_ELEMENTS // (4 * count([groups, *columns]))))
+    if region:
+        (groups, *rows), columns = split(region.axes[0], filters), region.axes[1:]
     inner = whole([response.shape[0], *response.shape[2:]])
 
     def read_response(group: Axis, row: list[Axis], term: list[Axis]) -> Any:

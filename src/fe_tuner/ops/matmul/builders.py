@@ -26,6 +26,7 @@ def matmul(
     out_dtype: Any = None,
     residual_last: bool = False,
     channel_scale: bool = False,
+    bias_dtype: Any = None,
 ) -> Graph:
     """`a @ b` for a ([B,] M, K) and b ([B,] K, N), with an epilogue like `conv`'s. Its plan maps `a, b` to `c`.
 
@@ -48,6 +49,7 @@ def matmul(
         negative_slope=negative_slope,
         residual_last=residual_last,
         channel_scale=channel_scale,
+        bias_dtype=bias_dtype,
         out_dtype=out_dtype,
     )
     graph = Matmul(a, b, dtype, arguments.choice("layout", layout, LAYOUTS), epilogue)

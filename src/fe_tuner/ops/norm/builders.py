@@ -6,7 +6,7 @@ from typing import Any
 from ... import arguments
 from ...errors import ArgumentError
 from ..conv.builders import LAYOUTS
-from ..epilogue import DEFAULT_SLOPE, checked_epilogue
+from ..epilogue import DEFAULT_SLOPE, checked_epilogue, wider_dtype
 from ..graph import Graph
 from ..tensor import dtype_name, is_fp8
 from .graph import DEFAULT_EPS, MOST_LANES, GroupNorm
@@ -24,6 +24,7 @@ def group_norm(
     negative_slope: float = DEFAULT_SLOPE,
     dtype: Any = "float16",
     layout: Any = "nchw",
+    affine_dtype: Any = None,
 ) -> Graph:
     """`activation(group_norm(x) * weight + bias)` for x (N, C, *spatial). Its plan maps `x, weight, bias` to `y`.
 
@@ -39,7 +40,10 @@ def group_norm(
         raise ArgumentError("dtype cannot be FP8 for group_norm")
     epilogue = checked_epilogue(dtype, activation=activation, negative_slope=negative_slope)
     layout = arguments.choice("layout", layout, LAYOUTS)
-    graph = GroupNorm(x, groups, eps, arguments.flag("affine", affine), epilogue, dtype, layout)
+    if not arguments.flag("affine", affine) and affine_dtype is not None:
+        raise ArgumentError("affine_dtype needs affine=True")
+    affine_dtype = wider_dtype("affine_dtype", affine_dtype, dtype)
+    graph = GroupNorm(x, groups, eps, bool(affine), epilogue, dtype, layout, affine_dtype)
     if layout == "nhwc" and graph.group_channels > MOST_LANES * graph.widest_vector(graph.group_channels):
         raise ArgumentError(f"a group of {graph.group_channels} channels is too wide for layout='nhwc'; use 'nchw'")
     arguments.integer("the elements of one sample of x", graph.outputs[0].span // x[0], 1)

@@ -23,6 +23,7 @@ class GroupNorm(Graph):
     epilogue: Epilogue  # only its activation
     dtype: str
     layout: str
+    affine_dtype: str | None = None  # "float32", if the result is narrower
 
     op = "group_norm"
 
@@ -53,7 +54,9 @@ class GroupNorm(Graph):
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        affine = [packed(name, self.x[1:2], self.dtype) for name in ("weight", "bias") if self.affine]
+        affine = [
+            packed(name, self.x[1:2], self.affine_dtype or self.dtype) for name in ("weight", "bias") if self.affine
+        ]
         return (self.outputs[0]._replace(name="x"), *affine)
 
     @property
@@ -67,6 +70,8 @@ class GroupNorm(Graph):
             values["eps"] = self.eps
         if not self.affine:
             values["affine"] = False
+        if self.affine_dtype:
+            values["affine_dtype"] = self.affine_dtype
         return values | self.epilogue.arguments | {"dtype": self.dtype, "layout": self.layout}
 
     @property

@@ -4,7 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from ..sampling import BLOCK_ELEMENTS, SAMPLE_ELEMENTS, Expected, Memory, blocks, sample, tolerance, whole
+from ..sampling import (
+    BLOCK_ELEMENTS,
+    SAMPLE_ELEMENTS,
+    Expected,
+    Memory,
+    Region,
+    blocks,
+    sample,
+    split,
+    tolerance,
+    whole,
+)
 from ..tensor import DTYPES
 from .graph import GroupNorm
 
@@ -27,9 +38,13 @@ def fill_inputs(graph: GroupNorm, memory: Memory) -> None:
         memory.randomize(tensor, deviation=2.0)
 
 
-def expected(graph: GroupNorm, memory: Memory) -> Expected:
+def expected(graph: GroupNorm, memory: Memory, region: Region | None) -> Expected:
     (x, *affine), xp, length = graph.inputs, memory.xp, graph.product_sizes[2]
     samples, groups = sample([graph.x[0], graph.groups], _MOST_READ // length)
+    chosen = sample([graph.group_channels, *graph.x[2:]], SAMPLE_ELEMENTS // (len(samples) * len(groups)))
+    if region:
+        samples, (groups, channels) = region.axes[0], split(region.axes[1], graph.group_channels)
+        chosen = [channels, *region.axes[2:]]
     count, within = len(samples) * len(groups), tuple(range(2, len(graph.x) + 1))
 
     def indices(axes: list[Any]) -> tuple[Any, ...]:
@@ -42,7 +57,7 @@ def expected(graph: GroupNorm, memory: Memory) -> Expected:
 
     mean = average(lambda values: values)
     deviation = (average(lambda values: (values - mean) * (values - mean)) + graph.eps) ** 0.5
-    places = indices(sample([graph.group_channels, *graph.x[2:]], SAMPLE_ELEMENTS // count))
+    places = indices(chosen)
     weight, bias = (memory.read(tensor, places[1]) for tensor in affine) if affine else (1.0, 0.0)
     normal = (memory.read(x, *places) - mean) / deviation
     values = graph.epilogue.activate(xp, normal * weight + bias)

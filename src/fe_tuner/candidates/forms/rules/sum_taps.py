@@ -25,4 +25,5 @@ def forms(graph: Graph) -> Iterator[Form]:
     taps = [f"r{d}" for d in range(len(dimensions))]
     # In a gradient, pixels that a tap never meets are multiplied by zero.
     reindexing = reindexing._replace(dimensions=dimensions, filters=(*taps, "k"), spreads_nonfinite=graph.op != "conv")
+    reindexing = reindexing._replace(pads_response=True)
     yield from forms_of(graph, reindexing._replace(layout=graph.layout))

@@ -47,7 +47,7 @@ def _unfolded(graph: Convolution, numbers: range, factor: int) -> Reindexing:
     reindexing = unchanged(graph, f"{words} with {factor} positions to a window" if factor > 1 else words)
     for number in numbers:
         reindexing = _unfold_one(reindexing, number, factor if number == numbers[-1] else 1)
-    return reindexing._replace(spreads_nonfinite=factor > 1)
+    return reindexing._replace(spreads_nonfinite=factor > 1, pads_response=graph.response_shape[-1] % factor > 0)
 
 
 def _unfold_one(reindexing: Reindexing, number: int, factor: int) -> Reindexing:

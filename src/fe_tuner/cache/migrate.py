@@ -1,0 +1,59 @@
+"""Brings an entry of an earlier format up to date as it is read. Its file stays as it is."""
+
+from typing import Any
+
+from ..ops import rebuild
+from ..ops.attention.graph import Attention
+from ..program import CudnnStep, Program, Recipe
+
+Fields = dict[str, Any]
+
+_WRONG_ON_HARD_INPUTS = "no plan is right on very negative attention scores"
+
+
+def from_format_1(data: Fields) -> Fields:
+    """Fills in the fields that its first release lacked, and adds the kernels that today's plans would have."""
+    program = _program(data["program"])
+    defaults = {
+        "recipe": Recipe.of(program, 0, listed=data["effort"]["search"] != "deep")._asdict(),
+        "sources": {},
+        "comparisons": [],
+        "other_names": [],
+    }
+    compiled = dict(zip(program.steps, data["blobs"], strict=True))
+    updated = _with_todays_kernels(program, data["problem"])
+    # cuDNN's graph is the same, though it may now read copies. A kernel with no blob is compiled when it is loaded.
+    blobs = [
+        compiled.get(step) or (compiled[program.cudnn_step] if isinstance(step, CudnnStep) and not step.graph else "")
+        for step in updated.all_steps
+    ]
+    return (defaults | data) | {
+        "effort": {"timer": 1, "gave_up": False} | data["effort"],
+        "program": updated.to_json(),
+        "blobs": blobs,
+        "withdrawn": next((each for each in data["caveats"] if each.startswith(_WRONG_ON_HARD_INPUTS)), ""),
+    }
+
+
+def _program(data: Fields) -> Program:
+    steps = [
+        {"may_start_early": "await_previous_kernel();" in step["source"]} | step if step["kind"] == "kernel" else step
+        for step in data["steps"]
+    ]
+    program = Program.from_json(data | {"steps": steps})
+    if "source" not in data and program.form:  # only these two sources made forms
+        return program._replace(source="forms" if program.uses_cudnn else "depthwise")
+    return program
+
+
+def _with_todays_kernels(program: Program, problem: Fields) -> Program:
+    if program.spreads_nonfinite:
+        return program.mended(rebuild(problem))
+    if "sdpa" not in problem["op"] or program.form or not isinstance(graph := rebuild(problem), Attention):
+        return program
+    # Kernels that were stored compiled are kept, apart from the one that now mends FP8's padding.
+    outdated = "settle_padding" if graph.fp8 and not graph.backward else None
+    stored = {kernel.name: kernel for kernel in program.kernels if kernel.name != outdated}
+    todays = Program.plain(graph, program.cudnn_step)
+    steps = tuple(step if isinstance(step, CudnnStep) else stored.get(step.name, step) for step in todays.steps)
+    return todays._replace(steps=steps)

@@ -1,0 +1,113 @@
+"""Computes again, term by term, the outputs of a convolution that are not finite. `ops/conv/mending.py` sets it up."""
+
+import triton
+import triton.language as tl
+
+from .common import await_previous_kernel, is_finite
+from .epilogue import activated
+
+
+@triton.jit
+def _sums(
+    data: tl.tensor,
+    weights: tl.tensor,
+    place: tl.tuple,
+    wanted: tl.tensor,
+    members: tl.tensor,
+    terms: tl.tuple,
+    data_strides: tl.tuple,
+    weight_strides: tl.tuple,
+    axes: tl.tuple,
+    TRANSPOSED: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> tl.tensor:
+    """The sums of the outputs at `place`. Both sets of strides are for a row, a group, a member, and the four terms."""
+    row, group, member = place[0], place[1] // members, place[1] % members
+    data += (row * data_strides[0] + group * data_strides[1] + member * data_strides[2])[:, None]
+    weights += (row * weight_strides[0] + group * weight_strides[1] + member * weight_strides[2])[:, None]
+    sums, count = tl.zeros(wanted.shape, tl.float32), terms[0].to(tl.int64) * terms[1] * terms[2] * terms[3]
+    start = count * 0
+    while (start < count) & (tl.max((wanted & (sums == sums)).to(tl.int32)) > 0):  # NaN is final
+        rest = start + tl.arange(0, TERMS)[None, :]
+        exists = wanted[:, None] & (rest < count)
+        is_inside, in_data, in_weights = exists, rest * 0, rest * 0
+        for axis in tl.static_range(2, -1, -1):
+            pixels, output_step, term_step, offset, stride = axes[axis]
+            term, rest = rest % terms[1 + axis], rest // terms[1 + axis]
+            pixel = place[2 + axis][:, None] * output_step + term.to(tl.int32) * term_step + offset
+            is_inside &= pixel >= 0
+            if TRANSPOSED:
+                is_inside &= pixel % stride == 0
+                pixel //= stride
+            is_inside &= pixel < pixels
+            in_data += pixel * data_strides[4 + axis]
+            in_weights += term * weight_strides[4 + axis]
+        # Padding is zeros, which meet the weights. A transposed convolution has no term there.
+        first = tl.load(data + in_data + rest * data_strides[3], is_inside, 0.0)
+        second = tl.load(weights + in_weights + rest * weight_strides[3], is_inside if TRANSPOSED else exists, 0.0)
+        sums += tl.sum(first.to(tl.float32) * second.to(tl.float32), 1)
+        start += TERMS
+    return sums
+
+
+@triton.jit
+def mend_nonfinite(
+    data: tl.tensor,
+    weights: tl.tensor,
+    result: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    channel_scale: tl.tensor,
+    sample_bias: tl.tensor,
+    line_length: tl.tensor,
+    line_stride: tl.tensor,
+    share: tl.tensor,
+    step: tl.tensor,
+    run: tl.tensor,
+    spacing: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
+    members: tl.tensor,
+    terms: tl.tuple,
+    data_strides: tl.tuple,
+    weight_strides: tl.tuple,
+    axes: tl.tuple,
+    TRANSPOSED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    NEGATIVE_SLOPE: tl.constexpr,
+    RESIDUAL_LAST: tl.constexpr,
+    SENTINELS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TERMS: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """A block reads its `share` of a line of sentinels, `step` apart. Each has `run` outputs, `spacing` apart."""
+    shares = tl.cdiv(line_length, share).to(tl.int32)
+    first = tl.program_id(0) % shares * share.to(tl.int64)
+    start = tl.program_id(0) // shares * line_stride + first * step
+    count, sentinels = tl.minimum(line_length - first, share).to(tl.int32), tl.arange(0, SENTINELS)
+    await_previous_kernel(STARTS_EARLY)
+    is_spoilt = ~is_finite(tl.load(result + start + sentinels.to(tl.int64) * step, sentinels < count, 0.0))
+
+    number = tl.min(tl.where(is_spoilt, sentinels, count)) * run
+    while number < count * run:
+        numbers = number + tl.arange(0, OUTPUTS)
+        at = start + (numbers // run).to(tl.int64) * step + numbers % run * spacing
+        wanted = ~is_finite(tl.load(result + at, numbers < count * run, 0.0))
+        place = [(at // strides[axis] % shape[axis]).to(tl.int32) for axis in (0, 1, 2, 3, 4)]
+        y = _sums(data, weights, place, wanted, members, terms, data_strides, weight_strides, axes, TRANSPOSED, TERMS)
+        if channel_scale is not None:
+            y *= tl.load(channel_scale + place[1], wanted)
+        if bias is not None:
+            y += tl.load(bias + place[1], wanted).to(tl.float32)
+        if sample_bias is not None:
+            y += tl.load(sample_bias + place[0].to(tl.int64) * shape[1] + place[1], wanted).to(tl.float32)
+        added = 0.0 if residual is None else tl.load(residual + at, wanted).to(tl.float32)
+        if RESIDUAL_LAST:
+            y = activated(y, ACTIVATION, NEGATIVE_SLOPE) + added
+        else:
+            y = activated(y + added, ACTIVATION, NEGATIVE_SLOPE)
+        tl.debug_barrier()  # several threads hold each output, and all must have seen it spoilt
+        tl.store(result + at, y, wanted)
+        number += OUTPUTS
+        number = tl.maximum(number, tl.min(tl.where(is_spoilt & (sentinels >= number // run), sentinels, count)) * run)

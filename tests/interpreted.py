@@ -1,0 +1,55 @@
+"""Runs a Triton kernel on the CPU, with the arguments that a launch on the GPU would give it."""
+
+import json
+import multiprocessing
+import os
+import pkgutil
+from concurrent.futures import ProcessPoolExecutor
+
+import ml_dtypes
+import numpy as np
+
+TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32, "int32": np.int32}
+_GUARD, _PATTERN = 4096, 0xA5
+
+
+def _interpret():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def process():
+    """A process for `run`. Triton takes up its interpreter when it is imported, and then compiles nothing."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _interpret)
+
+
+def as_bytes(tensor, values):
+    memory = np.full(tensor.nbytes, 0xFF, np.uint8)
+    view(tensor, memory)[...] = values
+    return memory
+
+
+def view(tensor, memory):
+    return np.ndarray(tensor.shape, TYPES[tensor.dtype], memory, 0, [tensor.itemsize * step for step in tensor.strides])
+
+
+def run(kernel, buffers):
+    """Takes and returns the bytes of each buffer, by name."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    source = json.loads(kernel.source)
+    function = pkgutil.resolve_name(f"fe_tuner.kernels.{source['function']}")
+    guarded = {name: np.pad(memory, _GUARD, constant_values=_PATTERN) for name, memory in buffers.items()}
+    words = iter([*(guarded[name].ctypes.data + _GUARD for name in kernel.operands), *kernel.arguments])
+
+    def argument(kind):
+        if isinstance(kind, list):
+            return tuple(map(argument, kind))
+        own, word = tl.str_to_ty(kind, None), {"i32": np.int32, "i64": np.int64}.get(kind, np.uint64)
+        return tl.tensor(TensorHandle(np.array([next(words)], word), own), own)
+
+    arguments = {name: argument(source["types"][name]) for name in function.arg_names if name in source["types"]}
+    with np.errstate(all="ignore"):
+        function[(kernel.blocks,)](**arguments, **source["constants"], STARTS_EARLY=False)
+    assert all({*memory[:_GUARD], *memory[-_GUARD:]} == {_PATTERN} for memory in guarded.values()), "it overran"
+    return {name: memory[_GUARD:-_GUARD] for name, memory in guarded.items()}

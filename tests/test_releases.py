@@ -1,0 +1,82 @@
+"""What each release stored on a real GPU must open in every later version. Never rewrite those files."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+from entries import cli_json, snapshot
+from support import ROOT
+
+from fe_tuner.cache import open_store
+from fe_tuner.cache.choose import look_up
+from fe_tuner.cache.entry import decode
+from fe_tuner.ops import rebuild
+from fe_tuner.program import CudnnStep
+from fe_tuner.workload.reader import read_workloads
+
+FIRST, SECOND = ROOT / "tests" / "format_1", ROOT / "tests" / "release_fd2df08"
+ITEMS = {kept: {item.name: item for item in read_workloads([kept / "workload.yaml"])} for kept in (FIRST, SECOND)}
+CLAMPED, CLEANED = ["clamp_indices"], ["clean_padding"] * 4
+
+
+def served(kept, name, location="bundle.zip"):
+    store, item = open_store(kept / location), ITEMS[kept][name]
+    [stored] = store.entries(item.graph.key)
+    assert look_up(store, item.graph, stored.platform, item.options.restrictions) == stored
+    assert rebuild(stored.problem) == item.graph and stored.platform.software.cudnn == "9.19.0"
+    assert decode(stored.encode()) == stored
+    return stored
+
+
+@pytest.mark.parametrize(
+    ("kept", "name", "added"),
+    [
+        *((FIRST, name, added) for name, added in {"plain": [], "form": [], "lengths": CLAMPED}.items()),
+        *((SECOND, name, []) for name in ("plain", "relu", "fused", "norm", "decode")),
+        *((SECOND, name, ["mend_nonfinite"]) for name in ("folded", "banded", "wgrad")),
+        (SECOND, "paged", CLAMPED),
+        (SECOND, "padded", CLAMPED + CLEANED),
+    ],
+)
+def test_an_entry_keeps_its_compiled_code_and_gains_the_kernels_that_put_it_right(kept, name, added):
+    result = served(kept, name).result
+    steps = list(zip(result.program.all_steps, result.built.blobs, strict=True))
+    assert all(blob for step, blob in steps if isinstance(step, CudnnStep))
+    assert [step.name for step, blob in steps if not blob] == added
+    assert str(result.program) in [trial.candidate for trial in result.trials]
+
+
+def test_the_entry_is_the_bundles():
+    assert served(FIRST, "plain", "cache") == served(FIRST, "plain")
+
+
+def test_the_fields_that_the_first_release_lacked_are_filled_in():
+    form, lengths = (served(FIRST, name).result for name in ("form", "lengths"))
+    assert form.program.temporaries and form.program.cudnn_step.graph.op == "conv"
+    assert (form.recipe.source, form.sources, form.effort.timer) == ("forms", {}, 1)
+    assert [kernel.may_start_early for kernel in lengths.program.kernels] == [True, True]
+
+
+def test_cudnn_reads_the_safe_copies():
+    operands = served(SECOND, "paged").result.program.cudnn_step.operands
+    assert operands == ("q", "k", "v", "safe_kv_len'", "safe_q_len'", "safe_page_table'", "o")
+
+
+def test_a_plan_that_was_kept_with_a_known_fault_is_withdrawn(cache):
+    item = ITEMS[SECOND]["padded"]
+    [file] = open_store(SECOND / "bundle.zip").files(item.graph.key)
+    fault = "no plan is right on very negative attention scores (dq has NaN)"
+    body = json.dumps(json.loads(file.data.splitlines()[1]) | {"caveats": [fault]}).encode() + b"\n"
+    header = json.dumps({"format": 1, "sha256": hashlib.sha256(body).hexdigest()}).encode()
+    (store := open_store(cache)).add(item.graph.key, header + b"\n" + body)
+    miss = look_up(store, item.graph, file.entry.platform, item.options.restrictions)
+    assert miss.stale and fault in miss.reason
+
+
+@pytest.mark.parametrize(("kept", "added", "present"), [(FIRST, 2, 1), (SECOND, 10, 0)])
+def test_a_bundle_merges_into_the_cache_and_leaves_its_entry_alone(kept, added, present, cache):
+    shutil.copytree(FIRST / "cache", cache)
+    before = snapshot(cache)
+    assert cli_json("cache", "import", kept / "bundle.zip") == {"added": added, "already_present": present}
+    assert before.items() <= snapshot(cache).items()
