@@ -110,6 +110,16 @@ CASES = {
         [IMAGE],
         [("conv", {"bias": True, "residual": True})],
     ),
+    "numbers alone": Case(
+        lambda: Net(
+            lambda net, x: (net.first(x) * 0.2 + x, net.second(x) + 3, net.third(x) / 4),
+            first=conv(8, 8),
+            second=conv(bias=False),
+            third=conv(bias=False),
+        ),
+        [IMAGE],
+        [("conv", {"bias": True, "residual": True}), ("conv", {"bias": True}), ("conv", {"bias": None})],
+    ),
     "causal padding in 1-D": Case(
         lambda: Net(lambda net, x: F.leaky_relu(net.conv(F.pad(x, (4, 0))), 0.1), conv=nn.Conv1d(8, 16, 3, dilation=2)),
         [(2, 8, 21)],
@@ -230,66 +240,15 @@ def flat(result):
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
+def assert_like_eager(compiled, model, *inputs, **tolerances):
+    ours, theirs = ([tensor.clone() for tensor in inputs] for _ in range(2))
+    tolerances = {"atol": 1e-4, "rtol": 1e-4, "equal_nan": True} | tolerances
+    for found, wanted in zip(flat(compiled(*ours)) + ours, flat(model(*theirs)) + theirs, strict=True):
+        torch.testing.assert_close(found, wanted, check_stride=True, **tolerances)
+
+
 def assert_has_layers(graphs, wanted):
     found = [(graph.op, graph.arguments) for graph in graphs]
     assert [op for op, _ in found] == [op for op, _ in wanted], graphs
     for (_, arguments), (_, some) in zip(found, wanted):
         assert {name: arguments.get(name) for name in some} == some, graphs
-
-
-def _run_steps(net, x):
-    earlier = [x]
-    for step in net.steps:
-        earlier.append(step(earlier[-1].clone(), earlier))
-    return earlier[-1], earlier[net.also]
-
-
-def random_model(random):
-    """A convolution and then steps of any kind, in any order, with an input for it."""
-    rank, batch = random.choice([1, 2, 2, 3]), random.choice([1, 2, 4])  # the batch may equal the channels
-    ones, operators = [1] * rank, [torch.add, torch.add, torch.sub, torch.mul]
-
-    def module(part):
-        return Net(lambda net, y, earlier: net.part(y), part=part)
-
-    def named(kind, *arguments, **settings):
-        return getattr(nn, f"{kind}{rank}d")(*arguments, **settings)
-
-    def convolution():
-        kind, settings = random.choice(["Conv", "Conv", "ConvTranspose"]), {"bias": random.random() < 0.5}
-        return module(named(kind, 4, 4, 3, padding=1, groups=random.choice([1, 1, 2, 4]), **settings))
-
-    def arithmetic(other):
-        operator, order = random.choice(operators), random.choice([1, -1])
-        return lambda net, y, earlier: operator(*[y, other(net, earlier)][::order])
-
-    def with_weight():
-        shape = random.choice([(), (4,), (4, *ones), (1, 4, *ones), (batch, 4, *ones), (batch, 1, *ones)])
-        return Net(arithmetic(lambda net, earlier: net.weight), weight=nn.Parameter(torch.randn(shape)))
-
-    def with_earlier():
-        back, pooled = random.randrange(4), random.random() < 0.3
-        axes = tuple(range(2, rank + 2))
-
-        def other(net, earlier):
-            found = earlier[max(0, len(earlier) - 1 - back)]
-            return found.mean(axes, keepdim=True) if pooled else found
-
-        return Net(arithmetic(other))
-
-    def resized():
-        padding = [random.choice([0, 1, 2, -1]) for _ in range(2 * rank)]
-        steps = [nn.Upsample(scale_factor=2), nn.ConstantPad1d(0, 0), named("Conv", 4, 4, random.choice([1, 2, 2]))]
-        steps[1].padding = padding
-        return module(nn.Sequential(*steps[random.randrange(2) :], nn.Upsample([4] * rank)))
-
-    def linear():
-        part, order = nn.Linear(4, 4), random.choice([-1, 1])
-        return Net(lambda net, y, earlier: net.part(y.movedim(order, -1)).movedim(-1, order), part=part)
-
-    kinds = [convolution, convolution, with_weight, with_weight, with_earlier, with_earlier, resized, linear]
-    kinds.append(lambda: module(random.choice([nn.ReLU(True), nn.SiLU(), nn.Hardswish(), nn.GELU(), nn.Softplus()])))
-    kinds.append(lambda: module(random.choice([named("BatchNorm", 4), named("InstanceNorm", 4), nn.GroupNorm(2, 4)])))
-    kinds.append(lambda: Net(lambda net, y, earlier: y / net.number + 1, number=random.choice([1, 2.0, -0.5])))
-    steps = nn.ModuleList([convolution(), *(random.choice(kinds)() for _ in range(8))])
-    return randomized(Net(_run_steps, steps=steps, also=random.randrange(10))), torch.randn(batch, 4, *[4] * rank)

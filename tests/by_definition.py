@@ -1,23 +1,60 @@
 """The backend with each graph's float64 definition in the place of its plan, for the CPU."""
 
+import functools
+
 import torch
 from gpu import oracle
 
 from fe_tuner.cache import open_store
-from fe_tuner.pytorch import backend
+from fe_tuner.errors import ArgumentError
+from fe_tuner.pytorch import backend, calls, native
 from fe_tuner.pytorch.backend.session import Session
-from fe_tuner.pytorch.choosing import Chooser
+from fe_tuner.pytorch.choosing import Choice, Chooser
+from fe_tuner.pytorch.router import Router, require_freedom
+from fe_tuner.pytorch.routes import Route
+from fe_tuner.pytorch.switches import autocast_dtype
 from fe_tuner.pytorch.tensors import copied, fits
 from fe_tuner.search.options import Options
 
 
+class _Route(Route):
+    def __init__(self, call, choices, operands):
+        super().__init__(call._replace(needs_grad=True), choices, operands)  # or it would ask its plan for a shortcut
+
+    def unchecked(self, name):
+        return functools.partial(self.run_laid_out, name)
+
+
+class _Router(Router):
+    """Gives each pass of a convolution a plan, where training would route it."""
+
+    def __init__(self, session):
+        super().__init__(session.chooser)
+        self._session = session
+
+    def _route(self, function, operands, settings, eager):
+        try:
+            require_freedom(call := calls.describe(function, operands, settings, autocast_dtype("cpu")), eager)
+        except ArgumentError as error:
+            return None, ((function.name, "PyTorch", str(error)),)
+        if function.op == "sdpa":
+            return None, ()
+        choices = {name: Choice(functools.partial(self._run, graph), "") for name, graph in call.graphs.items()}
+        return _Route(call, choices, operands), tuple((repr(graph), "plan", "") for graph in call.graphs.values())
+
+    def _run(self, graph, *tensors):
+        self._session.passes += 1
+        assert all(map(fits, tensors, graph.inputs)), graph
+        return copied(native.convolution(graph, *(tensor.double() for tensor in tensors)), graph.outputs[0])
+
+
 class ByDefinition(Session):
-    """Takes the graphs for which `wins` holds."""
+    """Takes the graphs for which `wins` holds. It counts the `calls` of layers, and the `passes` of training."""
 
     def __init__(self, constant_weights=False, wins=lambda graph: True):
         super().__init__(Chooser(Options(), open_store(None), "tune"), constant_weights)
-        self.expected = []
-        self.wins, self.graphs, self.peers, self.calls = wins, [], [], 0
+        self.router, self.expected = _Router(self), []
+        self.wins, self.graphs, self.peers, self.calls, self.passes = wins, [], [], 0, 0
 
     def takes(self, device):
         return True
@@ -43,8 +80,10 @@ class ByDefinition(Session):
         self.note(repr(graph), fused.words, self.wins(graph))
         return run if self.wins(graph) else None
 
-    def __call__(self, module, inputs):
-        return backend.compile_module(module, inputs, self, {})
+    def __call__(self, module, inputs, options=None):
+        return backend.compile_module(module, inputs, self, options or {})
+
+    reset = staticmethod(backend.backend.reset)
 
     def compile(self, model, **settings):
         return torch.compile(model, backend=self, **settings)

@@ -42,6 +42,32 @@ def gpu_may_be_shared(request, monkeypatch):
 
 
 @pytest.fixture
+def fresh_compiler():
+    import torch
+
+    torch.compiler.reset()
+    torch.backends.cuda.matmul.allow_tf32 = True  # or float32 linear layers are left alone
+    with torch.no_grad():
+        yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Runs the rewritten graph as it is, which spares the C++ compiler's seconds."""
+    from fe_tuner.gpu.system import torch_private
+
+    def interpreted(module, inputs, **settings):
+        def run(arguments):
+            return module(*arguments)
+
+        run._boxed_call = True
+        return run
+
+    monkeypatch.setattr(torch_private.compiler(), "compile_inner", interpreted)
+
+
+@pytest.fixture
 def conv2d_has_plans(monkeypatch):
     """On the CPU, each pass of conv2d gets a stand-in for a plan."""
     from torch_cases import with_stand_in_plans

@@ -2,13 +2,12 @@
 
 import copy
 import re
-from random import Random
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from backend_cases import CASES, IMAGE, Net, assert_has_layers, conv, example_inputs, flat, random_model, randomized  # noqa: E402
+from backend_cases import CASES, IMAGE, Net, assert_has_layers, assert_like_eager, conv, example_inputs, randomized  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
 from gpu import oracle  # noqa: E402
 from torch import nn  # noqa: E402
@@ -17,45 +16,16 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.gpu.system import torch_private  # noqa: E402
 from fe_tuner.pytorch import native  # noqa: E402
-from fe_tuner.pytorch.backend.layers import constant_addresses  # noqa: E402
 from fe_tuner.pytorch.backend.session import session_for  # noqa: E402
 from fe_tuner.pytorch.tensors import copied  # noqa: E402
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    torch.backends.cuda.matmul.allow_tf32 = True  # or float32 linear layers are left alone
-    with torch.no_grad():
-        yield
-    torch.backends.cuda.matmul.allow_tf32 = False
-
-
-@pytest.fixture
-def without_inductor(monkeypatch):
-    """Runs the rewritten graph as it is, which spares the C++ compiler's seconds."""
-
-    def interpreted(module, inputs, **settings):
-        def run(arguments):
-            return module(*arguments)
-
-        run._boxed_call = True
-        return run
-
-    monkeypatch.setattr(torch_private.compiler(), "compile_inner", interpreted)
-
-
-def assert_like_eager(compiled, model, *inputs, **tolerances):
-    ours, theirs = ([tensor.clone() for tensor in inputs] for _ in range(2))
-    for found, wanted in zip(flat(compiled(*ours)) + ours, flat(model(*theirs)) + theirs, strict=True):
-        torch.testing.assert_close(found, wanted, check_stride=True, **{"atol": 1e-4, "rtol": 1e-4} | tolerances)
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.mark.parametrize("constant", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_a_rewrite_keeps_the_result_and_the_weights(name, constant, without_inductor):
+def test_a_rewrite_keeps_the_result_and_the_weights(name, constant):
     case, session = CASES[name], ByDefinition(constant)
     before = copy.deepcopy((model := randomized(case.build())).state_dict())
     assert_like_eager(session.compile(model), model, *example_inputs(case))
@@ -69,26 +39,6 @@ def test_a_rewrite_that_loses_leaves_the_model_to_inductor(name, without_inducto
     session, model = ByDefinition(wins=lambda graph: False), randomized(CASES[name].build())
     assert_like_eager(session.compile(model), model, *example_inputs(CASES[name]))
     assert not session.calls
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "bottleneck",
-        "ConvNeXt block",
-        "diffusion block",
-        "views of the result",
-        "upsampling",
-        "an input that changes on the way",
-    ],
-)
-def test_inductor_gives_each_layer_its_layout_and_the_caller_eagers_strides(name):
-    session, model = (
-        ByDefinition(constant_weights=name not in ("bottleneck", "upsampling")),
-        randomized(CASES[name].build()),
-    )
-    assert_like_eager(session.compile(model), model, *example_inputs(CASES[name]))
-    assert session.calls == len(CASES[name].layers)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -131,16 +81,6 @@ def test_a_transposed_convolution_is_timed_against_the_upsampling_that_it_replac
     assert convolution.args[0].op == "call_function" and convolution.next.name == "relu_"
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_models_keep_their_results(seed, without_inductor):
-    random = Random(seed)
-    torch.manual_seed(seed)
-    model, x = random_model(random)
-    session = ByDefinition(random.random() < 0.5, wins=lambda graph: Random(graph.key).random() < 0.85)
-    assert_like_eager(session.compile(model), model, x, atol=1e-3, rtol=1e-3)
-    assert session.expected
-
-
 @pytest.mark.parametrize(("constant", "layout"), [(False, "nn"), (True, "nt")])
 def test_only_a_constant_matrix_is_transposed(constant, layout):
     model = Net(lambda net, x: (x @ net.weight).relu(), weight=nn.Parameter(torch.randn(8, 16)))
@@ -170,18 +110,6 @@ def test_a_rounding_to_fp8_is_not_skipped(without_inductor):
     assert session.calls == 2
 
 
-def test_a_prepared_filter_lasts_while_any_compiled_code_holds_its_weight():
-    weight = torch.ones(8)
-    first, second, address = weight.detach(), weight.detach(), weight.data_ptr()
-    constant_addresses.add(first)
-    constant_addresses[address]["plan"] = "its filter"  # which a captured CUDA graph may read
-    constant_addresses.add(second)
-    del first
-    assert constant_addresses.get(address) == {"plan": "its filter"}
-    del second
-    assert address not in constant_addresses
-
-
 def test_the_grad_mode_inside_the_model_decides(without_inductor):
     model = randomized(CASES["upsampling"].build())
     with torch.enable_grad():
@@ -201,36 +129,6 @@ def test_a_fusion_that_loses_is_tried_bare(without_inductor):
     lost, won = fe_tuner.pytorch.summary(model)
     assert (lost.runs_on, lost.reason) == ("PyTorch", "fused: scale, shift, silu (its result leaves the graph)")
     assert (won.runs_on, won.reason) == ("plan", "fused: nothing (no epilogue takes the sub that follows)")
-
-
-def test_live_weights_follow_every_change(without_inductor):
-    model, x = randomized(CASES["bottleneck"].build()), torch.randn(IMAGE)
-    compiled = (session := ByDefinition()).compile(model)
-    changes = [
-        lambda: model.load_state_dict(randomized(CASES["bottleneck"].build(), seed=1).state_dict()),
-        lambda: model.first.weight.data.add_(torch.randn(16, 1, 1, 1) * torch.randn(8, 3, 3)),
-        lambda: model.norm.running_var.data.mul_(3),
-        lambda: setattr(model.second.bias, "data", torch.randn(24)),
-    ]
-    last = compiled(x)
-    for change in changes:
-        change()
-        assert_like_eager(compiled, model, x)
-        assert not torch.allclose(last, last := compiled(x))
-    assert len(session.graphs) == 3
-
-
-def test_constant_weights_are_folded_once_and_for_each_model(without_inductor):
-    session, x = ByDefinition(constant_weights=True), torch.randn(IMAGE)
-    models = [randomized(CASES["bottleneck"].build(), seed) for seed in range(2)]
-    compiled = list(map(session.compile, models))
-    for _ in range(2):
-        for each, model in zip(compiled, models):
-            assert_like_eager(each, model, x)
-    assert len(session.graphs) == 3  # so they share their code
-    before = compiled[0](x)
-    models[0].norm.running_var.mul_(3)
-    assert torch.equal(compiled[0](x), before)
 
 
 def test_a_constant_weight_that_stays_with_inductor_is_transposed_once(without_inductor):
@@ -253,29 +151,6 @@ def test_constant_weights_need_no_check_of_their_strides_in_each_call():
     assert [name.startswith("arg") for name in re.findall(r"assert_size_stride\((\w+)", code)] == [True]
     model.scale.data = model.scale.t().contiguous().t()  # the same numbers, as after `to(memory_format=...)`
     assert_like_eager(compiled, model, x)
-
-
-def test_a_buffer_that_the_model_changes_and_an_output_are_no_constants(without_inductor):
-    def forward(net, x):
-        net.count.add_(1)
-        return net.conv(x) * net.count, net.conv.bias * 2
-
-    model = Net(forward, conv=conv(), count=nn.Buffer(torch.ones(1)))
-    twin, compiled, x = copy.deepcopy(model), ByDefinition(constant_weights=True).compile(model), torch.randn(IMAGE)
-    for _ in range(3):
-        assert_like_eager(compiled, twin, x)
-        twin(x), compiled(x)[1].zero_()
-
-
-@pytest.mark.parametrize(("weight", "variance"), [(300.0, 0.0), (1e-3, 6e4)])
-def test_a_scale_that_float16_cannot_fold_goes_into_the_epilogue(weight, variance, without_inductor):
-    model = nn.Sequential(conv(bias=False), nn.BatchNorm2d(16)).eval().half()
-    model[1].weight.fill_(weight)
-    model[1].running_var.fill_(variance)
-    session, x = ByDefinition(), torch.randn(IMAGE).half() * (1e-3 if weight > 1 else 1e3)
-    found, wanted = session.compile(model)(x), copy.deepcopy(model).double()(x.double())
-    assert_has_layers(session.graphs, [("conv", {"channel_scale": True})])
-    assert (found - wanted).norm() < 1e-3 * wanted.norm()
 
 
 @pytest.mark.parametrize("name", ["bottleneck", "diffusion block", "upsampling", "ConvNeXt block"])
@@ -331,8 +206,7 @@ def test_training_folds_no_norm():
             each(x).square().sum().backward()
     torch.testing.assert_close(model.first.weight.grad, twin.first.weight.grad, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert not session.graphs
-    assert {row.reason for row in fe_tuner.pytorch.summary(model)} == {"it is not on an NVIDIA GPU"}
+    assert not session.graphs and session.passes == 7  # two of the three layers need no gradient of their input
 
 
 def test_a_model_on_the_cpu_runs_as_under_inductor():

@@ -7,7 +7,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from backend_cases import CASES, IMAGE, example_inputs, flat, randomized  # noqa: E402
+from backend_cases import CASES, IMAGE, Net, example_inputs, flat, randomized  # noqa: E402
+from real_models import REAL_MODELS  # noqa: E402
 from support import command, run_python  # noqa: E402
 from torch import nn  # noqa: E402
 
@@ -15,6 +16,8 @@ import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.gpu.runtime import compiler  # noqa: E402
 from fe_tuner.workers import ahead  # noqa: E402
 from fe_tuner.workers.pool import ProcessPool  # noqa: E402
+
+from .random_models import fill_free_memory, outcome  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -92,6 +95,56 @@ def test_each_size_of_a_dynamic_model_goes_by_on_miss(on_miss):
     else:
         assert_as_right_as_eager(ours, model, other)
         assert len(set(on_plans(model))) == (3 if on_miss == "pytorch" else 6)
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize("build", REAL_MODELS)
+def test_a_real_architecture(build, constant):
+    torch.manual_seed(0)
+    model, inputs = build()
+    model, inputs = model.eval().cuda().half(), [tensor.cuda().half() for tensor in inputs]
+    ours = compiled(model, constant_weights=constant, limit=1 + constant)
+    ours(*inputs)
+    fill_free_memory()
+    assert_as_right_as_eager(ours, model, *inputs)
+    assert on_plans(model)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_model(seed, cache):
+    own, _, winners = outcome(cache, seed)
+    assert winners and not own
+
+
+def test_upsampling_picks_the_right_pixels_at_every_length():
+    model = Net(lambda net, x: net.conv(net.up(x)[..., 1:]), up=nn.Upsample(scale_factor=2), conv=nn.Conv1d(8, 8, 3))
+    ours = compiled(model.cuda(), dynamic=True, on_miss="pytorch")
+    for length in range(41, 141):
+        x = torch.randn(2, 8, length).cuda()
+        torch.testing.assert_close(ours(x), model(x), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("way", ["the backend", "accelerate"])
+def test_a_gradient_passes_through_buffers_that_inductor_would_pad(way):
+    def forward(net, x):
+        y = net.norm((y := net.first(x)) * y.sigmoid())
+        y = y * y.sigmoid() + x[:1]
+        return net.second(torch.cat([y, y.flip(-1)]))
+
+    def gradient(run, x):
+        with torch.enable_grad():
+            y = run(x := x.clone().requires_grad_())
+            fill_free_memory()
+            return torch.autograd.grad(y.double().sin().sum(), x)[0]
+
+    parts = {"first": nn.Conv2d(3, 3, 3, padding=1), "second": nn.Conv2d(3, 3, 3, padding=1, padding_mode="replicate")}
+    model = Net(forward, norm=nn.GroupNorm(3, 3), **parts).cuda().half().to(memory_format=torch.channels_last)
+    x = torch.randn(3, 22, 20, 3).cuda().half().movedim(-1, 1)  # a sample's 1,320 elements fill no whole cache lines
+    exact = gradient(copy.deepcopy(model).double(), x.double())
+    ours = (
+        compiled(model) if way == "the backend" else torch.compile(fe_tuner.pytorch.accelerate(model, on_miss="tune"))
+    )
+    assert (gradient(ours, x) - exact).norm() < 0.02 * exact.norm() and len(on_plans(model)) == 6
 
 
 def test_training_runs_each_pass_on_its_plan():

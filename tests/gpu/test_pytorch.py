@@ -341,4 +341,4 @@ def test_whole_models(name, cache, record_property):
     errors = [f"{error(found, wanted):.2e}" for side in (ours, theirs) for found, wanted in zip(side, exact)]
     record_property("errors", f"{name}: {errors}, {sum(on_plans(model))} of {len(summary(model))} on plans")
     assert_as_close(ours, theirs, exact)
-    assert all(row.runs_on == "plan" or "very negative" in row.reason for row in summary(model)), summary(model)
+    assert all(row.runs_on == "plan" for row in summary(model)), summary(model)

@@ -60,7 +60,7 @@ def request_for(route: Route) -> str:
     keys = tuple(graph.key for graph in route.call.graphs.values())
     identity = (keys, *route.choices.items(), route.numerics)
     if identity not in _requests:
-        request = f"{digest(keys)[:16]}-{next(_numbers)}"
+        request = f"{digest(keys)[:20]}-{next(_numbers)}"
         _routes[request], _requests[identity] = route, request
     return _requests[identity]
 

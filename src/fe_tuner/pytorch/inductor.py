@@ -32,3 +32,15 @@ def lower_directly(operator: Any, routes: Mapping[str, Route]) -> None:
 
     inductor.extern_kernels.fe_tuner = cache(lambda request, name: routes[request].unchecked(name))
     inductor.register(operator, type_promotion_kind=None)(lower)
+    inductor.on_pattern(inductor.Call(operator), pass_dict=inductor.last_passes[-1])(_forbid_padding)
+
+
+def _forbid_padding(match: Any, *args: Any, **kwargs: Any) -> None:
+    """Keep Inductor from padding strides in a graph that has a plan, as it does by itself before its own convolutions.
+
+    It may reshape a buffer that it has padded, and lay the buffer out without the padding after all. The view then
+    reads the wrong elements, and past the end.
+    """
+    if not match.graph.output_node().meta.get("dislike_padding"):
+        for node in match.graph.nodes:
+            node.meta["dislike_padding"] = True

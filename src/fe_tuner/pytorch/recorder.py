@@ -41,7 +41,7 @@ class Recorder:
             return function.original(*args, **kwargs)
         with self.paused():
             result = function.original(*args, **kwargs)
-            call = described(function, args, kwargs, *_autocast_for(result))
+            call = described(function, args, kwargs, *_autocast_for(result), eager=True)
             if not all(map(is_plain, split(function, args, kwargs)[0])):
                 call = "it has an operand that is a subclass of Tensor, or is not dense"
             elif _has_fast_path(result):
@@ -84,13 +84,15 @@ class Recorder:
         return next((paths[id(module)] for module in modules if id(module) in paths), "") or type(root).__name__
 
 
-def described(function: Function, args: Any, kwargs: Any, autocast: torch.dtype | None, casts: bool) -> Call | str:
+def described(
+    function: Function, args: Any, kwargs: Any, autocast: torch.dtype | None, casts: bool, eager: bool = False
+) -> Call | str:
     """The call as `accelerate` would take it on a GPU, or the reason why it would not."""
     operands, settings = split(function, args, kwargs)
     if has_symbolic_sizes(tensor for tensor in operands if not tensor.is_nested):
         return SYMBOLIC
     try:
-        require_freedom(call := describe(function, operands, settings, autocast, casts))
+        require_freedom(call := describe(function, operands, settings, autocast, casts), eager)
     except ArgumentError as error:
         return str(error)
     return call

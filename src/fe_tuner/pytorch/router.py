@@ -19,7 +19,7 @@ from .interception import intercepted
 from .memory import warn_of_low_memory
 from .routes import Route, Run
 from .signatures import Passes, Schedule, Signature, shapes_in
-from .switches import autocast_dtype, cudnn_switch, is_transformed, is_watched, numerics
+from .switches import autocast_dtype, cudnn_switch, is_checkpointed, is_transformed, is_watched, numerics
 
 log = logging.getLogger("fe_tuner")
 
@@ -37,7 +37,7 @@ class Router:
         self._signatures: dict[Hashable, tuple[Signature, ...]] = {}
         self._schedules: dict[Hashable, Schedule] = {}
         self._compiled: dict[Passes, None] = {}
-        self._watched: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._watched: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.name = str(next(self._numbers))  # for compiled code, in which a number could become symbolic
         self.by_name[self.name] = self
 
@@ -52,12 +52,12 @@ class Router:
         with self._lock:
             self._compiled[passes] = None
 
-    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Remember whose calls the backend compiles, since it never sees the model itself."""
-        self._watched.update((id(parameter), parameter) for parameter in parameters)
+    def watch(self, modules: Iterable[torch.nn.Module]) -> None:
+        """Remember whose calls the backend compiles."""
+        self._watched.update((id(module), module) for module in modules)
 
     def has_compiled(self, model: torch.nn.Module) -> bool:
-        return any(id(parameter) in self._watched for parameter in model.parameters())
+        return any(id(module) in self._watched for module in model.modules())
 
     def forward(self, module: torch.nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -155,7 +155,7 @@ class Router:
             call = describe(function, operands, settings, autocast_dtype("cuda"))
             if call.device.type != "cuda" or not torch.version.cuda:
                 raise ArgumentError("it is not on an NVIDIA GPU")
-            require_freedom(call)
+            require_freedom(call, eager)
         except ArgumentError as error:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in operands)
             return None, ((f"{function.name}({shapes})", "PyTorch", str(error)),)
@@ -184,10 +184,10 @@ def has_symbolic_sizes(operands: Iterable[torch.Tensor]) -> bool:
     return any(type(size) is not int for tensor in operands for size in (*tensor.shape, *tensor.stride()))
 
 
-def require_freedom(call: Call) -> None:
+def require_freedom(call: Call, eager: bool) -> None:
     """Raises with the reason if the call must stay with PyTorch even on a GPU."""
     faults = {
-        "it runs under a function transform or a checkpoint": is_transformed(),
+        "it runs under a function transform or a checkpoint": is_transformed() or (eager and is_checkpointed()),
         "cuDNN is switched off for it": not cudnn_switch(call.function.op)(),
         "dropout must follow PyTorch's own random numbers": call.graphs["forward"].arguments.get("dropout"),
     }

@@ -1,5 +1,6 @@
 """PyTorch's settings that decide how a call runs."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import torch
 
 from ..gpu.system import torch_private
 from ..ops import Graph
-from ..search.options import Options
+from ..search.options import Options, tf32_is_overridden
 
 _modes = torch_private.modes()
 _get = torch_private.switches() or SimpleNamespace(
@@ -30,22 +31,30 @@ class Numerics(NamedTuple):
     deterministic: bool
     deterministic_convolutions: bool
     tf32: bool
+    cudnn: bool
 
     def restrict(self, options: Options, graph: Graph) -> Options:
         convolution = not graph.op.startswith("sdpa")
         tf32 = self.tf32 if convolution else _product_precision() == "tf32"
+        tf32 = (tf32 or graph.op == "matmul") and not tf32_is_overridden()  # a matmul is only offered with TF32 on
         return options._replace(
             deterministic=self.deterministic or (self.deterministic_convolutions and convolution),
-            tf32=tf32 or not graph.can_use_tf32 or graph.op == "matmul",  # which has a switch of its own
+            tf32=tf32 or not graph.can_use_tf32,
         )
 
 
 def numerics() -> Numerics:
-    return Numerics(_get.deterministic(), _get.cudnn_deterministic(), _precision() == "tf32")
+    return Numerics(_get.deterministic(), _get.cudnn_deterministic(), _precision() == "tf32", _get.cudnn_enabled())
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if not torch.amp.is_autocast_available(device.type):  # as on the meta device
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def cudnn_switch(op: str) -> Callable[[], bool]:
@@ -63,6 +72,20 @@ def is_transformed() -> bool:
     return bool(_modes.transforms_active() or _modes.dual_level() >= 0)
 
 
+def is_in_a_function() -> bool:
+    """Whether an autograd.Function's forward is running, as a reentrant checkpoint's first pass is."""
+    return bool(_modes) and not _modes.forward_mode_is_on() and not torch.is_inference_mode_enabled()
+
+
+def is_checkpointed() -> bool:
+    """Whether this may be a pass of a reentrant checkpoint. Its second pass comes inside the backward pass."""
+    return is_in_a_function() or (torch.is_grad_enabled() and _is_in_a_backward_pass())
+
+
+def _is_in_a_backward_pass() -> bool:
+    return bool(_modes) and _modes.backward_pass() != -1
+
+
 def is_watched() -> bool:
     """Whether something may be recording PyTorch's operators, and would miss a plan."""
     return bool(not _modes or _modes.dispatch_modes() or _modes.tracing_state())
@@ -77,4 +100,6 @@ def getters(op: str, dtype: torch.dtype) -> list[Callable[[], Any]]:
         found.append(partial(torch.get_autocast_dtype, "cuda"))
     elif dtype == torch.float32:
         found.append(_product_precision if op == "sdpa" else _precision)
-    return [*found, _has_saved_tensor_hooks] if torch.is_grad_enabled() else found
+    if torch.is_grad_enabled():
+        return [*found, _has_saved_tensor_hooks, _is_in_a_backward_pass]
+    return [*found, _modes.forward_mode_is_on]

@@ -18,13 +18,15 @@ from ..recorder import Recorder
 from . import prepare
 from .batching import batch_preparations
 from .constants import hoist_constants
+from .folded import forget_constants
 from .nodes import decompose
 from .patterns.activations import KEPT_WHOLE
 from .patterns.upsampling import UPSAMPLE, upsampled
+from .randomness import keep_eagers_order_for_random_numbers
 from .rehearsal import recorded
 from .rewrite import rewrite
 from .session import Session, session_for
-from .weights import Weights, weights_among
+from .weights import Kind, Weights, weights_among
 
 Compiled = Callable[..., Any]
 
@@ -36,8 +38,18 @@ def backend(
     session, config = session_for(options or {}, mode)
     # Dynamo guards on the modes that are on, so it uses a recording's code only in recordings.
     if isinstance(current.handler, Recorder) and not current.handler.is_paused:
-        return recorded(module, session, lambda rehearsal: compile_module(module, inputs, rehearsal, {}))
+        return recorded(
+            module, session, lambda rehearsal: compile_module(module, inputs, rehearsal, _rehearsed(inputs))
+        )
     return compile_module(module, inputs, session, config)
+
+
+backend.reset = forget_constants  # type: ignore[attr-defined]  # Dynamo calls it in torch.compiler.reset()
+
+
+def _rehearsed(inputs: Sequence[Any]) -> dict[str, Any]:
+    """Inductor's settings for a recording. Its constant folding would replace all work on the meta device."""
+    return {"joint_graph_constant_folding": not any(getattr(each, "is_meta", False) for each in inputs)}
 
 
 def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Session, config: dict[str, Any]) -> Compiled:
@@ -46,16 +58,19 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     tensors = [each for each in (*module.parameters(), *inputs) if isinstance(each, torch.Tensor)]
     if not any(session.takes(tensor.device) for tensor in tensors):
         return inductor.compile_fx(module, inputs, config_patches=config)
-    session.watch(tensors)
-    trains = prepare.records_gradients(module)
+    session.watch([each for each in torch_private.traced_objects() if isinstance(each, torch.nn.Module)])
+    config = {"comprehensive_padding": False} | config  # see `inductor._forbid_padding`
+    trains = prepare.trains(module)
     prepare.route_calls(module, session.router.name, convolutions=trains)
     if trains:
         return inductor.compile_fx(module, inputs, config_patches=config)
 
     prepare.expose_patterns(module)
-    table = inductor.decompositions() | {UPSAMPLE: upsampled}
-    kept = {operator: table[operator] for operator in (*KEPT_WHOLE, UPSAMPLE) if operator in table}
-    finish = functools.partial(_compile_aten, session, weights_among(module, inputs), table, set(kept))
+    with inductor.config.patch(config):  # the table follows fallback_random
+        table = inductor.decompositions() | {UPSAMPLE: upsampled}
+    kept = {operator for operator in (*KEPT_WHOLE, UPSAMPLE) if operator in table}
+    given = weights_among(module, inputs, session.constant_weights)
+    finish = functools.partial(_compile_aten, session, given, table, kept)
     # A hit in AOTAutograd's cache would skip the rewrite. Inductor's own cache sees the rewritten graph.
     with inductor.autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         others = {operator: function for operator, function in table.items() if operator not in kept}
@@ -64,7 +79,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
 
 def _compile_aten(
     session: Session,
-    given: list[torch.Tensor | None],
+    given: list[Kind | None],
     table: dict[Any, Any],
     kept: set[Any],
     module: fx.GraphModule,
@@ -72,12 +87,16 @@ def _compile_aten(
     **settings: Any,
 ) -> Compiled:
     inductor, weights = torch_private.compiler(), Weights(module.graph, given)
+    prepares_weights = settings.get("is_inference") and session.prepares_weights
     # The rest may use all of Inductor's own table. Given any other, it finds no key for its cache.
     settings.pop("get_decomp_fn", None)
     with torch.no_grad():
         has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights)
-        decompose(module, kept, table)
-        if settings.get("is_inference") and not session.constant_weights:
+        # Inductor refuses an operator that it expects to have been taken apart, whoever has put it into the graph.
+        decompose(module, kept | (table.keys() - inductor.lowerings.keys()), table)
+        if has_layers and inductor.config.fallback_random:
+            keep_eagers_order_for_random_numbers(module.graph)
+        if prepares_weights and not session.constant_weights:
             batch_preparations(module.graph, weights)
 
     def compile_rest(inputs: Sequence[Any], static: Sequence[int]) -> Compiled:
@@ -86,6 +105,6 @@ def _compile_aten(
         with inductor.config.patch({"force_layout_optimization": True} if has_layers else {}):
             return session.compile_rest(module, inputs, **settings | {"static_input_idxs": static})
 
-    if session.constant_weights and settings.get("is_inference"):
+    if prepares_weights and session.constant_weights:
         return hoist_constants(module, weights, inputs, settings["static_input_idxs"], compile_rest)
     return compile_rest(inputs, settings["static_input_idxs"])

@@ -5,7 +5,7 @@ import operator
 from torch import fx
 
 from .layers import is_layer
-from .nodes import aten, emit, value
+from .nodes import annotations, aten, emit, value
 from .weights import Weights
 
 _LARGEST = 2**22  # elements. A larger operand gains nothing, and would be kept in memory for longer
@@ -20,6 +20,8 @@ def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
         node for node in operands if weights.decide(node) and _is_computed(node) and value(node).numel() <= _LARGEST
     ]
     if len(small) < _FEWEST or len({value(node).device for node in small}) > 1:
+        return
+    if any("stream" in annotations(node) for node in graph.nodes):  # a layer's stream would not wait for that kernel
         return
     first = next(node for node in graph.nodes if node.op != "placeholder" and not weights.decide(node))
     for node in [node for node in graph.nodes if node.op != "placeholder" and weights.decide(node)]:

@@ -2,17 +2,16 @@
 
 import contextlib
 import operator
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from torch import fx
 
 from ...gpu.system import torch_private
-from .layers import constant_addresses, is_layer
-from .nodes import aten, value
+from .folded import Folded
+from .layers import is_layer
+from .nodes import aten, is_tensor, value
 from .weights import Weights
 
 Boxed = Callable[[list[Any]], Any]
@@ -48,7 +47,8 @@ def hoist_constants(
     stay_put = [*range(len(constants)), *(len(constants) + n for n, place in enumerate(kept) if place in static)]
     with _no_stride_checks({node.name for node in added}):
         compiled = compile_rest(examples + [inputs[place] for place in kept], stay_put)
-    return _WithConstants(compiled, folding, [placeholders.index(node) for node in sources], kept, examples)
+    folded = Folded(folding, [example.stride() for example in examples])
+    return _WithConstants(compiled, folded, [placeholders.index(node) for node in sources], kept)
 
 
 def _no_stride_checks(names: Collection[str]) -> contextlib.AbstractContextManager[Any]:
@@ -67,11 +67,9 @@ def _no_stride_checks(names: Collection[str]) -> contextlib.AbstractContextManag
 def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
     """The last nodes that the weights decide. A view is free in a kernel, and an output must be the caller's own."""
     stays: set[fx.Node] = set()
-    returned, found = set(graph.output_node().all_input_nodes), []
+    returned, found = _returned(graph), []
     for node in reversed(graph.nodes):
         is_view = getattr(node.target, "is_view", False)
-        if is_view and node in returned:
-            returned.add(node.args[0])
         readers = [user for user in node.users if user in stays]
         is_operand = any(is_layer(reader) or _is_transposed_for(node, reader) for reader in readers)
         if not weights.decide(node) or node in returned:
@@ -81,6 +79,23 @@ def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
         elif readers:
             stays.add(node)
     return found[::-1]
+
+
+def _returned(graph: fx.Graph) -> set[fx.Node]:
+    """The outputs, and the nodes whose memory they may share."""
+    returned = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in returned and not _has_new_memory(node):
+            returned.update(node.all_input_nodes)
+    return returned
+
+
+def _has_new_memory(node: fx.Node) -> bool:
+    """A schema need not say that a result is a view, and `_unsafe_view`'s does not. The fake tensors tell."""
+    if not is_tensor(node) or node.target is operator.getitem:
+        return not (node.target is operator.getitem or getattr(node.target, "is_view", False))
+    inputs = filter(is_tensor, node.all_input_nodes)
+    return all(value(each).untyped_storage() is not value(node).untyped_storage() for each in inputs)
 
 
 def _is_transposed_for(node: fx.Node, reader: fx.Node) -> bool:
@@ -105,39 +120,11 @@ def _subgraph(results: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
 class _WithConstants:
     _boxed_call = True  # it takes one list, which it may empty
 
-    def __init__(
-        self, compiled: Boxed, folding: fx.GraphModule, sources: list[int], kept: list[int], examples: list[Any]
-    ) -> None:
-        self._compiled, self._folding, self._kept = compiled, folding, kept
-        self._sources = operator.itemgetter(*sources, sources[0])  # twice, so that it always gives a tuple
-        self._strides = [example.stride() for example in examples]
-        self._made: dict[tuple[int, ...], list[torch.Tensor]] = {}
+    def __init__(self, compiled: Boxed, folded: Folded, sources: list[int], kept: list[int]) -> None:
+        self._compiled, self._folded, self._sources, self._kept = compiled, folded, sources, kept
 
     def __call__(self, inputs: list[Any]) -> Any:
-        sources = self._sources(inputs)
-        constants = self._made.get(tuple(map(id, sources))) or self._make(sources[:-1], tuple(map(id, sources)))
-        arguments = constants + [inputs[place] for place in self._kept]
+        at = inputs.__getitem__
+        arguments = [*self._folded.of([*map(at, self._sources)]), *map(at, self._kept)]
         inputs.clear()
         return self._compiled(arguments)
-
-    def _make(self, sources: Sequence[torch.Tensor], key: tuple[int, ...]) -> list[torch.Tensor]:
-        device = next((source.device for source in sources if source.is_cuda), sources[0].device)
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            made = list(map(_with_strides, self._folding(*(source.detach() for source in sources)), self._strides))
-        if device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing():  # they are filled only when the caller's graph runs
-                return made
-            torch.cuda.current_stream(device).synchronize()  # other streams may use them
-        self._made[key] = made
-        for tensor in made:
-            constant_addresses.add(tensor)
-        for source in sources:
-            weakref.finalize(source, self._made.pop, key, None).atexit = False
-        return made
-
-
-def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """The tensor as compiled code expects it, and as an object of our own."""
-    if tensor.stride() == strides and not tensor.data_ptr() % 16:
-        return tensor.detach()
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

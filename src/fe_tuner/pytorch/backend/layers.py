@@ -1,5 +1,6 @@
 """The operator `fe_tuner::layer`, which stands for one fused graph at whatever size it is called with."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from ...ops import Graph
 from ...ops.tensor import Tensor, packed_strides
 from .. import native
 from ..memory import is_out_of_memory, warn_of_low_memory
-from ..switches import numerics
+from ..switches import no_autocast, numerics
 from ..tensors import laid_out
 
 Run = Callable[..., torch.Tensor]
@@ -44,15 +45,15 @@ constant_addresses = _ConstantAddresses()
 
 
 class Layer:
-    """`example` is its graph at one size. `runner` gives what runs it, for the shape and device of a first input.
+    """`example` is its graph at one size. `runner` gives its plan's call, if any, for a first input's shape and device.
 
-    `by_pytorch` takes over where that finds no room.
+    PyTorch runs it where there is no plan, or the plan finds no room.
     """
 
     def __init__(
-        self, example: Graph, runner: Callable[[tuple[int, ...], torch.device], tuple[Run, bool]], by_pytorch: Run
+        self, example: Graph, runner: Callable[[tuple[int, ...], torch.device], tuple[Run | None, bool]]
     ) -> None:
-        self.example, self._runner, self._by_pytorch = example, runner, by_pytorch
+        self.example, self._runner, self._by_pytorch = example, runner, functools.partial(layer_by_pytorch, example)
         self._runs: dict[Any, Run] = {}
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
@@ -60,6 +61,7 @@ class Layer:
         run = self._runs.get(key := (tensors[0].shape, numerics()))
         if run is None:
             run, lasts = self._runner(tuple(tensors[0].shape), tensors[0].device)
+            run = run or self._by_pytorch
             if lasts and len(self._runs) < _MOST_SIZES:
                 self._runs[key] = run
         try:
@@ -81,13 +83,19 @@ def _wanted_strides(graph: Graph, tensor: Tensor, shape: Sequence[Any]) -> tuple
     return packed_strides(shape, [1, 0] if graph.layout == "nt" and tensor.name == "b" else range(len(shape)))
 
 
-def _run(name: str, inputs: list[torch.Tensor], order: list[int]) -> torch.Tensor:
+def _laid_out(graph: Graph, given: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+    return laid_out(given, tensor._replace(shape=given.shape, strides=_wanted_strides(graph, tensor, given.shape)))
+
+
+def layer_by_pytorch(graph: Graph, *tensors: torch.Tensor) -> torch.Tensor:
+    """Run the graph at the tensors' size, which may be another than its own."""
+    with torch.no_grad(), no_autocast(tensors[0].device):
+        return _laid_out(graph, native.layer(graph, *tensors), graph.outputs[0])
+
+
+def run_layer(name: str, inputs: list[torch.Tensor], order: list[int]) -> torch.Tensor:
     graph = layers[name].example
-    sized = (
-        want._replace(shape=t.shape, strides=_wanted_strides(graph, want, t.shape))
-        for t, want in zip(inputs, graph.inputs)
-    )
-    result = layers[name](*map(laid_out, inputs, sized))
+    result = layers[name](*map(functools.partial(_laid_out, graph), inputs, graph.inputs))
     return result.new_empty_strided(result.shape, packed_strides(result.shape, order)).copy_(result)
 
 
@@ -104,7 +112,7 @@ def _fake(name: str, inputs: list[torch.Tensor], order: list[int]) -> torch.Tens
 # right. Only Inductor's buffer is channels last, as it is for Inductor's own convolutions.
 _library = torch.library.Library("fe_tuner", "FRAGMENT")
 _library.define("layer(str name, Tensor[] inputs, int[] order) -> Tensor", tags=(torch.Tag.flexible_layout,))
-_library.impl("layer", _run, "CompositeExplicitAutograd")
+_library.impl("layer", run_layer, "CompositeExplicitAutograd")
 torch.library.register_fake("fe_tuner::layer", _fake, lib=_library)
 LAYER = torch.ops.fe_tuner.layer.default
 

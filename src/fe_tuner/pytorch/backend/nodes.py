@@ -14,6 +14,7 @@ from ...errors import ArgumentError
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 VIEWS = (aten.view.default, aten.reshape.default)
+IS_FIXED = "fe_tuner_is_fixed"  # a key of a node's meta
 
 
 def value(node: fx.Node) -> Any:
@@ -56,16 +57,26 @@ def always_equal(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second))
 
 
+def annotations(node: fx.Node) -> dict[str, Any]:
+    """What the model's code has said of a node, such as the stream that runs it."""
+    return node.meta.get("custom", {})
+
+
+def is_beside(first: fx.Node, second: fx.Node) -> bool:
+    """Whether one kernel may do the work of both. An input of the graph is no work, and goes with any node."""
+    return first.op == "placeholder" or annotations(first) == annotations(second)
+
+
 def uncopied(node: fx.Node) -> fx.Node:
     """The node before any copies that only change the layout."""
-    return uncopied(node.args[0]) if node.target is aten.clone.default else node
+    return uncopied(node.args[0]) if node.target is aten.clone.default and is_beside(node.args[0], node) else node
 
 
 def unconverted(node: fx.Node) -> fx.Node:
     """The node before any copies and changes of precision. A rounding to FP8 is meant, so it stays."""
     node = uncopied(node)
     if node.target is CONVERT and _is_wide_float(node) and _is_wide_float(node.args[0]):
-        return unconverted(node.args[0])
+        return unconverted(node.args[0]) if is_beside(node.args[0], node) else node
     return node
 
 
@@ -74,7 +85,7 @@ def _is_wide_float(node: fx.Node) -> bool:
 
 
 def emit(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Add a call at the graph's insertion point. It must take at least one node."""
+    """Add a call before the node at the graph's insertion point, with that one's annotations. It must take a node."""
     inputs: list[fx.Node] = []
     fx.map_arg((args, kwargs), inputs.append)
     return _added(
@@ -84,8 +95,18 @@ def emit(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 def _added(graph: fx.Graph, fake_mode: Any, target: Any, args: Any, kwargs: Any) -> fx.Node:
     node = graph.call_function(target, args, kwargs)
+    if annotations(node.next):
+        node.meta["custom"] = dict(annotations(node.next))
     with fake_mode:
         node.meta["val"] = target(*fx.map_arg(args, value), **fx.map_arg(kwargs, value))
+    return node
+
+
+def filled(like: fx.Node, count: int, number: float) -> fx.Node:
+    """A float32 vector on the device of `like`, which counts as one of the weights."""
+    settings = {"dtype": torch.float32, "device": value(like).device}
+    node = _added(like.graph, value(like).fake_mode, aten.full.default, ([count], number), settings)
+    node.meta[IS_FIXED] = True
     return node
 
 
@@ -111,7 +132,10 @@ def decompose(module: fx.GraphModule, targets: Collection[Any], table: Mapping[A
 
 
 def _traced(node: fx.Node, table: Mapping[Any, Callable[..., Any]]) -> Any:
-    inputs, fake_mode = node.all_input_nodes, value(node.args[0]).fake_mode
+    inputs, fake_mode = (
+        node.all_input_nodes,
+        next(value(each).fake_mode for each in (*node.all_input_nodes, node) if is_tensor(each)),
+    )
 
     def call(*values: Any) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)

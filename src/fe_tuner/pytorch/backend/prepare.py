@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from .. import compiled
 from ..calls import FUNCTIONS, NAMES
+from ..switches import is_in_a_function, is_transformed
 from .nodes import always_equal, example_size
-from .patterns.upsampling import UPSAMPLE
+from .patterns.upsampling import UPSAMPLE, upsampled
 
 
-def records_gradients(module: fx.GraphModule) -> bool:
-    """Whether autograd records any of its calls. The grad mode may change inside it."""
+def trains(module: fx.GraphModule) -> bool:
+    """Whether autograd records any of its calls, or a reentrant checkpoint may run them again so that it does."""
     calls = (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
     results = [node.meta.get("example_value") for node in calls if node.op != "placeholder"]
-    return any(getattr(result, "grad_fn", None) is not None for result in results)
+    return is_in_a_function() or any(getattr(result, "grad_fn", None) is not None for result in results)
 
 
 def calls_to_route(module: fx.GraphModule, convolutions: bool) -> Iterator[tuple[fx.Node, str]]:
@@ -111,4 +113,6 @@ def _whole_ratio(new: Any, old: Any) -> int | None:
 
 
 def upsample(x: torch.Tensor, factors: list[int], dtype: torch.dtype) -> torch.Tensor:
-    return UPSAMPLE(x, factors).to(dtype)
+    # Our operator has no rule for derivatives or for vmap.
+    is_special = is_transformed() or forward_ad.unpack_dual(x, level=0).tangent is not None
+    return (upsampled if is_special else UPSAMPLE)(x, factors).to(dtype)

@@ -12,17 +12,19 @@ from ..calls import FUNCTIONS, Call
 from ..interception import current
 from ..recorder import Recorder, described
 from . import prepare
-from .layers import Run
-from .session import Fused, Session, layer_by_pytorch
+from .layers import Run, is_layer, layer_by_pytorch, run_layer
+from .session import Fused, Session
 
 
 class Rehearsal(Session):
     """Takes each pattern's first proposal, on any device, and lets PyTorch run it."""
 
+    prepares_weights = False
+
     def takes(self, device: torch.device) -> bool:
         return True
 
-    def watch(self, tensors: list[torch.Tensor]) -> None:
+    def watch(self, modules: list[torch.nn.Module]) -> None:
         """A rehearsal is no part of a model's summary."""
 
     def needs_notice(self, fused: Fused, shape: tuple[int, ...]) -> bool:
@@ -32,6 +34,10 @@ class Rehearsal(Session):
         """Nothing will be tuned."""
 
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        for node in filter(is_layer, module.graph.nodes):
+            node.target = run_layer  # on the meta device, the operator would only work out its result's shape
+        module.recompile()
+
         def run(arguments: list[Any]) -> Any:
             return module(*arguments)
 
@@ -55,7 +61,7 @@ def _recorder() -> Recorder:
 
 def recorded(module: fx.GraphModule, session: Session, rewritten: Callable[[Session], Run]) -> Run:
     """What runs Dynamo's graph, and records it at each call. `rewritten` compiles the graph with a session."""
-    trains = prepare.records_gradients(module)
+    trains = prepare.trains(module)
     calls = _routed_calls(module, convolutions=trains)
     with _recorder().paused():
         run = module.forward if trains else rewritten(Rehearsal(session.chooser, session.constant_weights))

@@ -17,11 +17,11 @@ from ...ops.graph import digest
 from ...plans.plan import unchecked_call
 from ...search.options import Options
 from ...workload.misses import misses_file
-from .. import native
 from ..choosing import ON_MISS, Chooser
 from ..peers import Peer
 from ..router import Router
-from ..tensors import copied, laid_out
+from ..switches import numerics
+from ..tensors import copied
 from .layers import Layer, Run, constant_addresses, layers
 
 _SEARCH_OPTIONS = ("limit", "search", "budget", "max_workspace", "forms", "constant_weights")
@@ -42,6 +42,7 @@ class Fused(NamedTuple):
 
 
 class Session:
+    prepares_weights = True  # whether what they alone decide is worth computing once, or in one kernel
     _numbers = itertools.count()
 
     def __init__(self, chooser: Chooser, constant_weights: bool) -> None:
@@ -54,30 +55,26 @@ class Session:
     def compile_rest(self, module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         return torch_private.compiler().compile_inner(module, inputs, **settings)
 
-    def watch(self, tensors: list[torch.Tensor]) -> None:
-        self.router.watch(tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter))
+    def watch(self, modules: list[torch.nn.Module]) -> None:
+        self.router.watch(modules)
 
     def note(self, subject: str, reason: str, on_plan: bool = False) -> None:
         self.router.note(((subject, "plan" if on_plan else "PyTorch", reason),))
 
     def accept(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> str | None:
         """The name of a layer for it, if it wins at this size. The name is the same in the next process."""
-        graph = fused.graph(shape)
+        graph = self._graph(fused, shape)
         if not self._run_on_plan(fused, graph, device):
             return None
         return self.layer_for(fused, graph, device)
 
     def layer_for(self, fused: Fused, graph: Graph, device: torch.device) -> str:
         name = f"{digest([graph.key, fused.peer, fused.has_constant_filter])[:16]}-{device.index}-{self._number}"
-
-        def by_pytorch(*tensors: torch.Tensor) -> torch.Tensor:
-            return layer_by_pytorch(fused.graph(tuple(tensors[0].shape)), *tensors)
-
-        layers.setdefault(name, Layer(graph, functools.partial(self._runner, fused), by_pytorch))
+        layers.setdefault(name, Layer(graph, functools.partial(self._runner, fused)))
         return name
 
     def needs_notice(self, fused: Fused, shape: tuple[int, ...]) -> bool:
-        return self.chooser.needs_notice(fused.graph(shape))
+        return self.chooser.needs_notice(self._graph(fused, shape))
 
     def expect(self, layers: list[tuple[Fused, tuple[int, ...]]], device: torch.device) -> None:
         self.chooser.expect({fused.graph(shape): fused.has_constant_filter for fused, shape in layers}, device.index)
@@ -96,18 +93,22 @@ class Session:
 
         return unchecked_call(plan, torch_library(), checked, constant_addresses)
 
-    def _runner(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> tuple[Run, bool]:
-        """What runs the layer at a size, and whether that choice holds for later calls."""
-        graph = fused.graph(shape)
+    def _runner(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> tuple[Run | None, bool]:
+        """The layer's plan at a size, if it has one, and whether that choice holds for later calls."""
+        try:
+            graph = self._graph(fused, shape)
+        except ArgumentError as error:
+            self.note(f"{fused.op}({list(shape)})", str(error))
+            return None, True
         self.expect([(fused, shape)], device)
         run = self._run_on_plan(fused, graph, device)
-        lasts = bool(run) or device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
-        return run or functools.partial(layer_by_pytorch, graph), lasts
+        return run, bool(run) or device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
-
-def layer_by_pytorch(graph: Graph, *tensors: torch.Tensor) -> torch.Tensor:
-    with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        return laid_out(native.layer(graph, *tensors), graph.outputs[0])
+    def _graph(self, fused: Fused, shape: tuple[int, ...]) -> Graph:
+        """Raises ArgumentError with the reason if PyTorch must run it."""
+        if not numerics().cudnn:
+            raise ArgumentError("cuDNN is switched off for it")
+        return fused.graph(shape)
 
 
 def session_for(options: Mapping[str, Any], mode: str | None) -> tuple[Session, dict[str, Any]]:

@@ -1,36 +1,41 @@
-"""Which of a graph's nodes depend on the model's parameters and buffers alone, and what they hold now."""
+"""Which of a graph's nodes depend on the model's parameters and buffers alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from ..tensors import apart
-from .nodes import aten, is_tensor, value
+from ...gpu.system import torch_private
+from .nodes import IS_FIXED, aten, is_tensor, value
 
 _UNFORESEEABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
+Kind = tuple[torch.dtype, int]  # a tensor's dtype and number of dimensions
 
-def weights_among(module: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.Tensor | None]:
-    """For each input that AOTAutograd will give to its graph: the tensor if it is a parameter or a buffer, or None."""
+
+def weights_among(module: fx.GraphModule, inputs: Sequence[Any], constant: bool) -> list[Kind | None]:
+    """For each input that AOTAutograd will give to its graph: its kind if it is a weight, or None.
+
+    A weight is a parameter or a buffer that the code takes from a module. Any other Parameter may be an input that
+    changes, so it counts only where the weights are live.
+    """
     own = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     found = [tensor for _, tensor in own]
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs):
-        is_buffer = type(given) is torch.Tensor and "_buffers_" in node.name  # Dynamo names an input after its path
-        found.append(given if is_buffer or type(given) is torch.nn.Parameter else None)
-    return found
+        is_a_modules = torch_private.compiler().is_a_modules_own(torch_private.source_of(node))
+        found.append(given if is_a_modules or (isinstance(given, torch.nn.Parameter) and not constant) else None)
+    return [(each.dtype, each.ndim) if isinstance(each, torch.Tensor) else None for each in found]
 
 
 class Weights:
-    def __init__(self, graph: fx.Graph, given: Sequence[torch.Tensor | None]) -> None:
+    def __init__(self, graph: fx.Graph, given: Sequence[Kind | None]) -> None:
         self.given, placeholders = given, graph.find_nodes(op="placeholder")
-        pairs = [(node, tensor) for node, tensor in zip(placeholders, given) if tensor is not None]
+        pairs = [(node, kind) for node, kind in zip(placeholders, given) if kind]
         # AOTAutograd merges inputs that share memory, and unpacks subclasses. Then it is unknown which is which.
-        if len(placeholders) != len(given) or not all(_stands_for(node, tensor) for node, tensor in pairs):
+        if len(placeholders) != len(given) or not all(_is_of_kind(node, kind) for node, kind in pairs):
             pairs = []
-        self._tensors = {node: tensor for node, tensor in pairs if tensor.is_floating_point() and not _varies(node)}
-        self._known: dict[fx.Node, bool] = {}
+        self._known = {node: True for node, _ in pairs if value(node).is_floating_point() and not _varies(node)}
 
     def decide(self, node: fx.Node) -> bool:
         """Whether the weights alone decide the node's value."""
@@ -39,21 +44,12 @@ class Weights:
                 if each not in self._known:
                     inputs = each.all_input_nodes
                     follows = bool(inputs) and all(map(self._known.__getitem__, inputs)) and _is_plain_call(each)
-                    self._known[each] = follows or each in self._tensors
+                    self._known[each] = follows or IS_FIXED in each.meta
         return self._known[node]
 
-    def test(self, node: fx.Node, holds: Callable[[torch.Tensor], bool]) -> bool:
-        """Test the present value of a node that they decide."""
-        return apart(lambda: holds(self._evaluate(node)))
 
-    def _evaluate(self, node: fx.Node) -> Any:
-        if node in self._tensors:
-            return self._tensors[node].detach()
-        return node.target(*fx.map_arg(node.args, self._evaluate), **fx.map_arg(node.kwargs, self._evaluate))
-
-
-def _stands_for(node: fx.Node, tensor: torch.Tensor) -> bool:
-    return is_tensor(node) and (value(node).dtype, value(node).ndim) == (tensor.dtype, tensor.ndim)
+def _is_of_kind(node: fx.Node, kind: Kind) -> bool:
+    return is_tensor(node) and (value(node).dtype, value(node).ndim) == kind
 
 
 def _varies(node: fx.Node) -> bool:

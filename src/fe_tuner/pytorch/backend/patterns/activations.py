@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import fx
 
-from ..nodes import argument, aten, emit
+from ..nodes import argument, aten, emit, is_beside, value
 
 _PLAIN = {
     getattr(aten, name).default: name
@@ -39,7 +39,8 @@ def merge_handwritten(graph: fx.Graph) -> None:
     whole = {aten.sigmoid.default: aten.silu.default, aten.hardsigmoid.default: aten.hardswish.default}
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         for x, gate in (node.args, node.args[::-1]):
-            if isinstance(gate, fx.Node) and gate.target in whole and gate.args[0] is x and len(gate.users) == 1:
+            is_gate = isinstance(gate, fx.Node) and gate.target in whole and gate.args[0] is x and len(gate.users) == 1
+            if is_gate and value(x).is_floating_point() and is_beside(gate, node):
                 with graph.inserting_before(node):
                     node.replace_all_uses_with(emit(whole[gate.target], x))
                 graph.erase_node(node)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ..nodes import CONVERT, VIEWS, always_equal, aten, inverse, is_tensor, value
+from ..nodes import CONVERT, VIEWS, always_equal, aten, inverse, is_beside, is_tensor, value
+from ..ranges import is_finite, is_nonzero
 from ..weights import Weights
 from .activations import activation_of
 
@@ -87,7 +88,7 @@ def longest_chain(start: fx.Node, dtype: torch.dtype, weights: Weights | None, v
 def _chains(chain: Chain, dtype: torch.dtype, weights: Weights | None, views: bool) -> Iterator[Chain]:
     while len(chain.last.users) == 1:
         [user] = chain.last.users
-        if not is_tensor(user) or not value(user).is_floating_point():
+        if not (is_tensor(user) and value(user).is_floating_point() and is_beside(chain.last, user)):
             return
         if views and (user.target in VIEWS or user.target is aten.permute.default):
             longer = _through_view(chain, user)
@@ -153,9 +154,11 @@ def _through_arithmetic(chain: Chain, operator: Any, other: Any, dtype: torch.dt
     if is_sum and varying <= {chain.axis} and operator in (ADD, SUBTRACT):
         return chain._replace(affine=(*chain.affine, (operator, other)))
     if is_sum and varying <= {chain.axis} and not (chain.residual or chain.sample_bias):
-        # A scale goes into the filter, so it must not change with the input.
+        # A scale may go into the filter, so it must not change with the input. It multiplies each term on its own, so
+        # an infinite one would give Inf - Inf.
         is_fixed = not is_tensor(other) or weights.decide(other)
-        return chain._replace(affine=(*chain.affine, (operator, other))) if is_fixed else None
+        is_safe = is_fixed and (is_nonzero if operator is DIVIDE else is_finite)(other)
+        return chain._replace(affine=(*chain.affine, (operator, other))) if is_safe else None
     if operator is ADD and is_whole and not chain.residual:
         return chain._replace(residual=other, residual_views=len(chain.views), residual_last=not is_sum)
     if operator is ADD and is_sum and varying == {0, 1} and result.ndim > 2 and not (chain.views or chain.sample_bias):

@@ -8,8 +8,7 @@ from torch import fx
 
 from ....errors import ArgumentError
 from ...peers import Peer
-from ...switches import cudnn_switch
-from ..nodes import argument, aten, emit, example_shape, uncopied, value
+from ..nodes import argument, aten, emit, example_shape, is_beside, uncopied, value
 from ..session import Fused
 from . import upsampling
 from .chain import MULTIPLY, Chain, longest_chain
@@ -23,8 +22,6 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     """With all that it can take in, then without the upsampling, and then bare."""
     x, w, bias, *geometry, transposed, output_padding, groups = node.args
     rank = value(w).ndim - 2
-    if not cudnn_switch("conv")():
-        raise ArgumentError("cuDNN is switched off for it")
     if node.all_input_nodes != list(dict.fromkeys(filter(None, (x, w, bias)))) or example_shape(w) != value(w).shape:
         raise ArgumentError("its filter or its geometry varies from call to call")
     stride, padding, dilation = (list(each) * (rank // len(each)) for each in geometry)
@@ -36,17 +33,17 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     if transposed:
         settings["output_padding"] = list(output_padding) * (rank // len(output_padding))
     else:
-        fused, x = _with_padding(fused, x)
+        fused, x = _with_padding(fused, x) if is_beside(x, node) else (fused, x)
 
     order, scaled = [0, *range(2, rank + 2), 1], functools.partial(_scaled, groups if transposed else None)
     chain = longest_chain(node, value(node).dtype, context.weights)
-    if found := upsampling.as_transposed(fused, x):
+    if found := is_beside(x, node) and upsampling.as_transposed(fused, x):
         up, before, arranged = found
-        yield from Product(up, (before, w, bias), scaled, order, arranged).proposals(chain, context)
+        yield Product(up, (before, w, bias), scaled, order, arranged).proposal(chain, context)
     product = Product(fused, (x, w, bias), scaled, order)
-    yield from product.proposals(chain, context)
+    yield product.proposal(chain, context)
     if chain.words:
-        yield from product.proposals(Chain(node, 1), context)
+        yield product.proposal(Chain(node, 1), context)
 
 
 def _with_padding(fused: Fused, x: fx.Node) -> tuple[Fused, fx.Node]:

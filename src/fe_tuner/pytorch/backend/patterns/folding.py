@@ -1,27 +1,33 @@
-"""Turns a chain into a product's operands: its scales go into the filter, and its shifts into one bias."""
+"""Turns a chain into a product's operands: its scales become one, and its shifts one bias.
 
-from collections.abc import Callable, Iterator
-from typing import Any
+The scale goes into the filter, unless that is float16, whose range is too narrow for some weights. There the scale and
+the bias stay in float32, for the epilogue. So what is built never depends on a weight's value.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
 
 from ....ops.tensor import packed_strides
 from ...peers import Peer
-from ..nodes import VIEWS, aten, converted, emit, inverse, unconverted, uncopied, value
+from ..nodes import VIEWS, aten, converted, emit, filled, inverse, unconverted, uncopied, value
 from ..session import Fused
 from .chain import ADD, DIVIDE, MULTIPLY, SUBTRACT, Chain
 from .proposal import Context, Proposal
 
-_ROOM = 8  # by which live weights may grow before float16 overflows
-_ONE_ROUNDING = 2.0**-10
+_LARGE_FLOAT16 = 2.0**15
+
+Term: TypeAlias = fx.Node | float  # a float32 vector with a number for each channel, or one number for all
 
 
 class Product:
     """A convolution or a linear layer, before its epilogue.
 
-    `scaled` multiplies a float32 filter by a vector with a number for each channel of the result. `arranged` makes the
-    graph's filter of the model's, and `order` lists that one's dimensions from the outermost in memory.
+    `scaled` multiplies a float32 filter by a vector with a number for each channel of the result. `arranged` adds up
+    the model's filter into that of a transposed convolution. `order` lists the graph's filter's dimensions from the
+    outermost in memory.
     """
 
     def __init__(
@@ -36,81 +42,87 @@ class Product:
         self._scaled, self._order, self._arranged = scaled, order, arranged
         self._dtype = value(self._filter).dtype
 
-    def proposals(self, chain: Chain, context: Context) -> Iterator[Proposal]:
-        """The product with the whole chain, unless float16 cannot hold what folding gives."""
+    def proposal(self, chain: Chain, context: Context) -> Proposal:
+        """The product with the whole chain."""
+        channels = int(value(chain.last).shape[chain.axis])
         with chain.last.graph.inserting_before(chain.last):
-            scale, shift = self._folded(chain)
-            filter, settings = self._filter_with(scale), chain.settings
-            terms = [converted(shift, self._dtype)] if shift else []
-            if shift and not self._fits(shift, context):
-                return
-            if chain.residual:
-                terms.append(_as_the_result(chain))
-            if scale and not self._fits(filter, context):
-                filter, settings = self._filter_with(None), settings | {"channel_scale": True}
-                terms.append(scale)
-            if chain.sample_bias:
-                terms.append(emit(aten.reshape.default, chain.sample_bias, [-1, int(value(chain.last).shape[1])]))
-            filter = converted(filter, self._dtype)
+            scale, shift = self._folded(chain, channels)
+            filter, scale = self._filter_and_scale(scale)
+            if shift and self._dtype != torch.float16:
+                shift = converted(shift, self._dtype)
+            terms = [shift, chain.residual and _as_the_result(chain), scale]
+            terms.append(chain.sample_bias and emit(aten.reshape.default, chain.sample_bias, [-1, channels]))
             is_constant = context.constant_weights and context.weights.decide(filter)
             if is_constant:
                 filter = _laid_out(filter, self._order)
+        settings = {"bias": bool(shift), "bias_dtype": shift and value(shift).dtype, "channel_scale": bool(scale)}
         taken = (self._fused.words, "bias" if self._bias else "", *chain.words)
         words = ", ".join(word for word in taken if word) or "nothing"
         fused = self._fused._replace(
-            settings=self._fused.settings | settings | {"bias": bool(shift)},
+            settings=self._fused.settings | chain.settings | settings,
             peer=self._peer(chain),
             words=f"fused: {words} ({chain.end})",
             has_constant_filter=is_constant and self._fused.op != "matmul",  # which has no forms
         )
-        yield Proposal(fused, [uncopied(self._x), filter, *terms], chain)
+        return Proposal(fused, [uncopied(self._x), filter, *(term for term in terms if term)], chain)
 
     def _peer(self, chain: Chain) -> Peer:
         has_steps = chain.words or (self._bias and self._fused.op != "matmul")
         return self._fused.peer._replace(finishes=bool(has_steps) and chain.must_be_stored)
 
-    def _folded(self, chain: Chain) -> tuple[fx.Node | None, fx.Node | None]:
-        """The product's scale and shift, in float32 with a number for each channel. None where there is none."""
-        channels, like = int(value(chain.last).shape[chain.axis]), self._filter
+    def _folded(self, chain: Chain, channels: int) -> tuple[fx.Node | None, fx.Node | None]:
+        """The product's scale and shift, with a number for each channel. None where there is none."""
         if not chain.affine:
             return None, self._bias
 
-        def vector(term: Any) -> fx.Node:
-            if not isinstance(term, fx.Node):  # made from the filter, so that the weights decide it
-                return emit(aten.full_like.default, _first_of(like, channels), term, dtype=torch.float32)
-            flat = converted(_flat(term), torch.float32)
+        def vector(node: fx.Node) -> fx.Node:
+            flat = converted(_flat(node), torch.float32)
             return flat if value(flat).shape == (channels,) else emit(aten.expand.default, flat, [channels])
 
-        scale, shift = None, self._bias and vector(unconverted(self._bias))
-        for operator, term in chain.affine:
-            term = vector(term)
+        scale: Term | None = None
+        shift: Term | None = self._bias and vector(unconverted(self._bias))
+        for operator, given in chain.affine:
+            term = vector(given) if isinstance(given, fx.Node) else float(given)
             if operator in (ADD, SUBTRACT):
-                term = emit(aten.neg.default, term) if operator is SUBTRACT else term
-                shift = emit(ADD, shift, term) if shift else term
-            else:
-                term = emit(aten.reciprocal.default, term) if operator is DIVIDE else term
-                scale, shift = emit(MULTIPLY, scale, term) if scale else term, shift and emit(MULTIPLY, shift, term)
+                shift = _combined(ADD, shift, _combined(MULTIPLY, term, -1.0) if operator is SUBTRACT else term)
+                continue
+            if operator is DIVIDE:
+                term = emit(aten.reciprocal.default, term) if isinstance(term, fx.Node) else 1 / term
+            scale, shift = _combined(MULTIPLY, scale, term), None if shift is None else _combined(MULTIPLY, shift, term)
+        scale, shift = (filled(self._filter, channels, t) if isinstance(t, float) else t for t in (scale, shift))
         return scale, shift
 
-    def _filter_with(self, scale: fx.Node | None) -> fx.Node:
-        if not (scale or self._arranged):
-            return self._filter
+    def _filter_and_scale(self, scale: fx.Node | None) -> tuple[fx.Node, fx.Node | None]:
+        """The graph's filter, and the scale that is left for its epilogue."""
+        folds = bool(scale) and self._dtype != torch.float16
+        if not (folds or self._arranged):
+            return self._filter, scale
         filter = converted(unconverted(self._filter), torch.float32)
-        filter = self._scaled(filter, scale) if scale else filter
-        return self._arranged(filter) if self._arranged else filter
+        if scale and folds:
+            filter, scale = self._scaled(filter, scale), None
+        if self._arranged:
+            filter = self._arranged(filter)
+        if self._dtype == torch.float16:
+            filter, excess = _within_float16(filter)
+            scale = emit(MULTIPLY, scale, excess) if scale else excess
+        return converted(filter, self._dtype), scale
 
-    def _fits(self, node: fx.Node, context: Context) -> bool:
-        """Whether the graph's dtype holds the node's present values, without overflow or underflow."""
-        if self._dtype != torch.float16 or value(node).dtype == torch.float16 or not context.weights.decide(node):
-            return True
-        return context.weights.test(node, _fits_float16)
+
+def _combined(operator: Any, first: Term | None, second: Term) -> Term:
+    """The sum or the product. With no first term, it is the second."""
+    if first is None:
+        return second
+    if isinstance(first, fx.Node) or isinstance(second, fx.Node):
+        return emit(operator, *((first, second) if isinstance(first, fx.Node) else (second, first)))
+    return first + second if operator is ADD else first * second
 
 
-def _fits_float16(exact: torch.Tensor) -> bool:
-    has_room = exact.abs().max() * _ROOM < torch.finfo(torch.float16).max
-    # A bias is added to a result of the same dtype, so its underflow does no harm.
-    keeps_digits = exact.ndim == 1 or (exact.half() - exact).norm() <= _ONE_ROUNDING * exact.norm()
-    return bool(has_room and keeps_digits)
+def _within_float16(filter: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """A transposed convolution's filter with each channel divided so that it fits, and the divisors: mostly 1."""
+    taps = list(range(2, value(filter).ndim))
+    peaks = emit(aten.amax.default, emit(aten.abs.default, filter), [0, *taps], True)
+    excess = emit(aten.clamp_min.default, emit(MULTIPLY, peaks, 1 / _LARGE_FLOAT16), 1.0)
+    return emit(DIVIDE, filter, excess), _flat(excess)
 
 
 def _flat(node: fx.Node) -> fx.Node:
@@ -118,12 +130,6 @@ def _flat(node: fx.Node) -> fx.Node:
     if node.target in VIEWS:
         return _flat(node.args[0])
     return node if value(node).ndim == 1 else emit(aten.reshape.default, node, [-1])
-
-
-def _first_of(filter: fx.Node, count: int) -> fx.Node:
-    for _ in range(value(filter).ndim):
-        filter = emit(aten.select.int, filter, 0, 0)
-    return emit(aten.expand.default, filter, [count])
 
 
 def _as_the_result(chain: Chain) -> fx.Node:

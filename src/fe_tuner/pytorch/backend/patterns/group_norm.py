@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import fx
 
 from ....errors import ArgumentError
@@ -27,8 +28,12 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
         narrow, chain = uncopied(x), longest_chain(result, value(x).dtype, None)
     dtype, layout = value(narrow).dtype, "nhwc" if context.channels_last or value(narrow).stride(1) == 1 else "nchw"
     with node.graph.inserting_before(chain.last):
-        affine = [converted(unconverted(term), dtype) for term in (weight, bias) if term]
+        affine = [unconverted(term) for term in (weight, bias) if term]
+        # Weights that are wider than the input, as under autocast, may not fit its dtype.
+        own = dtype if all(value(term).dtype == dtype for term in affine) else torch.float32
+        affine = [converted(term, own) for term in affine]
     settings = {"groups": groups, "eps": eps, "affine": bool(affine), "dtype": dtype, "layout": layout}
+    settings |= {"affine_dtype": own} if affine else {}
     words = f"fused: {', '.join(chain.words) or 'nothing'} ({chain.end})"
     fused = Fused("group_norm", settings | chain.settings, Peer(compiled=True, finishes=True), words)
     yield Proposal(fused, [narrow, *affine], chain)

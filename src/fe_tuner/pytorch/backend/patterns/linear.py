@@ -31,7 +31,7 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     layout = "nt" if context.constant_weights or value(b).stride(0) == 1 else "nn"
     fused = Fused("matmul", {"b": example_shape(b), "dtype": dtype, "layout": layout}, Peer(compiled=True), "")
     product = Product(fused, (a, b, bias), lambda filter, scale: emit(MULTIPLY, filter, scale), [1, 0])
-    yield from product.proposals(chain, context)
+    yield product.proposal(chain, context)
 
 
 def _without_padded_rows(a: fx.Node, product: fx.Node) -> tuple[fx.Node, fx.Node]:

@@ -7,13 +7,15 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from ..nodes import aten, emit, unconverted, value
+from ...switches import no_autocast
+from ..nodes import aten, emit, is_beside, unconverted, value
 from ..session import Fused
 
 
 def upsampled(x: torch.Tensor, factors: list[int]) -> torch.Tensor:
-    with torch.autocast(x.device.type, enabled=False):
-        return functional.interpolate(x, [size * factor for size, factor in zip(x.shape[2:], factors)])
+    """By the factors. Given sizes that vary, Inductor's kernel would divide them inexactly, and pick wrong pixels."""
+    with no_autocast(x.device):
+        return functional.interpolate(x, scale_factor=list(map(float, factors)))
 
 
 # PyTorch takes its own operator apart before any graph holds it, so `prepare` puts this one in its place.
@@ -28,6 +30,8 @@ def as_transposed(fused: Fused, x: fx.Node) -> tuple[Fused, fx.Node, Callable[[f
     """The transposed convolution, its input, and what makes its filter. None unless `x` is upsampled."""
     up, settings = unconverted(x), fused.settings
     if up.target is not UPSAMPLE or value(up).dtype not in (value(x).dtype, torch.float32) or fused.op != "conv":
+        return None
+    if not is_beside(up, x):
         return None
     (source, factors), (filters, channels, *taps) = up.args, settings["w"]
     padding = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(taps, settings["padding"])]

@@ -1,0 +1,86 @@
+"""Keeps what has been computed from constant weights, for as long as the weights and the compiled code both live.
+
+It takes no weak reference to a weight, which would make `torch.utils.swap_tensors` refuse it, and no strong one.
+"""
+
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...gpu.system import torch_private
+from ..switches import no_autocast
+from .layers import constant_addresses
+
+Addresses = tuple[int, ...]
+
+_ADDRESS = torch.Tensor.data_ptr
+_all: weakref.WeakSet["Folded"] = weakref.WeakSet()
+# A model is compiled again for a new size, and should not get a second copy of its weights for that.
+_by_contents: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+class Folded:
+    """The results of `folding`, with these strides, for each set of weights that it is given."""
+
+    def __init__(self, folding: fx.GraphModule, strides: Sequence[Sequence[int]]) -> None:
+        self._folding, self._strides = folding, strides
+        self.made: dict[Addresses, tuple[list[torch.Tensor], list[Any]]] = {}  # with the watches on their weights
+        _all.add(self)
+
+    def of(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        known = self.made.get(addresses := tuple(map(_ADDRESS, weights)))
+        return known[0] if known else self._make(weights, addresses)
+
+    def _make(self, weights: list[torch.Tensor], addresses: Addresses) -> list[torch.Tensor]:
+        gpu = next((weight.device for weight in weights if weight.is_cuda), None)
+        with torch.inference_mode(False), torch.no_grad(), no_autocast(gpu or torch.device("cpu")):
+            made = list(map(_with_strides, self._folding(*(weight.detach() for weight in weights)), self._strides))
+            if any(tensor.is_cuda for tensor in made) and torch.cuda.is_current_stream_capturing():
+                return made  # they are filled only when the caller's graph runs
+            storages = [weight.untyped_storage() for weight in weights]
+            theirs = {storage.data_ptr() for storage in storages}
+            made = [_borrowed(t) if t.untyped_storage().data_ptr() in theirs else _shared(t) for t in made]
+        for device in {tensor.device for tensor in made if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()  # other streams may use them
+        for tensor in made:
+            constant_addresses.add(tensor)
+        forget = functools.partial(_forget, weakref.ref(self), addresses)
+        self.made[addresses] = made, [weakref.ref(storage, forget) for storage in storages]
+        return made
+
+
+def _forget(owner: "weakref.ref[Folded]", addresses: Addresses, storage: object) -> None:
+    if folded := owner():
+        folded.made.pop(addresses, None)
+
+
+def forget_constants() -> None:
+    for folded in list(_all):
+        folded.made.clear()
+
+
+def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The tensor as compiled code expects it, and as an object of our own."""
+    if tensor.stride() == strides and not tensor.data_ptr() % 16:
+        return tensor.detach()
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _borrowed(view: torch.Tensor) -> torch.Tensor:
+    """A view of a weight that does not keep its memory alive. It is used only in calls that are given that weight."""
+    own = view.untyped_storage()
+    storage = torch_private.compiler().borrowed_storage(own.data_ptr(), view.device, own.nbytes())
+    return view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    """An equal tensor that is kept already, or else this one."""
+    bits = tensor.flatten().contiguous().view(torch.uint8)
+    kept = _by_contents.setdefault(
+        (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, int(bits.sum())), tensor
+    )
+    return kept if kept is tensor or torch.equal(kept.flatten().contiguous().view(torch.uint8), bits) else tensor

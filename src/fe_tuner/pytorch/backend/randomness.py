@@ -1,0 +1,20 @@
+"""With `fallback_random`, PyTorch's own kernels draw the random numbers, and deal them out in the order of memory."""
+
+import torch
+from torch import fx
+
+from ...gpu.system import torch_private
+from .nodes import annotations, example_size, is_tensor, value
+
+
+def keep_eagers_order_for_random_numbers(graph: fx.Graph) -> None:
+    """Give each such kernel its input in eager's layout, though our layers have made it channels last."""
+    for node in graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and node.args and is_tensor(given := node.args[0]):
+            strides = list(map(example_size, value(given).stride()))
+            if None not in strides:
+                with graph.inserting_before(node):
+                    ordered = graph.call_function(torch_private.compiler().force_stride_order, (given, strides))
+                ordered.meta |= {"val": value(given), "custom": annotations(node)}
+                node.update_arg(0, ordered)

@@ -1,0 +1,125 @@
+"""Runs many random models under the backend, each layer on a plan that is drawn by lot, and compares with float64.
+
+PYTHONPATH=tests python -m gpu.random_models --count 500
+"""
+
+import argparse
+import contextlib
+import functools
+import logging
+import multiprocessing
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from random import Random
+from unittest.mock import patch
+
+import torch
+from model_checks import own_faults
+from random_models import draw
+
+import fe_tuner
+from fe_tuner.cache.entry import Comparison
+from fe_tuner.gpu.measure.bench import open_graph_bench
+from fe_tuner.gpu.system import loader
+from fe_tuner.plans.request import Request
+from fe_tuner.pytorch import choosing
+
+from .random_graphs import Lottery
+
+
+def fill_free_memory():
+    """With NaN in every format, so that a read of memory that nothing has written shows."""
+    torch.cuda.synchronize()
+    for segment in torch.cuda.memory_snapshot():
+        address = segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] == "inactive":
+                loader.cupy().cuda.runtime.memset(address, 0xFF, block["size"])
+            address += block["size"]
+    torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def plans_by_lot(seed):
+    """Any candidate that is right can win its search, and every winner beats PyTorch. Gives each winner's source."""
+    winners, search = [], Request.in_place_of_a_miss
+
+    @contextlib.contextmanager
+    def open_bench(share_left_out, request, options, inputs, in_worker):
+        with open_graph_bench(request.device, request.graph, options) as bench:
+            yield Lottery(bench, f"{seed} {request.graph.key}", share_left_out)
+
+    def drawn(request):
+        for share in (0.6, 0):  # every candidate may have been left out
+            with (
+                patch.object(Request, "_open_bench", functools.partialmethod(functools.partial(open_bench, share))),
+                contextlib.suppress(*[fe_tuner.NoPlanError] * bool(share)),
+            ):
+                winners.append((tuned := search(request)).entry.result.recipe.source)
+                return tuned
+
+    with (
+        patch.object(Request, "in_place_of_a_miss", drawn),
+        patch.object(choosing, "comparison", lambda *_: Comparison("", 1.0, 2.0)),
+    ):
+        yield winners
+
+
+def outcome(cache, seed):
+    """The model's own faults, those that plain torch.compile has too, and the sources of its plans."""
+    drawn, random = draw(seed), Random(seed)
+    options = {"cache": cache, "limit": 1, "constant_weights": drawn.weights == "constant"}
+    options["triton.autotune_pointwise"] = False  # which only multiplies the kernels to compile
+    torch.backends.cuda.matmul.allow_tf32 = random.random() < 0.5
+    # The allocator keeps these, so that later tensors come from memory that has been filled.
+    [torch.empty(size, dtype=torch.uint8, device="cuda") for size in [2**19] * 64 + [2**26]]
+    with plans_by_lot(seed) as winners:
+        compile = functools.partial(torch.compile, backend="fe_tuner", dynamic=drawn.dynamic, options=options)
+        try:
+            own, shared = own_faults(drawn, "cuda", compile, fill_free_memory)
+        except Exception:  # noqa: BLE001
+            own, shared = [traceback.format_exc()[-2500:]], []
+    return [f"{fault} ({drawn})" for fault in own], shared, winners
+
+
+def _be_quiet():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def run(seeds, processes):
+    """Prints what was found, and returns whether all of it was right."""
+    counts, sources = Counter(), Counter()
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _be_quiet) as pool,
+    ):
+        for seed, (own, shared, winners) in zip(seeds, pool.map(functools.partial(outcome, cache), seeds)):
+            counts.update(models=1, failed=bool(own), shared=bool(shared))
+            sources.update(winners)
+            for fault in own[:3]:
+                print(f"seed {seed}, FAILED: {fault}", flush=True)
+            for fault in shared[:1]:
+                print(f"seed {seed}, as under plain torch.compile: {fault}", flush=True)
+            if counts["models"] % 20 == 0:
+                print(f"{counts['models']} done, {counts['failed']} failed", flush=True)
+    print(f"{sources.total()} plans:", ", ".join(f"{count} {source}" for source, count in sources.most_common()))
+    print(
+        f"{counts['models']} models, {counts['failed']} failed; {counts['shared']} have a fault of torch.compile's own"
+    )
+    return sources.total() > 0 and not counts["failed"]
+
+
+if __name__ == "__main__":
+    from gpu import random_models  # under the name by which workers can import it
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--processes", type=int, default=16)
+    settings = parser.parse_args()
+    sys.exit(0 if random_models.run(range(settings.first, settings.first + settings.count), settings.processes) else 1)

@@ -1,0 +1,55 @@
+"""A quick share of the random models, through the real Inductor on the CPU. `gpu/random_models.py` runs many."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from by_definition import ByDefinition  # noqa: E402
+from model_checks import faults_of, own_faults  # noqa: E402
+from random_models import draw  # noqa: E402
+from torch import nn  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+def by_definition(drawn):
+    session = ByDefinition(drawn.weights == "constant")
+    return session, lambda model: session.compile(model, dynamic=drawn.dynamic)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_model_is_right(seed):
+    session, compile = by_definition(drawn := draw(seed))
+    assert not own_faults(drawn, "cpu", compile)[0], drawn
+    assert session.calls or session.passes
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(12, 60) if draw(seed).mode == "inference"])
+def test_the_rewrite_of_a_random_model_is_right(seed, without_inductor):
+    drawn = draw(seed)
+    assert not faults_of(drawn, "cpu", by_definition(drawn)[1]), drawn
+
+
+def test_the_models_cover_every_way_to_run():
+    drawn = list(map(draw, range(60)))
+    for field, count in {"dtype": 3, "autocast": 3, "channels_last": 2, "mode": 3, "weights": 3, "dynamic": 3}.items():
+        assert len({getattr(each, field) for each in drawn}) == count, field
+    assert {each.inputs[0].ndim for each in drawn} == {3, 4, 5}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fault"),
+    [
+        (lambda y: y * 1.02, "output 0 is off"),
+        (lambda y: y.mT.contiguous().mT, "other strides"),
+        (lambda y: y.detach() * 0.5 + y * 0.5, "gradient of input is off"),
+        (lambda y: y.index_fill(0, torch.tensor(0), torch.nan), "output 0 is off"),
+    ],
+)
+def test_a_planted_fault_is_found(spoil, fault):
+    layer = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+    layer.register_forward_hook(lambda module, inputs, y: (y,))
+    inputs, settings = [torch.randn(2, 3, 8, 8)], {"dtype": torch.float16, "autocast": None, "channels_last": False}
+    drawn = draw(0)._replace(model=layer, inputs=inputs, mode="training", **settings)
+    assert not faults_of(drawn, "cpu", lambda model: model)
+    assert fault in str(faults_of(drawn, "cpu", lambda model: lambda x: (spoil(model(x)[0]),)))
