@@ -35,9 +35,10 @@ def test_a_gap_reaches_the_outputs_that_depend_on_it(seed):
     memory = solved(graph)
     for gap in gaps(graph, memory):
         spoilt = memory.arrays[gap.tensor.name].copy()
-        spoilt[np.ix_(*gap.axes)] = np.nan
+        spoilt[np.ix_(*gap.axes)] = gap.value
         [result] = evaluate(graph, memory.arrays | {gap.tensor.name: spoilt}).values()
-        assert np.isnan(result[np.ix_(*gap.reached)]).all() and np.isnan(result).sum() == gap.dependents, graph
+        assert (~np.isfinite(result[np.ix_(*gap.reached)])).sum() == (~np.isfinite(result)).sum(), graph
+        assert (~np.isfinite(result)).sum() == gap.dependents == gap.fewest, graph
 
 
 def assert_mends(interpreter, graph, random, run=0, share_spoilt=0.3):
@@ -81,6 +82,10 @@ def test_one_sentinel_stands_for_its_run(layout, run, interpreter):
     graph = fe_tuner.conv((1, 4, 264), (6, 2, 3), padding="causal", groups=2, layout=layout)
     assert_mends(interpreter, graph, Random(0), run, share_spoilt=0.03)
     assert mending_kernel(graph, run).blocks <= 34  # each reads 16 sentinels, and there are 1,584 outputs
+
+
+def test_a_run_is_of_neighbours_in_memory_in_any_layout(interpreter):
+    assert_mends(interpreter, fe_tuner.conv((1, 1, 264), (1, 1, 3), padding="causal"), Random(0), run=8)
 
 
 def test_one_compilation_serves_every_size():

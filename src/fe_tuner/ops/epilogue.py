@@ -79,6 +79,11 @@ class Epilogue(NamedTuple):
         return functions[self.activation]()
 
     @property
+    def is_bounded(self) -> bool:
+        """Whether the activation makes a number of Inf."""
+        return self.activation in ("relu6", "sigmoid", "hardsigmoid", "tanh")
+
+    @property
     def lifts_small_values(self) -> bool:
         """Whether the activation turns small sums into large values, whose own rounding then counts."""
         return self.activation in ("sigmoid", "hardsigmoid")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..cache import Store
-from ..cache.choose import Miss
+from ..cache.choose import Miss, is_up_to_date
 from ..cache.entry import Comparison, Entry
 from ..errors import CacheMiss, NoPlanError
 from ..gpu.runtime.planner import Failure
@@ -139,11 +139,12 @@ class Chooser:
                 self._made[passes, ordinal, peer] = choices
             return choices
 
-    def _wants_a_search(self, found: Entry | Miss) -> bool:
+    def _wants_a_search(self, request: Request, found: Entry | Miss) -> bool:
         if isinstance(found, Miss):
             return self._on_miss in ("tune", "nearest")
         is_deeper = self._options.search == "deep" and found.result.effort.search != "deep"
-        return is_deeper and self._on_miss == "tune" and not self._store.write_fault(found.key)
+        looks_further = is_deeper or not is_up_to_date(found, request.graph, request.options)
+        return looks_further and self._on_miss == "tune" and not self._store.write_fault(found.key)
 
     def _choose(self, passes: Passes, ordinal: int, peer: Peer) -> list[Choice] | Choice:
         device = open_device(ordinal)
@@ -152,7 +153,7 @@ class Chooser:
         for request in requests:
             entry = request.look_up()
             self.tally.count(request.graph, entry if isinstance(entry, Miss) else None)
-            if self._wants_a_search(entry):
+            if self._wants_a_search(request, entry):
                 entry = request.in_place_of_a_miss().entry
             if isinstance(entry, Miss):
                 miss = CacheMiss(f"no stored plan for {request.label}: {entry.reason}")

@@ -201,11 +201,12 @@ class GraphBench(GpuBench):
 
     def _mend_if_needed(self, program: Program, executable: Executable, watch: Watch) -> None:
         reason = "its filter gains zeros"
-        if not program.spreads_nonfinite:
-            try:
-                return self._missing_data.verify(executable, watch)
-            except Spread as spread:
-                reason = str(spread)
+        try:
+            self._missing_data.verify(executable, watch)
+            if not program.spreads_nonfinite:
+                return
+        except Spread as spread:
+            reason = str(spread)
         try:
             self._mended[program] = self._with_mending(program, executable)
         except ValueError:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ops import Graph
 from ...ops.differences import disputed, is_complete
-from ...ops.missing_data import gaps
+from ...ops.missing_data import Gap, gaps
 from ...ops.pygraph import UserGraph
 from ...ops.references import reference
 from ...ops.sampling import SAMPLE_ELEMENTS, Expected, sample, tolerance
@@ -107,29 +107,44 @@ class ReferenceChecker:
 
 
 class Spread(Failure):
-    """A NaN has reached outputs that do not depend on it."""
+    """An Inf or NaN has reached outputs that do not depend on it."""
 
 
 class MissingDataChecker:
-    """Checks that a NaN in an input reaches the outputs that depend on it, and no others. It writes to the inputs."""
+    """Checks that an Inf or NaN reaches the outputs that depend on it, and no others. It writes to the inputs."""
 
     def __init__(self, graph: Graph, memory: GpuMemory) -> None:
         self._outputs, self._memory, self._gaps = graph.outputs, memory, list(gaps(graph, memory))
 
     def verify(self, executable: Executable, watch: Watch) -> None:
-        memory = self._memory
+        """Raises Spread only if nothing else is wrong, since mending cannot bring back what a plan has lost."""
+        spread = None
         for gap in self._gaps:
-            index, subject = np.ix_(*gap.axes), f"a NaN in {gap.tensor.name}"
-            before = memory.read(gap.tensor, *index)
-            memory.write(gap.tensor, before * np.nan, *index)
+            subject, (bad, own) = (
+                f"{'a NaN' if math.isnan(gap.value) else 'an Inf'} in {gap.tensor.name}",
+                self._run(gap, executable, watch),
+            )
+            if own < gap.fewest:
+                lost = gap.dependents - own
+                raise Failure("wrong", f"{subject} leaves a number in {lost} of the outputs that depend on it")
+            if bad > own:
+                spread = Spread("wrong", f"{subject} reaches {bad - own} outputs that do not depend on it")
+        if spread:
+            raise spread
+
+    def _run(self, gap: Gap, executable: Executable, watch: Watch) -> tuple[int, int]:
+        """How many outputs are not finite, and how many of those that depend on the gap."""
+        memory, index = self._memory, np.ix_(*gap.axes)
+        before = memory.read(gap.tensor, *index)
+        memory.write(gap.tensor, before * 0.0 + gap.value, *index)
+        try:
             bad = sum(guarded_run(executable, memory, self._outputs, watch))
+        finally:
             memory.write(gap.tensor, before, *index)
-            if gap.dependents:
-                reached = memory.read(self._outputs[0], *np.ix_(*gap.reached))
-                if lost := int(memory.xp.where(reached == reached, 1.0, 0.0).sum()):
-                    raise Failure("wrong", f"{subject} leaves a number in {lost} of the outputs that depend on it")
-            if bad > gap.dependents:
-                raise Spread("wrong", f"{subject} reaches {bad} outputs, of which {gap.dependents} depend on it")
+        if not gap.dependents:
+            return bad, 0
+        zeros = memory.read(self._outputs[0], *np.ix_(*gap.reached)) * 0.0
+        return bad, int(memory.xp.where(zeros == 0.0, 0.0, 1.0).sum())
 
 
 class _Snapshot(NamedTuple):

@@ -32,11 +32,12 @@ class _Sentinels(NamedTuple):
 
 def _sentinels(graph: Convolution, run: int) -> _Sentinels:
     [result] = graph.outputs
-    plane, run = math.prod(result.shape[2:]), run or result.shape[1] // graph.groups
-    if graph.op == "conv_wgrad" or run > _LONGEST_RUN or (result.strides[1] > 1 and plane < _SHORTEST_PLANE):
-        run = 1
-    if run > 1 and result.strides[1] > 1:
-        return _Sentinels(result.span // (run * plane), plane, 1, run, plane)
+    members, plane = result.shape[1] // graph.groups, math.prod(result.shape[2:])
+    if not run and graph.op != "conv_wgrad" and 1 < members <= _LONGEST_RUN:
+        if result.strides[1] > 1 and plane >= _SHORTEST_PLANE:
+            return _Sentinels(result.shape[0] * graph.groups, plane, 1, members, plane)
+        run = members if result.strides[1] == 1 else 1
+    run = run if 0 < run <= _LONGEST_RUN else 1
     return _Sentinels(1, result.span // run, run, run, 1)
 
 
@@ -75,7 +76,7 @@ def _geometry(graph: Convolution) -> dict[str, Any]:
 
 
 def mending_kernel(graph: Convolution, run: int = 0) -> Kernel:
-    """With channels last, `run` neighbours in memory may be known to go bad together, and then share a sentinel."""
+    """`run` neighbours in memory may be known to go bad together, and then share a sentinel."""
     found, epilogue, tensors = _sentinels(graph, run), graph.epilogue, {t.name: t for t in graph.inputs[2:]}
     most = _ADJACENT if found.step == 1 else _APART
     share = min(most, 16 * -(-found.lines * found.line_length // (16 * _FEWEST_BLOCKS)))
