@@ -19,6 +19,7 @@ from fe_tuner.candidates.forms import rules
 from fe_tuner.candidates.forms.fusion import split_program
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.ops.conv.mending import least_box
 from fe_tuner.program import Program
 
 RULES = sorted(module.name for module in pkgutil.iter_modules(rules.__path__))
@@ -75,6 +76,18 @@ def run_form(graph, form, arrays):
     return {tensor.name: view(buffers[tensor.name], tensor) for tensor in graph.outputs}
 
 
+def in_boxes(bad, box):
+    """Which outputs lie in a box of bad ones that is as large as the mending counts on."""
+    sizes = (1, box[0], *box[6 - bad.ndim :])
+    padding = [(0, 0), (0, 0), *((size - 1, size - 1) for size in sizes[2:])]
+    padded = np.pad(bad, padding, "edge")
+    whole, inside = np.lib.stride_tricks.sliding_window_view(padded, sizes), np.zeros_like(padded)
+    for corner in np.argwhere(whole.all(axis=tuple(range(-bad.ndim, 0)))):
+        if corner[1] % box[0] == 0:
+            inside[tuple(slice(first, first + size) for first, size in zip(corner, sizes))] = True
+    return inside[tuple(slice(before, before + size) for (before, _), size in zip(padding, bad.shape))]
+
+
 def test_every_rule_has_cases():
     assert sorted(CASES) == RULES
 
@@ -101,10 +114,8 @@ def test_a_form_equals_its_original(rule):
             for name, values in run_form(graph, form, spoilt).items():
                 spread = np.isnan(values) & ~np.isnan(wanted[name])
                 assert not spread.any() or form.spreads_nonfinite, f"{form.words}: {graph}"
-                if spread.any() and graph.op != "conv_wgrad":  # the mending reads one sentinel of each run
-                    run = form.program(False).nonfinite_run or values.shape[1] // graph.groups
-                    spread, bad = (np.moveaxis(each, 1, -1).reshape(-1, run) for each in (spread, np.isnan(values)))
-                    assert bad[spread.any(axis=1), 0].all(), f"{form.words}: {graph}"
+                if spread.any():
+                    assert in_boxes(np.isnan(values), least_box(graph, form.merged_groups))[spread].all(), form.words
             proved.append(form.words)
 
     prove()

@@ -12,7 +12,8 @@ from support import small_convolution
 
 import fe_tuner
 from fe_tuner.gpu.runtime.compiler import compile_kernel
-from fe_tuner.ops.conv.mending import mending_kernel
+from fe_tuner.ops.conv import mending
+from fe_tuner.ops.conv.mending import least_box, mending_kernel
 from fe_tuner.ops.missing_data import gaps
 
 pytest.importorskip("triton")
@@ -41,8 +42,8 @@ def test_a_gap_reaches_the_outputs_that_depend_on_it(seed):
         assert (~np.isfinite(result)).sum() == gap.dependents == gap.fewest, graph
 
 
-def assert_mends(interpreter, graph, random, run=0, share_spoilt=0.3):
-    """Spoils whole runs of a right result, beside those that an Inf and a NaN in the input reach."""
+def assert_mends(interpreter, graph, random, merged_groups=0, boxes=6):
+    """Spoils least boxes of a right result, beside those that an Inf and a NaN in the input reach."""
     arrays, [result] = solved(graph).arrays, graph.outputs
     for value in (np.nan, np.inf):
         arrays[graph.inputs[0].name].flat[random.randrange(graph.inputs[0].span)] = value
@@ -51,14 +52,17 @@ def assert_mends(interpreter, graph, random, run=0, share_spoilt=0.3):
     wanted = evaluate(graph, rounded)[result.name]
     buffers[result.name] = interpreted.as_bytes(result, wanted)
     spoilt = interpreted.view(result, buffers[result.name])
-    if run:
-        runs = buffers[result.name].view(spoilt.dtype).reshape(-1, run)
-        runs[[random.random() < share_spoilt for _ in runs]] = np.nan
-    else:
-        members = 1 if graph.op == "conv_wgrad" else result.shape[1] // graph.groups
-        lots = np.random.default_rng(0).random((result.shape[0], result.shape[1] // members, *result.shape[2:]))
-        spoilt[np.repeat(lots < share_spoilt, members, axis=1)] = np.nan
-    found = interpreted.view(result, interpreter(mending_kernel(graph, run), buffers)[result.name]).astype(float)
+    channels, *spans = least_box(graph, merged_groups)
+    for _ in range(boxes):
+        group = random.randrange(result.shape[1] // channels)
+        box = [random.randrange(result.shape[0]), slice(group * channels, (group + 1) * channels)]
+        for size, span in zip(result.shape[2:], spans[5 - len(result.shape) :], strict=True):
+            first = random.randrange(1 - span, size)
+            box.append(slice(max(first, 0), first + span))
+        spoilt[tuple(box)] = np.nan
+    found = interpreted.view(result, interpreter(mending_kernel(graph, merged_groups), buffers)[result.name]).astype(
+        float
+    )
     assert (np.isfinite(found) == np.isfinite(wanted)).all(), graph
     error = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}[graph.dtype]
     np.testing.assert_allclose(*(each[np.isfinite(wanted)] for each in (found, wanted)), error, error, err_msg=graph)
@@ -74,24 +78,27 @@ def test_spoilt_outputs_are_computed_again(seed, interpreter):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_is_applied_again(activation, interpreter):
     graph = fe_tuner.conv((1, 2, 9), (4, 2, 2), bias=True, channel_scale=True, activation=activation, dtype="float32")
-    assert_mends(interpreter, graph, Random(0), share_spoilt=1)
+    assert_mends(interpreter, graph, Random(0), boxes=30)
 
 
-@pytest.mark.parametrize(("layout", "run"), [("nchw", 0), ("nhwc", 0), ("nhwc", 24)])
-def test_one_sentinel_stands_for_its_run(layout, run, interpreter):
-    graph = fe_tuner.conv((1, 4, 264), (6, 2, 3), padding="causal", groups=2, layout=layout)
-    assert_mends(interpreter, graph, Random(0), run, share_spoilt=0.03)
-    assert mending_kernel(graph, run).blocks <= 34  # each reads 16 sentinels, and there are 1,584 outputs
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize(("op", "merged_groups"), [("conv", 1), ("conv", 2), ("conv", 0), ("conv_dgrad", 1)])
+def test_no_box_slips_between_the_sentinels(op, merged_groups, layout, interpreter, monkeypatch):
+    monkeypatch.setattr(mending, "_FEWEST_BLOCKS", 4)  # so that a small result has tiles of many sentinels
+    graph = getattr(fe_tuner, op)((2, 4, 21, 38), (8, 1, 3, 5), padding=1, stride=(1, 2), groups=4, layout=layout)
+    assert 4 <= mending_kernel(graph, merged_groups).blocks < 16
+    assert_mends(interpreter, graph, Random(0), merged_groups, boxes=12)
 
 
-def test_a_run_is_of_neighbours_in_memory_in_any_layout(interpreter):
-    assert_mends(interpreter, fe_tuner.conv((1, 1, 264), (1, 1, 3), padding="causal"), Random(0), run=8)
+def test_a_large_filter_needs_few_sentinels():
+    small, large = (fe_tuner.conv((32, 64, 224, 224), (64, 1, k, k), padding=k // 2, groups=64) for k in (1, 7))
+    assert mending_kernel(large, 1).blocks * 20 < mending_kernel(small, 1).blocks
 
 
 def test_one_compilation_serves_every_size():
     sizes = itertools.product((1, 64), (9, 300), (1, 3), (1, 2))
     graphs = (fe_tuner.conv((n, 8, s, s), (16, 8, k, k), stride=step, layout="nhwc") for n, s, k, step in sizes)
-    assert len({mending_kernel(graph).source for graph in graphs}) == 1
+    assert len({mending_kernel(graph, 1).source for graph in graphs}) == 1
 
 
 @pytest.mark.parametrize(
@@ -99,4 +106,4 @@ def test_one_compilation_serves_every_size():
 )
 def test_the_kernel_compiles(op, capability):
     graph = fused(Random(1), getattr(fe_tuner, op)((2, 8, 16, 16), (8, 8, 3, 3), padding=1))
-    assert b".text.mend_nonfinite" in compile_kernel(mending_kernel(graph), capability)
+    assert b".text.mend_nonfinite" in compile_kernel(mending_kernel(graph, 1), capability)

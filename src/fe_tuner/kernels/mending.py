@@ -6,6 +6,8 @@ import triton.language as tl
 from .common import await_previous_kernel, is_finite
 from .epilogue import activated
 
+_SEARCHED = tl.constexpr(256)  # outputs at a time, for the next one that is not finite
+
 
 @triton.jit
 def _sums(
@@ -51,6 +53,16 @@ def _sums(
 
 
 @triton.jit
+def _elements(numbers: tl.tensor, origin: tl.tuple, extents: tl.tuple, strides: tl.tuple) -> tl.tuple:
+    """The offsets of a tile's elements, whose axes are in the order of memory, and which of them exist."""
+    at = numbers * 0
+    for axis in tl.static_range(4, -1, -1):
+        at += (origin[axis] + numbers % extents[axis]) * strides[axis]
+        numbers //= extents[axis]
+    return at, numbers == 0
+
+
+@triton.jit
 def mend_nonfinite(
     data: tl.tensor,
     weights: tl.tensor,
@@ -59,12 +71,7 @@ def mend_nonfinite(
     residual: tl.tensor,
     channel_scale: tl.tensor,
     sample_bias: tl.tensor,
-    line_length: tl.tensor,
-    line_stride: tl.tensor,
-    share: tl.tensor,
-    step: tl.tensor,
-    run: tl.tensor,
-    spacing: tl.tensor,
+    tiling: tl.tuple,
     shape: tl.tuple,
     strides: tl.tuple,
     members: tl.tensor,
@@ -81,33 +88,48 @@ def mend_nonfinite(
     TERMS: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """A block reads its `share` of a line of sentinels, `step` apart. Each has `run` outputs, `spacing` apart."""
-    shares = tl.cdiv(line_length, share).to(tl.int32)
-    first = tl.program_id(0) % shares * share.to(tl.int64)
-    start = tl.program_id(0) // shares * line_stride + first * step
-    count, sentinels = tl.minimum(line_length - first, share).to(tl.int32), tl.arange(0, SENTINELS)
-    await_previous_kernel(STARTS_EARLY)
-    is_spoilt = ~is_finite(tl.load(result + start + sentinels.to(tl.int64) * step, sentinels < count, 0.0))
+    """A block reads the sentinels of one tile of the result. Only if one is not finite does it look at the others.
 
-    number = tl.min(tl.where(is_spoilt, sentinels, count)) * run
-    while number < count * run:
-        numbers = number + tl.arange(0, OUTPUTS)
-        at = start + (numbers // run).to(tl.int64) * step + numbers % run * spacing
-        wanted = ~is_finite(tl.load(result + at, numbers < count * run, 0.0))
-        place = [(at // strides[axis] % shape[axis]).to(tl.int32) for axis in (0, 1, 2, 3, 4)]
-        y = _sums(data, weights, place, wanted, members, terms, data_strides, weight_strides, axes, TRANSPOSED, TERMS)
-        if channel_scale is not None:
-            y *= tl.load(channel_scale + place[1], wanted)
-        if bias is not None:
-            y += tl.load(bias + place[1], wanted).to(tl.float32)
-        if sample_bias is not None:
-            y += tl.load(sample_bias + place[0].to(tl.int64) * shape[1] + place[1], wanted).to(tl.float32)
-        added = 0.0 if residual is None else tl.load(residual + at, wanted).to(tl.float32)
-        if RESIDUAL_LAST:
-            y = activated(y, ACTIVATION, NEGATIVE_SLOPE) + added
-        else:
-            y = activated(y + added, ACTIVATION, NEGATIVE_SLOPE)
-        tl.debug_barrier()  # several threads hold each output, and all must have seen it spoilt
-        tl.store(result + at, y, wanted)
-        number += OUTPUTS
-        number = tl.maximum(number, tl.min(tl.where(is_spoilt & (sentinels >= number // run), sentinels, count)) * run)
+    `tiling` has the axes in the order of memory, each with its size and stride, a tile's extent, the distance between
+    sentinels, and the bits that number them.
+    """
+    tile, rest = tl.program_id(0), tl.arange(0, SENTINELS)
+    sentinels = tl.zeros([SENTINELS], tl.int64)
+    origin, extents, steps = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+    for axis in tl.static_range(4, -1, -1):
+        size, stride, extent, distance, bits = tiling[axis]
+        first = tile % tl.cdiv(size, extent) * extent
+        tile //= tl.cdiv(size, extent)
+        extent = tl.minimum(extent, size - first)
+        sentinels += (first + tl.minimum((rest & ((1 << bits) - 1)) * distance, extent - 1)) * stride
+        rest >>= bits
+        origin, extents, steps = (first,) + origin, (extent,) + extents, (stride,) + steps  # noqa: RUF005
+    await_previous_kernel(STARTS_EARLY)
+    if tl.min(is_finite(tl.load(result + sentinels, rest == 0, 0.0)).to(tl.int32)) == 0:
+        count = extents[0].to(tl.int64) * extents[1] * extents[2] * extents[3] * extents[4]
+        start, ahead = count * 0, tl.arange(0, _SEARCHED)
+        while start < count:
+            found, exists = _elements(start + ahead, origin, extents, steps)
+            skipped = tl.min(tl.where(is_finite(tl.load(result + found, exists, 0.0)), _SEARCHED, ahead))
+            start += skipped
+            if skipped < _SEARCHED:
+                at, is_real = _elements(start + tl.arange(0, OUTPUTS), origin, extents, steps)
+                wanted = ~is_finite(tl.load(result + at, is_real, 0.0))
+                place = [(at // strides[axis] % shape[axis]).to(tl.int32) for axis in (0, 1, 2, 3, 4)]
+                y = _sums(
+                    data, weights, place, wanted, members, terms, data_strides, weight_strides, axes, TRANSPOSED, TERMS
+                )
+                if channel_scale is not None:
+                    y *= tl.load(channel_scale + place[1], wanted)
+                if bias is not None:
+                    y += tl.load(bias + place[1], wanted).to(tl.float32)
+                if sample_bias is not None:
+                    y += tl.load(sample_bias + place[0].to(tl.int64) * shape[1] + place[1], wanted).to(tl.float32)
+                added = 0.0 if residual is None else tl.load(residual + at, wanted).to(tl.float32)
+                if RESIDUAL_LAST:
+                    y = activated(y, ACTIVATION, NEGATIVE_SLOPE) + added
+                else:
+                    y = activated(y + added, ACTIVATION, NEGATIVE_SLOPE)
+                tl.debug_barrier()  # several threads hold each output, and all must have seen it spoilt
+                tl.store(result + at, y, wanted)
+                start += OUTPUTS

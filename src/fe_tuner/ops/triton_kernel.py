@@ -21,28 +21,21 @@ class Constant(NamedTuple):
     value: Any
 
 
-def triton_kernel(
-    function: str,
-    blocks: int,
-    arguments: Mapping[str, Any],
-    aligned: tuple[str, ...] = (),
-    registers: int | None = None,
-) -> Kernel:
+def triton_kernel(function: str, blocks: int, arguments: Mapping[str, Any], registers: int | None = None) -> Kernel:
     """A step that runs `function`, which is named as "module:function" within `fe_tuner.kernels`.
 
     `arguments` are in the function's order: tensors or None, then integers and tuples of them, or constants. Integers
-    are passed at run time, so one compilation serves all sizes. `aligned` names those that are multiples of 16.
-    `registers` is the most that a thread may have.
+    are passed at run time, so one compilation serves all sizes. `registers` is the most that a thread may have.
     """
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     constants = {name: value and value.value for name, value in arguments.items() if isinstance(value, Constant | None)}
     sizes = {name: value for name, value in arguments.items() if name not in tensors and name not in constants}
     types = {name: f"*{_ELEMENTS[tensor.dtype]}" for name, tensor in tensors.items()}
     types |= {name: _type_of(value) for name, value in sizes.items()}
-    source = {"function": function, "types": types, "constants": constants, "aligned": [*tensors, *aligned]}
+    source = {"function": function, "types": types, "constants": constants, "warps": _WARPS, "registers": registers}
     return Kernel(
         function.partition(":")[2],
-        json.dumps(source | {"warps": _WARPS, "registers": registers}),
+        json.dumps(source),
         tuple(tensor.name for tensor in tensors.values()),
         blocks,
         32 * _WARPS,

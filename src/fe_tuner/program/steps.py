@@ -39,7 +39,7 @@ class Program(NamedTuple):
     form: str = ""  # in words
     spreads_nonfinite: bool = False  # whether its steps are known to let an Inf or NaN reach other outputs than its own
     source: str = "listed"  # the name of the source that made its steps
-    nonfinite_run: int = 0  # how many neighbours in the result then go bad together, if more than a group's channels
+    merged_groups: int = 1  # how many of the graph's groups its steps take as one
     mending: Kernel | None = None  # what puts those outputs right. A candidate has none until it has been checked
 
     @classmethod
@@ -53,7 +53,7 @@ class Program(NamedTuple):
         """The program with its `mending`. Raises ValueError for a graph that has no such kernel."""
         if not isinstance(graph, Convolution) or is_fp8(graph.dtype):
             raise ValueError("only a convolution in 16 or 32 bits can be mended")
-        return self._replace(mending=mending_kernel(graph, self.nonfinite_run))
+        return self._replace(mending=mending_kernel(graph, self.merged_groups if self.spreads_nonfinite else 0))
 
     @property
     def all_steps(self) -> tuple[CudnnStep | Kernel, ...]:
@@ -95,7 +95,7 @@ class Program(NamedTuple):
         steps = (part for step in self.steps for part in (own.steps if isinstance(step, CudnnStep) else [step]))
         words = ", ".join(filter(None, (self.form, own.form)))
         spreads, temporaries = self.spreads_nonfinite or own.spreads_nonfinite, self.temporaries + own.temporaries
-        return Program(tuple(steps), temporaries, words, spreads, nonfinite_run=self.nonfinite_run)
+        return Program(tuple(steps), temporaries, words, spreads, merged_groups=self.merged_groups)
 
     def workspace_layout(self, cudnn_bytes: int) -> tuple[list[int], int]:
         """Each temporary's offset in the workspace, after cuDNN's part, and the workspace's size."""

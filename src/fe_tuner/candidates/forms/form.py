@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from ...ops import Graph
-from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
 from ...ops.product import Product
 from ...program import CudnnStep, Program
@@ -32,6 +31,7 @@ class Form(NamedTuple):
     spreads_nonfinite: bool = False
     finish: Finish | None = None
     epilogue_of: Product | None = None  # the graph whose epilogue `after` also applies
+    merged_groups: int = 1
 
     @property
     def temporaries(self) -> dict[str, int]:
@@ -50,16 +50,7 @@ class Form(NamedTuple):
             self.finish.kernel() if self.finish else None,
         )
         program = Program(tuple(filter(None, steps)), tuple(self.temporaries.items()), self.words)
-        return program._replace(spreads_nonfinite=self.spreads_nonfinite, nonfinite_run=self._nonfinite_run)
-
-    @property
-    def _nonfinite_run(self) -> int:
-        """An inner group's channels, if they lie side by side in the result and no activation can make one finite."""
-        inner = self.inner
-        if not (self.spreads_nonfinite and isinstance(inner, Convolution)) or self.operands[-1] in self.temporaries:
-            return 0
-        is_plain = inner.layout == "nhwc" and not (self.epilogue_of or inner).epilogue.activation
-        return inner.outputs[0].shape[1] // inner.groups if is_plain and inner.op != "conv_wgrad" else 0
+        return program._replace(spreads_nonfinite=self.spreads_nonfinite, merged_groups=self.merged_groups)
 
 
 def connect(words: str, inner: Graph, pairs: Sequence[tuple[Side, Side] | None], axes: Axes) -> Form:

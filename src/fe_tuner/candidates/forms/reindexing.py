@@ -151,7 +151,7 @@ def _form(graph: Convolution, reindexing: Reindexing, op: str, padded: Sequence[
     form = connect(", ".join(filter(None, words)), inner, pairs, axes)
     if op == "conv_wgrad":  # the gradient of a filter's added zeros is dropped, so only zeros added to dy do harm
         return form._replace(spreads_nonfinite=reindexing.pads_response)
-    return form._replace(spreads_nonfinite=reindexing.spreads_nonfinite)
+    return form._replace(spreads_nonfinite=reindexing.spreads_nonfinite, merged_groups=graph.groups // groups)
 
 
 def folded(reindexing: Reindexing, number: int, factor: int, pad_in_copy: bool) -> Reindexing:

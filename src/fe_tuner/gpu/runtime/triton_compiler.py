@@ -16,7 +16,7 @@ def compile_triton(text: str, capability: str) -> tuple[bytes, int]:
     function = pkgutil.resolve_name(f"fe_tuner.kernels.{source['function']}")
     constants = source["constants"] | {"STARTS_EARLY": float(capability) >= 9}
     types = {name: _as_tuples(source["types"].get(name, "constexpr")) for name in function.arg_names}
-    hints = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in source["aligned"]}
+    hints = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types.values()) if kind[0] == "*"}
     compiled = triton.compile(
         triton.compiler.ASTSource(function, types, constants, hints),
         GPUTarget("cuda", int(capability.replace(".", "")), 32),

@@ -1,7 +1,8 @@
 """The last step of a plan that lets an Inf or NaN reach outputs that do not depend on it, as 0 x Inf does.
 
-It looks for outputs that are not finite, and computes those again by the definition. All channels of a group go bad
-together, so it reads only one of them, the sentinel.
+It looks for outputs that are not finite, and computes those again by the definition. To read them all would take as
+long as a fast plan. But they go bad in boxes of a known least size, so it reads a grid of sentinels that no such box
+can miss.
 """
 
 import math
@@ -14,31 +15,63 @@ from .axis import spatial_axes
 from .graph import Convolution
 
 _TERMS = ("bias", "residual", "channel_scale", "sample_bias")
-_APART, _ADJACENT = 1024, 4096  # the most sentinels for a block
-_FEWEST_BLOCKS = 256  # among which the rare work is shared
+_SENTINEL_BITS = 9  # for a block
+_FEWEST_BLOCKS = 128  # among which the rare work is shared
+_LINE_BYTES = 64  # that are read together anyway
 _REGISTERS = 64  # the scan needs many threads at once, and the rare work can spill
-_SHORTEST_PLANE, _LONGEST_RUN = 256, 2**18
 
 
-class _Sentinels(NamedTuple):
-    """kernels/mending.py says what these mean."""
+class Grid(NamedTuple):
+    """The sentinels along one axis of the result. A tile has 2^bits of them, `distance` apart."""
 
-    lines: int
-    line_length: int
-    step: int
-    run: int
-    spacing: int
+    size: int
+    stride: int
+    distance: int
+    is_aligned: bool  # whether boxes start at multiples of the distance. If not, a tile needs a sentinel at each end
+    bits: int = 0
+
+    @property
+    def extent(self) -> int:
+        return min(self.size, (2**self.bits - 1) * self.distance + (self.distance if self.is_aligned else 1))
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.size // self.extent)
+
+    def doubled(self) -> "Grid":
+        return self._replace(bits=self.bits + 1)
 
 
-def _sentinels(graph: Convolution, run: int) -> _Sentinels:
-    [result] = graph.outputs
-    members, plane = result.shape[1] // graph.groups, math.prod(result.shape[2:])
-    if not run and graph.op != "conv_wgrad" and 1 < members <= _LONGEST_RUN:
-        if result.strides[1] > 1 and plane >= _SHORTEST_PLANE:
-            return _Sentinels(result.shape[0] * graph.groups, plane, 1, members, plane)
-        run = members if result.strides[1] == 1 else 1
-    run = run if 0 < run <= _LONGEST_RUN else 1
-    return _Sentinels(1, result.span // run, run, run, 1)
+def least_box(graph: Convolution, merged_groups: int) -> list[int]:
+    """The channels, depth, height and width of the outputs that go bad together, unless the result's edge cuts them.
+
+    A group's channels always do. With `merged_groups`, so does all that one pixel reaches in so many groups, unless an
+    activation makes numbers of some.
+    """
+    members = graph.outputs[0].shape[1] // graph.groups
+    if graph.op == "conv_wgrad":
+        return [1, 1, 1, 1]
+    if not merged_groups or graph.epilogue.activation:
+        return [members, 1, 1, 1]
+    axes, is_forward = spatial_axes(graph), graph.op == "conv"
+    spans = (1 if axis.dilation > 1 else max(1, axis.taps // (axis.stride if is_forward else 1)) for axis in axes)
+    return [members * merged_groups, *spans]
+
+
+def _grids(graph: Convolution, merged_groups: int) -> list[Grid]:
+    """One for each axis, in the order of memory."""
+    [result], distances = graph.outputs, (1, *least_box(graph, merged_groups))
+    grids = list(map(Grid, *_five(result), distances, (True, True, False, False, False)))
+    grids.sort(key=lambda grid: (grid.size > 1, -grid.stride))
+    for _ in range(_SENTINEL_BITS):
+        gains = [grid.tiles / grid.doubled().tiles for grid in grids]
+        axis = max(reversed(range(5)), key=gains.__getitem__)
+        if gains[-1] > 1 and 2 ** grids[-1].bits * grids[-1].distance * result.itemsize < _LINE_BYTES:
+            axis = 4
+        if gains[axis] == 1 or math.prod(grid.tiles for grid in grids) < gains[axis] * _FEWEST_BLOCKS:
+            break
+        grids[axis] = grids[axis].doubled()
+    return grids
 
 
 def _five(tensor: Tensor) -> tuple[list[int], list[int]]:
@@ -75,31 +108,21 @@ def _geometry(graph: Convolution) -> dict[str, Any]:
     }
 
 
-def mending_kernel(graph: Convolution, run: int = 0) -> Kernel:
-    """`run` neighbours in memory may be known to go bad together, and then share a sentinel."""
-    found, epilogue, tensors = _sentinels(graph, run), graph.epilogue, {t.name: t for t in graph.inputs[2:]}
-    most = _ADJACENT if found.step == 1 else _APART
-    share = min(most, 16 * -(-found.lines * found.line_length // (16 * _FEWEST_BLOCKS)))
+def mending_kernel(graph: Convolution, merged_groups: int) -> Kernel:
+    """`merged_groups` is how many groups the plan takes as one, or 0 if it is unknown how the plan spreads a NaN."""
+    grids, epilogue, tensors = _grids(graph, merged_groups), graph.epilogue, {t.name: t for t in graph.inputs[2:]}
     outputs = 4 if graph.op == "conv_wgrad" else 16
     arguments = {
         **dict(zip(("data", "weights", "result"), (*graph.factors, *graph.outputs))),
         **{name: tensors.get(name) for name in _TERMS},
-        "line_length": Wide(found.line_length),
-        "line_stride": Wide(found.line_length * found.run),
-        "share": share,
-        "step": Constant(1) if found.step == 1 else Wide(found.step),
-        "run": found.run,
-        "spacing": Wide(found.spacing),
+        "tiling": tuple((grid.size, Wide(grid.stride), grid.extent, grid.distance, grid.bits) for grid in grids),
         **_geometry(graph),
         "TRANSPOSED": Constant(graph.op in ("conv_dgrad", "conv_transpose")),
         "ACTIVATION": Constant(epilogue.activation or ""),
         "NEGATIVE_SLOPE": Constant(epilogue.negative_slope),
         "RESIDUAL_LAST": Constant(epilogue.residual_last),
-        "SENTINELS": Constant(most),
+        "SENTINELS": Constant(2**_SENTINEL_BITS),
         "OUTPUTS": Constant(outputs),
         "TERMS": Constant(256 // outputs),
     }
-    is_whole = found.step == 1 and not found.line_length % 16
-    aligned = ("line_length", "line_stride", "share") if is_whole else ()
-    blocks = found.lines * -(-found.line_length // share)
-    return triton_kernel("mending:mend_nonfinite", blocks, arguments, aligned, _REGISTERS)
+    return triton_kernel("mending:mend_nonfinite", math.prod(grid.tiles for grid in grids), arguments, _REGISTERS)
