@@ -36,8 +36,9 @@ def test_a_kernel_gives_the_convolution(seed, tmp_path, monkeypatch):
 
 
 @needs_compiler
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_gelu_has_float32s_digits_and_keeps_what_is_not_finite(tmp_path):
-    x = np.array([*np.linspace(-15, 15, 3996), -1e30, 1e30, np.inf, np.nan], np.float32).reshape(1, 2, -1)
+    x = np.array([*np.linspace(-15, 15, 3995), -1e30, 1e30, -np.inf, np.inf, np.nan], np.float32).reshape(1, 2, -1)
     graph = fe_tuner.conv(x.shape, (2, 1, 1), groups=2, activation="gelu", dtype="float32", layout="nhwc")
     [found] = run_on_the_cpu(next(direct_programs(graph)), graph, {"x": x, "w": 1}, tmp_path).values()
     wanted = x * np.vectorize(math.erfc)(-x.astype(np.float64) / math.sqrt(2)) / 2

@@ -86,7 +86,7 @@ def test_each_activation_is_applied_again(activation, interpreter):
 def test_no_box_slips_between_the_sentinels(op, merged_groups, layout, interpreter, monkeypatch):
     monkeypatch.setattr(mending, "_FEWEST_BLOCKS", 4)  # so that a small result has tiles of many sentinels
     graph = getattr(fe_tuner, op)((2, 4, 21, 38), (8, 1, 3, 5), padding=1, stride=(1, 2), groups=4, layout=layout)
-    assert 4 <= mending_kernel(graph, merged_groups).blocks < 16
+    assert 4 <= mending_kernel(graph, merged_groups).blocks < 32
     assert_mends(interpreter, graph, Random(0), merged_groups, boxes=12)
 
 

@@ -5,6 +5,7 @@ PYTHONPATH=tests python -m gpu.random_models --count 500
 
 import argparse
 import contextlib
+import faulthandler
 import functools
 import logging
 import multiprocessing
@@ -13,7 +14,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from random import Random
 from unittest.mock import patch
 
@@ -27,6 +28,7 @@ from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.system import loader
 from fe_tuner.plans.request import Request
 from fe_tuner.pytorch import choosing
+from fe_tuner.workers import ahead
 
 from .random_graphs import Lottery
 
@@ -65,6 +67,7 @@ def plans_by_lot(seed):
     with (
         patch.object(Request, "in_place_of_a_miss", drawn),
         patch.object(choosing, "comparison", lambda *_: Comparison("", 1.0, 2.0)),
+        patch.object(ahead, "start", lambda *_: None),  # the cores are busy with other models
     ):
         yield winners
 
@@ -72,6 +75,7 @@ def plans_by_lot(seed):
 def outcome(cache, seed):
     """The model's own faults, those that plain torch.compile has too, and the sources of its plans."""
     drawn, random = draw(seed), Random(seed)
+    faulthandler.dump_traceback_later(100, file=sys.__stderr__)  # so that a hang shows where it is
     options = {"cache": cache, "limit": 1, "constant_weights": drawn.weights == "constant"}
     options["triton.autotune_pointwise"] = False  # which only multiplies the kernels to compile
     torch.backends.cuda.matmul.allow_tf32 = random.random() < 0.5
@@ -83,6 +87,7 @@ def outcome(cache, seed):
             own, shared = own_faults(drawn, "cuda", compile, fill_free_memory)
         except Exception:  # noqa: BLE001
             own, shared = [traceback.format_exc()[-2500:]], []
+    faulthandler.cancel_dump_traceback_later()
     return [f"{fault} ({drawn})" for fault in own], shared, winners
 
 
@@ -98,15 +103,16 @@ def run(seeds, processes):
         tempfile.TemporaryDirectory() as cache,
         ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _be_quiet) as pool,
     ):
-        for seed, (own, shared, winners) in zip(seeds, pool.map(functools.partial(outcome, cache), seeds)):
+        futures = {pool.submit(outcome, cache, seed): seed for seed in seeds}
+        for future in as_completed(futures):
+            seed, (own, shared, winners) = futures[future], future.result()
             counts.update(models=1, failed=bool(own), shared=bool(shared))
             sources.update(winners)
             for fault in own[:3]:
                 print(f"seed {seed}, FAILED: {fault}", flush=True)
             for fault in shared[:1]:
                 print(f"seed {seed}, as under plain torch.compile: {fault}", flush=True)
-            if counts["models"] % 20 == 0:
-                print(f"{counts['models']} done, {counts['failed']} failed", flush=True)
+            print(f"seed {seed} is done, with {len(winners)} plans", flush=True)
     print(f"{sources.total()} plans:", ", ".join(f"{count} {source}" for source, count in sources.most_common()))
     print(
         f"{counts['models']} models, {counts['failed']} failed; {counts['shared']} have a fault of torch.compile's own"

@@ -44,5 +44,6 @@ __device__ inline float mish(float x) {
 __device__ inline float gelu(float x) {
     const float a = fminf(fabsf(x), 12);
     const float higher = -0.0530955278f + a * (0.0078875388f + a * (-0.000717747161f + a * 2.85097485e-05f));
-    return relu(x) - fabsf(fminf(x, 12)) * quick_exp2(-0.999999537f + a * (-1.1511296f + a * (-0.459006453f + a * higher)));
+    const float kept = x * (x > 0 ? 1.f : 0.f);  // NaN for -Inf, as in the definition
+    return kept - a * quick_exp2(-0.999999537f + a * (-1.1511296f + a * (-0.459006453f + a * higher)));
 }

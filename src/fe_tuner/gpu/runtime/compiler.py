@@ -3,7 +3,7 @@
 import functools
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ...ops.kernel import Kernel
@@ -50,10 +50,10 @@ def compile_cubin(source: str, capability: str) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-def architecture(capability: str, supported: Iterable[int]) -> str:
-    """What to compile for. A GPU that the compiler does not know runs an earlier one's code of its major version."""
+def architecture(capability: str, supported: Container[int]) -> str:
+    """What to compile for. A GPU that the compiler does not know runs the first code of its major version."""
     own = int(capability.replace(".", ""))
-    found = max((each for each in supported if own // 10 * 10 <= each <= own), default=own)
+    found = next((each for each in (own, own // 10 * 10) if each in supported), own)
     return "90a" if found == 90 else str(found)  # the a brings warpgroups' products
 
 

@@ -15,7 +15,7 @@ from .axis import spatial_axes
 from .graph import Convolution
 
 _TERMS = ("bias", "residual", "channel_scale", "sample_bias")
-_SENTINEL_BITS = 9  # for a block
+_SENTINEL_BITS = 8  # for a block
 _FEWEST_BLOCKS = 128  # among which the rare work is shared
 _LINE_BYTES = 64  # that are read together anyway
 _REGISTERS = 64  # the scan needs many threads at once, and the rare work can spill
@@ -37,6 +37,12 @@ class Grid(NamedTuple):
     @property
     def tiles(self) -> int:
         return -(-self.size // self.extent)
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        shift = 31 + (self.tiles - 1).bit_length()
+        division = self.tiles, Wide(-(-(2**shift) // self.tiles)), shift
+        return self.size, Wide(self.stride), self.extent, self.distance, self.bits, *division
 
     def doubled(self) -> "Grid":
         return self._replace(bits=self.bits + 1)
@@ -115,7 +121,7 @@ def mending_kernel(graph: Convolution, merged_groups: int) -> Kernel:
     arguments = {
         **dict(zip(("data", "weights", "result"), (*graph.factors, *graph.outputs))),
         **{name: tensors.get(name) for name in _TERMS},
-        "tiling": tuple((grid.size, Wide(grid.stride), grid.extent, grid.distance, grid.bits) for grid in grids),
+        "tiling": tuple(grid.arguments for grid in grids),
         **_geometry(graph),
         "TRANSPOSED": Constant(graph.op in ("conv_dgrad", "conv_transpose")),
         "ACTIVATION": Constant(epilogue.activation or ""),
