@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import torch
 
@@ -83,6 +84,7 @@ def _faults(found, eager, exact, noisy, rounding):
         ours, theirs, wanted = found[name], eager[name], exact[name]
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             yield f"{name} is {ours.dtype} {list(ours.shape)}, and eager's {theirs.dtype} {list(theirs.shape)}"
+        if ours.shape != theirs.shape:
             continue
         if name.startswith("output") and _strides(ours) != _strides(theirs):
             yield f"{name} has other strides: {ours.stride()}, and eager's {theirs.stride()}"
@@ -114,6 +116,14 @@ def faults_of(drawn, device, compile, before_each_pass=lambda: None):
     return found
 
 
+def _is_the_same(fault, other):
+    """An error must be of the same size, or a small one of PyTorch's could hide a large one of ours."""
+    ours, theirs = (re.match("(.* is off): by (.*?),", each) for each in (fault, other))
+    if ours and theirs:
+        return ours[1] == theirs[1] and float(ours[2]) <= 1.5 * float(theirs[2])
+    return fault == other if fault.startswith("it raises") else fault.partition(":")[0] == other.partition(":")[0]
+
+
 def own_faults(drawn, device, compile, before_each_pass=lambda: None):
     """Those faults that plain `torch.compile` does not have too, and those that it has. A crash is a fault."""
 
@@ -125,8 +135,7 @@ def own_faults(drawn, device, compile, before_each_pass=lambda: None):
 
     ours, error = all_of(compile)
     theirs = all_of(lambda model: torch.compile(model, dynamic=drawn.dynamic))[0] if ours else []
-    shared = {fault.partition(":")[0] for fault in theirs}
-    own = [fault for fault in ours if fault.partition(":")[0] not in shared]
+    own = [fault for fault in ours if not any(_is_the_same(fault, other) for other in theirs)]
     if error and own:
         raise error
     return own, [fault for fault in ours if fault not in own]

@@ -44,6 +44,13 @@ def test_transforms_pass_through_upsampling(forward, without_inductor):
     torch.testing.assert_close(ByDefinition().compile(model, fullgraph=True)(x), model(x), atol=1e-3, rtol=1e-3)
 
 
+def test_a_symbolic_number_keeps_its_alpha(without_inductor):
+    model, x = Net(lambda net, x: net.conv(x).sub(net.step, alpha=3), conv=conv(), step=0.5), torch.randn(IMAGE)
+    fast = ByDefinition().compile(model, dynamic=True)
+    for model.step in (0.5, -2.0):
+        assert_like_eager(fast, model, x)
+
+
 def test_integers_times_their_sigmoid_are_no_silu():
     model = Net(lambda net, x, n: net.conv(x) + n * n.sigmoid(), conv=conv())
     assert_like_eager(ByDefinition().compile(model), model, torch.randn(IMAGE), torch.arange(-3, 4))

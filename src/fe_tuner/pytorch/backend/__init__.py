@@ -60,6 +60,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
         return inductor.compile_fx(module, inputs, config_patches=config)
     session.watch([each for each in torch_private.traced_objects() if isinstance(each, torch.nn.Module)])
     config = {"comprehensive_padding": False} | config  # see `inductor._forbid_padding`
+    prepare.keep_alphas(module)
     trains = prepare.trains(module)
     prepare.route_calls(module, session.router.name, convolutions=trains)
     if trains:

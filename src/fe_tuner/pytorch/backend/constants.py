@@ -118,10 +118,9 @@ def _subgraph(results: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
 
 
 class _WithConstants:
-    _boxed_call = True  # it takes one list, which it may empty
-
     def __init__(self, compiled: Boxed, folded: Folded, sources: list[int], kept: list[int]) -> None:
         self._compiled, self._folded, self._sources, self._kept = compiled, folded, sources, kept
+        self._boxed_call = True  # it takes one list, which it may empty. A wrapper copies only an instance's attributes
 
     def __call__(self, inputs: list[Any]) -> Any:
         at = inputs.__getitem__

@@ -39,6 +39,15 @@ def route_calls(module: fx.GraphModule, router: str, convolutions: bool) -> None
     module.recompile()
 
 
+def keep_alphas(module: fx.GraphModule) -> None:
+    """Pin a symbolic number that is added with an `alpha`, which PyTorch before 2.14 would drop."""
+    for node in module.graph.nodes:
+        is_symbolic = "alpha" in node.kwargs and len(node.args) == 2 and isinstance(node.args[1], fx.Node)
+        if is_symbolic and isinstance(_example(node.args[1]), torch.SymFloat):
+            number = _number(node.args[1])
+            node.update_arg(1, node.args[1] if number is None else number)
+
+
 def expose_patterns(module: fx.GraphModule) -> None:
     """Restate the calls that would reach the graph of ATen's operators in a shape that varies with device and mode."""
     restated: dict[Any, Any] = {functional.batch_norm: _restate_batch_norm}
