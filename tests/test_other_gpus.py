@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+import os
 import re
 import shutil
 from collections import defaultdict
 from random import Random
+from unittest.mock import patch
 
 import card_table
 import cards
@@ -211,6 +213,21 @@ def plans_lost_to_a_fault(name, graph):
 def test_a_faulty_engine_is_neither_listed_nor_built(name, graph, fault, pool):
     kept, answers = pool.submit(plans_lost_to_a_fault, name, graph).result()
     assert kept and answers and all(fault in answer for answer in answers)
+
+
+def is_refused_with_a_workspace_limit(deterministic):
+    graph, description = fe_tuner.sdpa_backward((2, 4, 128, 64)), cards.Card("A100").description
+    with patch.dict(os.environ, CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT="0"):
+        try:
+            graph.to_cudnn(deterministic=deterministic, **description)
+        except fe_tuner.SetupError as error:
+            return "unset CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT" in str(error)
+    return False
+
+
+def test_determinism_is_not_promised_under_a_workspace_limit(pool):
+    is_affected = release(loader.libraries().version) >= (9, 25)
+    assert list(pool.map(is_refused_with_a_workspace_limit, [False, True])) == [False, is_affected]
 
 
 def guarded_by_the_frontend_alone(name):

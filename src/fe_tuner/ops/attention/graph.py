@@ -1,9 +1,11 @@
 """Attention as cuDNN takes it. A name that ends in ' is a temporary, made by the kernel that runs first."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ...errors import SetupError
 from ..kernel import Kernel
 from ..tensor import DTYPES, Tensor
 from . import faults, kernels
@@ -11,6 +13,7 @@ from .safe_inputs import safe_inputs
 from .spec import AttentionSpec
 
 _OURS_ALONE = ("mask", "q_offsets", "kv_offsets", "offsets_valid'")
+_WORKSPACE_LIMIT = "CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT"
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +85,8 @@ class Attention(AttentionSpec):
             ]
             names += [*backward, "scale_ds"] if self.backward else ["descale_p", "scale_p", "scale_o"]
         if self.backward:
+            if deterministic and _WORKSPACE_LIMIT in os.environ and cudnn.backend_version() >= 92500:
+                raise SetupError(f"unset {_WORKSPACE_LIMIT}: with it, cuDNN lists nondeterministic plans unmarked")
             settings["use_deterministic_algorithm"] = deterministic
             if self.ragged:  # makes the workspace follow the tokens, and not the bounds
                 settings |= {"max_total_seq_len_q": self.ragged[0], "max_total_seq_len_kv": self.ragged[1]}
