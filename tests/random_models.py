@@ -215,7 +215,7 @@ def _extended(step, results):
     try:
         results = [[*own, step(own[-1], own)] for own in results]
         sum(each.sum() for each in results[0]).backward(retain_graph=True)
-    except (RuntimeError, ValueError, IndexError):
+    except (RuntimeError, ValueError, IndexError, TypeError):
         return None
     fits = all(0 < own[-1].numel() < _MOST_ELEMENTS and min(own[-1].shape[2:]) > 1 for own in results)
     return results if fits else None

@@ -105,7 +105,8 @@ def run(seeds, processes):
     ):
         futures = {pool.submit(outcome, cache, seed): seed for seed in seeds}
         for future in as_completed(futures):
-            seed, (own, shared, winners) = futures[future], future.result()
+            seed, error = futures[future], future.exception()
+            own, shared, winners = ([repr(error)], [], []) if error else future.result()
             counts.update(models=1, failed=bool(own), shared=bool(shared))
             sources.update(winners)
             for fault in own[:3]:

@@ -64,7 +64,8 @@ def test_autocast(name):
     with torch.autocast("cuda"):
         assert_as_right_as_eager(compiled(model, constant_weights=True), model, *inputs)
     assert len(on_plans(model)) == len(CASES[name].layers)
-    assert sum("float32" in graph for graph in on_plans(model)) == (name == "diffusion block")  # the input's own norm
+    in_float32 = [graph for graph in on_plans(model) if " dtype='float32'" in graph]
+    assert len(in_float32) == (name == "diffusion block")  # the input's own norm
 
 
 @pytest.mark.parametrize("constant", [False, True])

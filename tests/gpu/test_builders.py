@@ -29,6 +29,15 @@ def random_graphs():
     return graphs + [random_attention(seeded, *kind, large=True) for kind in attentions for _ in range(5)]
 
 
+def loses_missing_data(plan):
+    for share, value in ((0, "nan"), (0.55, "inf"), (1, "nan")):
+        inputs = oracle.random_inputs(plan.graph)
+        inputs[0][tuple(int(share * (size - 1)) for size in inputs[0].shape)] = float(value)
+        if (plan(*inputs).isfinite() & ~oracle.expected(plan.graph, inputs)[0].isfinite()).any():
+            return True
+    return False
+
+
 def assert_rejected_plans_are_off(plan):
     """A good plan rounds once or twice. PyTorch must find each plan that the checker threw out to be worse."""
     rejected = {trial.candidate: trial for trial in plan.trials if trial.rejected and "negative" not in trial.reason}
@@ -40,7 +49,11 @@ def assert_rejected_plans_are_off(plan):
         if trial := rejected.get(str(program)):
             out = [oracle.empty(tensor).fill_(float("nan")) for tensor in graph.outputs]
             assert trial.outcome == "wrong", f"{graph}: {trial}"
-            GraphPlan(graph, program, planner.build(program), "heuristic", None, None)(*inputs, out=out)
+            suspect = GraphPlan(graph, program, planner.build(program), "heuristic", None, None)
+            if "leaves a number" in trial.reason:
+                assert loses_missing_data(suspect), f"a good plan was rejected: {graph}: {trial}"
+                continue
+            suspect(*inputs, out=out)
             error = oracle.error_of(graph, inputs, out)
             print(f"rejected, and {error:.1f} roundings from PyTorch: {graph}: {trial}")
             assert error > 2, f"a good plan was rejected: {graph}: {trial}"

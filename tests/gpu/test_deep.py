@@ -63,6 +63,11 @@ def store_programs(graph, programs_for, cache, options):
     return stored_or_searched(graph, options, device.platform, open_bench, open_store(cache)).entry
 
 
+def rejected_on_finite_data(result):
+    """Some of cuDNN's engines turn an Inf or NaN into a number, which says nothing against the form round them."""
+    return [trial for trial in result.trials if trial.rejected and "leaves a number" not in trial.reason]
+
+
 def store_as_winner(graph, form, cache, constant_weights=False):
     def programs_for(bench):
         return [form.program(constant_weights).with_plan(step) for step in bench.listed(form.inner)]
@@ -74,7 +79,7 @@ def store_as_winner(graph, form, cache, constant_weights=False):
 def test_each_forms_winner_agrees_with_pytorch_in_a_new_process(rule, cache):
     for number, (graph, form) in enumerate(cases(rule)):
         result = store_as_winner(graph, form, cache / str(number)).result
-        assert all(result.built.blobs) and not [trial for trial in result.trials if trial.rejected]
+        assert all(result.built.blobs) and not rejected_on_finite_data(result)
     printed = run_python(
         """
         import fe_tuner, os

@@ -19,7 +19,7 @@ from fe_tuner.candidates.forms.rules import all_forms
 from . import feature_table, oracle
 from .oracle import torch
 from .test_builders import assert_rejected_plans_are_off
-from .test_deep import store_as_winner
+from .test_deep import rejected_on_finite_data, store_as_winner
 
 pytestmark = pytest.mark.gpu
 
@@ -112,7 +112,7 @@ def test_random_combinations(shard, tmp_path):
 def test_the_forms_of_fused_graphs(graph, cache):
     for number, form in enumerate(all_forms(graph)[:4]):
         result = store_as_winner(graph, form, cache / str(number)).result
-        assert not [trial for trial in result.trials if trial.rejected]
+        assert not rejected_on_finite_data(result)
         oracle.assert_right(fe_tuner.load(graph, on_miss="error", cache=cache / str(number)))
 
 

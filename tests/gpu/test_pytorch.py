@@ -93,7 +93,8 @@ def test_float32_attention_is_exact_unless_products_may_use_tf32(backend, cache)
         return gradients(module(*tensors), tensors)
 
     exact, traced = run(model, torch.float64), trace(model, *case.arguments("meta", torch.float32)[0])
-    run(accelerate(copy.deepcopy(model), on_miss="error"))  # a miss of it does not raise
+    with pytest.raises(fe_tuner.CacheMiss):
+        run(accelerate(copy.deepcopy(model), on_miss="error"))
     store_plans(cache, traced)
     fast = torch.compile(model, backend=fe_tuner_backend) if backend else accelerate(model)
     with mock.patch.object(routes.Route, "__init__", autospec=True, side_effect=routes.Route.__init__) as made:

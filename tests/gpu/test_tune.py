@@ -149,6 +149,8 @@ def test_a_workspace_that_does_not_fit_costs_one_candidate():
     graph = fe_tuner.conv((32, 64, 56, 56), (64, 64, 3, 3), padding=1, dtype="float32")
     with open_graph_bench(open_device(), graph, Options()) as bench, cupy.cuda.using_allocator(pool.malloc):
         pool.set_limit(size=40 * 2**20)
+        finish = bench.finish
+        bench.finish = lambda program: pool.set_limit(size=0) or finish(program)  # the last check needs room itself
         result = search(bench, graph, Options(limit=0), all_sources())
     assert {"ok", "memory"} <= {trial.outcome for trial in result.trials}
 

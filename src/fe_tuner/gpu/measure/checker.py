@@ -93,8 +93,13 @@ class ReferenceChecker:
 
     def verify_the_rest(self, witnesses: Iterable[Executable]) -> None:
         """Check all that the last run wrote: against the first witness that runs, and where they differ in float64."""
-        if not is_complete(self._expected):
+        if is_complete(self._expected):
+            return
+        with contextlib.suppress(MemoryError):
             self._error(disputed(self._graph, self._expected, self._memory, self._result_of(witnesses), self._tf32))
+            return
+        # With no second result, it needs no more memory than the sample did.
+        self._error(disputed(self._graph, self._expected, self._memory, None, self._tf32))
 
     def _result_of(self, witnesses: Iterable[Executable]) -> GpuMemory | None:
         inputs = {tensor.name: address for tensor, address in zip(self._graph.inputs, self._memory.addresses)}
