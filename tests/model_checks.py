@@ -131,7 +131,8 @@ def own_faults(drawn, device, compile, before_each_pass=lambda: None):
         try:
             return faults_of(drawn, device, compile, before_each_pass), None
         except Exception as error:  # noqa: BLE001
-            return [f"it raises: {' '.join(str(error).split())[:400]}"], error
+            cause = getattr(error, "inner_exception", error)  # without the backend's name
+            return [f"it raises: {' '.join(str(cause).split())[:400]}"], error
 
     ours, error = all_of(compile)
     theirs = all_of(lambda model: torch.compile(model, dynamic=drawn.dynamic))[0] if ours else []
