@@ -15,6 +15,7 @@ ACTIVATIONS = {
     "swish": "silu",
 }
 DEFAULT_SLOPE = 0.01
+TERMS = ("bias", "residual", "channel_scale", "sample_bias")  # in the order in which a plan takes them
 _FLAGS = ("bias", "residual", "residual_last", "channel_scale", "sample_bias")
 
 

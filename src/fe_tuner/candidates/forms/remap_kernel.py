@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ...ops.epilogue import TERMS
 from ...ops.kernel import ACTIVATIONS, BITS, Kernel, cuda_source, dtype_code, element_constants
 from ...ops.product import Product
 from .remap import Remap
 
 _REMAP = Path(__file__).with_name("remap.cu")
 EPILOGUE = (ACTIVATIONS, Path(__file__).with_name("epilogue.cu"))
-_TERMS = ("bias", "residual", "channel_scale", "sample_bias")
 _THREADS = 256
 # Below these many elements, more threads help more than wide stores or large tiles do.
 _FEW_FOR_VECTORS, _FEW_FOR_LARGE_TILES = 2**16, 2**21
@@ -91,7 +91,7 @@ struct {name} {{
 
 def epilogue_constants(graph: Product) -> dict[str, object]:
     epilogue, [result], axis = graph.epilogue, graph.outputs, graph.channel_axis
-    flags = {name.upper(): int(getattr(epilogue, name)) for name in (*_TERMS, "residual_last")}
+    flags = {name.upper(): int(getattr(epilogue, name)) for name in (*TERMS, "residual_last")}
     sizes = {"CHANNELS": result.shape[axis], "CHANNEL_STRIDE": result.strides[axis], "SAMPLE": result.strides[0]}
     return element_constants(result.dtype, epilogue) | flags | sizes
 
@@ -106,7 +106,7 @@ def remap_kernel(steps: Sequence[Remap], weights_only: bool = False, epilogue_of
     """One kernel for independent remaps. With `epilogue_of`, it also applies that graph's epilogue."""
     added = [tensor.name for tensor in epilogue_of.inputs[2:]] if epilogue_of else []
     operands = (*dict.fromkeys(name for step in steps for name in (step.source, step.target)), *added)
-    terms = (f"buffer{operands.index(name)}" if name in added else "nullptr" for name in _TERMS)
+    terms = (f"buffer{operands.index(name)}" if name in added else "nullptr" for name in TERMS)
     finish = f"Epilogue{{{', '.join(terms)}}}" if epilogue_of else "Unchanged()"
     source, blocks, name = _source(epilogue_of), 0, "epilogue" if epilogue_of else "rearrange"
     branches = ["    await_previous_kernel();\n"]

@@ -125,10 +125,8 @@ class MissingDataChecker:
         """Raises Spread only if nothing else is wrong, since mending cannot bring back what a plan has lost."""
         spread = None
         for gap in self._gaps:
-            subject, (bad, own) = (
-                f"{'a NaN' if math.isnan(gap.value) else 'an Inf'} in {gap.tensor.name}",
-                self._run(gap, executable, watch),
-            )
+            subject = f"{'a NaN' if math.isnan(gap.value) else 'an Inf'} in {gap.tensor.name}"
+            bad, own = self._run(gap, executable, watch)
             if own < gap.fewest:
                 lost = gap.dependents - own
                 raise Failure("wrong", f"{subject} leaves a number in {lost} of the outputs that depend on it")

@@ -6,6 +6,7 @@ import functools
 import operator
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,7 +62,8 @@ class Executable:
         if isinstance(first, Kernel) and first.weights_only:
             self.weights_bytes = dict(program.temporaries)[first.operands[-1]]
             self._weights_position = buffers.index(first.operands[-1])
-            self.weights_kernel = first.source  # plans with the same one can share what it makes
+            # Plans with the same one share what it makes. Interned, so that a call's lookup compares no text.
+            self.weights_kernel = sys.intern(first.source)
 
     def run(self, addresses: list[Any], workspace: int, stream: int, weights: int = 0) -> None:
         """Queue the work. `weights` is the address of what `prepare_weights` made, if it was called."""

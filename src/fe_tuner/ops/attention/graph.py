@@ -9,7 +9,7 @@ from ...errors import SetupError
 from ..kernel import Kernel
 from ..tensor import DTYPES, Tensor
 from . import faults, kernels
-from .safe_inputs import safe_inputs
+from .safe_inputs import SafeInputs, safe_inputs
 from .spec import AttentionSpec
 
 _OURS_ALONE = ("mask", "q_offsets", "kv_offsets", "offsets_valid'")
@@ -22,12 +22,16 @@ class Attention(AttentionSpec):
     def temporaries(self) -> tuple[Tensor, ...]:
         return kernels.temporaries(self)
 
+    @cached_property
+    def _safe_inputs(self) -> SafeInputs:
+        return safe_inputs(self)
+
     @property
     def safe_copies(self) -> dict[str, Tensor]:
-        return safe_inputs(self).copies
+        return self._safe_inputs.copies
 
     def first_kernels(self) -> tuple[Kernel, ...]:
-        return (*safe_inputs(self).kernels, *kernels.prepare(self))
+        return (*self._safe_inputs.kernels, *kernels.prepare(self))
 
     def final_kernels(self) -> tuple[Kernel, ...]:
         return kernels.settle(self)

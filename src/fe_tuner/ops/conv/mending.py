@@ -8,13 +8,13 @@ can miss.
 import math
 from typing import Any, NamedTuple
 
+from ..epilogue import TERMS
 from ..kernel import Kernel
 from ..tensor import Tensor
 from ..triton_kernel import Constant, Wide, triton_kernel
 from .axis import spatial_axes
 from .graph import Convolution
 
-_TERMS = ("bias", "residual", "channel_scale", "sample_bias")
 _SENTINEL_BITS = 8  # for a block
 _FEWEST_BLOCKS = 128  # among which the rare work is shared
 _LINE_BYTES = 64  # that are read together anyway
@@ -120,7 +120,7 @@ def mending_kernel(graph: Convolution, merged_groups: int) -> Kernel:
     outputs = 4 if graph.op == "conv_wgrad" else 16
     arguments = {
         **dict(zip(("data", "weights", "result"), (*graph.factors, *graph.outputs))),
-        **{name: tensors.get(name) for name in _TERMS},
+        **{name: tensors.get(name) for name in TERMS},
         "tiling": tuple(grid.arguments for grid in grids),
         **_geometry(graph),
         "TRANSPOSED": Constant(graph.op in ("conv_dgrad", "conv_transpose")),

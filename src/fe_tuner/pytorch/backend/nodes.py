@@ -132,10 +132,8 @@ def decompose(module: fx.GraphModule, targets: Collection[Any], table: Mapping[A
 
 
 def _traced(node: fx.Node, table: Mapping[Any, Callable[..., Any]]) -> Any:
-    inputs, fake_mode = (
-        node.all_input_nodes,
-        next(value(each).fake_mode for each in (*node.all_input_nodes, node) if is_tensor(each)),
-    )
+    inputs = node.all_input_nodes
+    fake_mode = next(value(each).fake_mode for each in (*inputs, node) if is_tensor(each))
 
     def call(*values: Any) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)
