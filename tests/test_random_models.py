@@ -1,5 +1,7 @@
 """A quick share of the random models, through the real Inductor on the CPU. `gpu/random_models.py` runs many."""
 
+from random import Random
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -12,8 +14,8 @@ from torch import nn  # noqa: E402
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-def by_definition(drawn):
-    session = ByDefinition(drawn.weights == "constant")
+def by_definition(drawn, share_won=1):
+    session = ByDefinition(drawn.weights == "constant", wins=lambda graph: Random(graph.key).random() < share_won)
     return session, lambda model: session.compile(model, dynamic=drawn.dynamic)
 
 
@@ -24,10 +26,11 @@ def test_a_random_model_is_right(seed):
     assert session.calls or session.passes
 
 
+@pytest.mark.parametrize("share_won", [1, 0.6])
 @pytest.mark.parametrize("seed", [seed for seed in range(12, 60) if draw(seed).mode == "inference"])
-def test_the_rewrite_of_a_random_model_is_right(seed, without_inductor):
+def test_the_rewrite_of_a_random_model_is_right(seed, share_won, without_inductor):
     drawn = draw(seed)
-    assert not faults_of(drawn, "cpu", by_definition(drawn)[1]), drawn
+    assert not faults_of(drawn, "cpu", by_definition(drawn, share_won)[1]), drawn
 
 
 def test_the_models_cover_every_way_to_run():
