@@ -5,7 +5,6 @@ PYTHONPATH=tests python -m gpu.random_models --count 500
 
 import argparse
 import contextlib
-import faulthandler
 import functools
 import logging
 import multiprocessing
@@ -75,7 +74,6 @@ def plans_by_lot(seed):
 def outcome(cache, seed):
     """The model's own faults, those that plain torch.compile has too, and the sources of its plans."""
     drawn, random = draw(seed), Random(seed)
-    faulthandler.dump_traceback_later(100, file=sys.__stderr__)  # so that a hang shows where it is
     options = {"cache": cache, "limit": 1, "constant_weights": drawn.weights == "constant"}
     options["triton.autotune_pointwise"] = False  # which only multiplies the kernels to compile
     torch.backends.cuda.matmul.allow_tf32 = random.random() < 0.5
@@ -87,7 +85,6 @@ def outcome(cache, seed):
             own, shared = own_faults(drawn, "cuda", compile, fill_free_memory)
         except Exception:  # noqa: BLE001
             own, shared = [traceback.format_exc()[-2500:]], []
-    faulthandler.cancel_dump_traceback_later()
     return [f"{fault} ({drawn})" for fault in own], shared, winners
 
 
