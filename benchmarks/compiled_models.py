@@ -38,7 +38,7 @@ from fe_tuner.cli.output import table
 from fe_tuner.files import locked
 from fe_tuner.gpu.measure.bench import GpuBench
 from fe_tuner.pytorch import comparing
-from fe_tuner.pytorch.steps import WARM_UP, Step, captured, timing
+from fe_tuner.pytorch.benchmarking.steps import WARM_UP, Step, captured, timing
 from fe_tuner.workers import ahead
 
 CONTESTS = ("constant", "max-autotune", "live", "training")

@@ -11,7 +11,7 @@ import torch
 from fe_tuner.cli.output import table
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch import comparing
-from fe_tuner.pytorch.backend.layers import Layer
+from fe_tuner.pytorch.compile.layers import Layer
 
 Row = dict[str, Any]
 

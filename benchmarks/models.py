@@ -22,7 +22,7 @@ from zoo import MODELS, Job
 
 import fe_tuner.pytorch
 from fe_tuner.cli.output import table
-from fe_tuner.pytorch.steps import WARM_UP, Timing, captured, timing
+from fe_tuner.pytorch.benchmarking.steps import WARM_UP, Timing, captured, timing
 from fe_tuner.search.options import Options
 from fe_tuner.workload.misses import graph_line
 

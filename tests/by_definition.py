@@ -7,11 +7,12 @@ from gpu import oracle
 
 from fe_tuner.cache import open_store
 from fe_tuner.errors import ArgumentError
-from fe_tuner.pytorch import backend, calls, native
-from fe_tuner.pytorch.backend.session import Session
-from fe_tuner.pytorch.choosing import Choice, Chooser
-from fe_tuner.pytorch.router import Router, require_freedom
-from fe_tuner.pytorch.routes import Route
+from fe_tuner.pytorch import aten, native
+from fe_tuner.pytorch.choose import Choice, Chooser
+from fe_tuner.pytorch.compile import backend, compile_module
+from fe_tuner.pytorch.compile.session import Session
+from fe_tuner.pytorch.eager.router import Router, require_freedom
+from fe_tuner.pytorch.eager.routes import Route
 from fe_tuner.pytorch.switches import autocast_dtype
 from fe_tuner.pytorch.tensors import copied, fits
 from fe_tuner.search.options import Options
@@ -34,7 +35,7 @@ class _Router(Router):
 
     def _route(self, function, operands, settings, eager):
         try:
-            require_freedom(call := calls.describe(function, operands, settings, autocast_dtype("cpu")), eager)
+            require_freedom(call := aten.describe(function, operands, settings, autocast_dtype("cpu")), eager)
         except ArgumentError as error:
             return None, ((function.name, "PyTorch", str(error)),)
         if function.op == "sdpa":
@@ -81,9 +82,9 @@ class ByDefinition(Session):
         return run if self.wins(graph) else None
 
     def __call__(self, module, inputs, options=None):
-        return backend.compile_module(module, inputs, self, options or {})
+        return compile_module(module, inputs, self, options or {})
 
-    reset = staticmethod(backend.backend.reset)
+    reset = staticmethod(backend.reset)
 
     def compile(self, model, **settings):
         return torch.compile(model, backend=self, **settings)

@@ -55,7 +55,7 @@ def fresh_compiler():
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Runs the rewritten graph as it is, which spares the C++ compiler's seconds."""
-    from fe_tuner.gpu.system import torch_private
+    from fe_tuner.pytorch import private
 
     def interpreted(module, inputs, **settings):
         def run(arguments):
@@ -64,7 +64,7 @@ def without_inductor(monkeypatch):
         run._boxed_call = True
         return run
 
-    monkeypatch.setattr(torch_private.compiler(), "compile_inner", interpreted)
+    monkeypatch.setattr(private.compiler(), "compile_inner", interpreted)
 
 
 @pytest.fixture
@@ -72,11 +72,11 @@ def conv2d_has_plans(monkeypatch):
     """On the CPU, each pass of conv2d gets a stand-in for a plan."""
     from torch_cases import with_stand_in_plans
 
-    from fe_tuner.pytorch import calls
-    from fe_tuner.pytorch.router import Router
+    from fe_tuner.pytorch import aten
+    from fe_tuner.pytorch.eager.router import Router
 
     def route(self, function, operands, settings, eager):
-        call = calls.describe(function, operands, settings, None)
+        call = aten.describe(function, operands, settings, None)
         found = with_stand_in_plans(call, operands, call.graphs) if function.name == "conv2d" else None
         return found, ((function.name, "plan" if found else "PyTorch", ""),)
 

@@ -12,9 +12,9 @@ from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.pytorch import compiled  # noqa: E402
-from fe_tuner.pytorch.backend import backend  # noqa: E402
-from fe_tuner.pytorch.backend.layers import is_layer  # noqa: E402
+from fe_tuner.pytorch.compile import backend  # noqa: E402
+from fe_tuner.pytorch.compile.layers import is_layer  # noqa: E402
+from fe_tuner.pytorch.eager import compiled  # noqa: E402
 from fe_tuner.pytorch.switches import numerics  # noqa: E402
 from fe_tuner.search.options import Options  # noqa: E402
 

@@ -13,8 +13,8 @@ from by_definition import ByDefinition  # noqa: E402
 from torch import nn  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.pytorch.backend import folded  # noqa: E402
-from fe_tuner.pytorch.backend.layers import constant_addresses  # noqa: E402
+from fe_tuner.pytorch.compile import folded  # noqa: E402
+from fe_tuner.pytorch.compile.layers import constant_addresses  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "without_inductor")
 BOTH = pytest.mark.parametrize("constant", [False, True])

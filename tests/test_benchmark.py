@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 from fe_tuner.pytorch import benchmark, benchmarking  # noqa: E402
-from fe_tuner.pytorch.verdict import LayerGain, Times, Verdict  # noqa: E402
+from fe_tuner.pytorch.benchmarking.verdict import LayerGain, Times, Verdict  # noqa: E402
 
 
 def test_a_model_on_the_cpu_is_refused_at_once():

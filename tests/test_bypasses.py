@@ -21,10 +21,11 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch_cases import CALLS, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, calls, memory, native, routes, summary, undo  # noqa: E402
-from fe_tuner.pytorch.choosing import Choice, Chooser  # noqa: E402
+from fe_tuner.pytorch import accelerate, aten, memory, native, summary, undo  # noqa: E402
+from fe_tuner.pytorch.choose import Choice, Chooser  # noqa: E402
+from fe_tuner.pytorch.eager import routes  # noqa: E402
+from fe_tuner.pytorch.eager.router import require_freedom  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
-from fe_tuner.pytorch.router import require_freedom  # noqa: E402
 from fe_tuner.pytorch.switches import getters  # noqa: E402
 from fe_tuner.pytorch.tally import Tally  # noqa: E402
 from fe_tuner.pytorch.tensors import fits  # noqa: E402
@@ -60,7 +61,7 @@ def test_shapes_that_never_stop_changing_are_logged_ever_more_seldom(cache, warn
     chooser = Chooser(Options(), open_store(cache), "pytorch")
     for batch in range(1, 101):
         tensors = torch.zeros(batch, 2, 4, 4), torch.zeros(2, 2, 3, 3)
-        chooser.choices(calls.describe(calls.FUNCTIONS["conv2d"], tensors, ((), {}), None), False, False)
+        chooser.choices(aten.describe(aten.FUNCTIONS["conv2d"], tensors, ((), {}), None), False, False)
         chooser.tally.log()
     assert [line.split(", ")[1] for line in warnings()] == [f"{2**power} misses" for power in range(7)]
 
@@ -190,8 +191,8 @@ def no_room(*tensors):
 @pytest.mark.parametrize("name", ["channels last", "transposed", "packed heads", "learned bias"])
 def test_pytorch_runs_each_pass_whose_plan_finds_no_room(name, warnings):
     case = CALLS[name]
-    function, (tensors, settings) = calls.FUNCTIONS[case.function], case.arguments("cpu", torch.bfloat16)
-    call = calls.describe(function, tensors, ((), settings), None)
+    function, (tensors, settings) = aten.FUNCTIONS[case.function], case.arguments("cpu", torch.bfloat16)
+    call = aten.describe(function, tensors, ((), settings), None)
     plans = dict.fromkeys(call.graphs, no_room)
     if function.op == "sdpa":  # its forward pass still had room
         stats = torch.zeros(call.graphs["forward"].outputs[1].shape)
@@ -207,7 +208,7 @@ def test_eager_and_compiled_calls_survive_a_plan_that_finds_no_room(conv2d_has_p
     wanted = model(x)
     monkeypatch.setattr(routes, "unchecked_call", lambda *_: no_room)
     assert accelerate(model)(x).equal(wanted) and len(warnings()) == 1
-    call = calls.describe(calls.FUNCTIONS["conv2d"], tensors := (x, model.weight, model.bias), ((), {}), None)
+    call = aten.describe(aten.FUNCTIONS["conv2d"], tensors := (x, model.weight, model.bias), ((), {}), None)
     result = routes.Route(call, {"forward": Choice(no_room, "")}, tensors).unchecked("forward")(*tensors)
     assert result.equal(native.convolution(call.graphs["forward"], *tensors))
     assert fits(result, call.graphs["forward"].outputs[0])
@@ -241,7 +242,7 @@ def test_no_room_to_choose_a_side_leaves_the_call_to_pytorch(cache, error):
 
 def test_both_passes_of_a_reentrant_checkpoint_stay_with_pytorch():
     def reasons(x):
-        call = calls.describe(calls.FUNCTIONS["conv2d"], (x, weight), ((), {}), None)
+        call = aten.describe(aten.FUNCTIONS["conv2d"], (x, weight), ((), {}), None)
         try:
             require_freedom(call, eager=True)
         except ArgumentError as error:

@@ -27,10 +27,11 @@ from torch.nn import functional  # noqa: E402
 from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
 from torch_cases import CALLS, Calling, gradients, with_stand_in_plans  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, calls, compiled, routes, signatures, summary, trace, undo  # noqa: E402
-from fe_tuner.pytorch.choosing import Choice, pays_for_autograd, plans_win  # noqa: E402
+from fe_tuner.pytorch import accelerate, aten, summary, trace, undo  # noqa: E402
+from fe_tuner.pytorch.choose import Choice, pays_for_autograd, plans_win  # noqa: E402
+from fe_tuner.pytorch.eager import compiled, routes, signatures  # noqa: E402
+from fe_tuner.pytorch.eager.router import Router  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
-from fe_tuner.pytorch.router import Router  # noqa: E402
 from fe_tuner.pytorch.tensors import copied, empty, fits, laid_out  # noqa: E402
 
 
@@ -331,8 +332,8 @@ def test_a_models_own_graph_break_loses_no_call():
 def test_a_routes_passes_add_up_to_the_calls_gradients(name, way):
     """Every pass is PyTorch's here, run on the graph that a plan would have."""
     case = CALLS[name]
-    function, (tensors, settings) = calls.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
-    call = calls.describe(function, tensors, ((), settings), None)
+    function, (tensors, settings) = aten.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
+    call = aten.describe(function, tensors, ((), settings), None)
     route = with_stand_in_plans(call, tensors, call.graphs if way == "traced" else ())
     if way == "traced":
         assert_every_pass_is_a_sound_operator(route)
@@ -350,7 +351,7 @@ def assert_every_pass_is_a_sound_operator(route):
 @pytest.mark.parametrize("passes", [("forward", "dgrad", "wgrad"), ("wgrad",), ("forward",)])
 def test_only_the_passes_on_plans_are_hidden_from_the_compiler(passes):
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 6, 6), (8, 4, 3, 3), (8,))]
-    route = with_stand_in_plans(calls.describe(calls.FUNCTIONS["conv2d"], tensors, ((), {}), None), tensors, passes)
+    route = with_stand_in_plans(aten.describe(aten.FUNCTIONS["conv2d"], tensors, ((), {}), None), tensors, passes)
     nodes = []
     traced = aot_function(
         lambda *operands: compiled.as_operators(route, operands),
@@ -400,7 +401,7 @@ def test_inductor_calls_attentions_plans_directly_and_takes_each_of_their_result
         return tuple(map(copied, results, graph.outputs))
 
     def route(self, function, operands, settings, eager):
-        call = calls.describe(function, operands, settings, None)
+        call = aten.describe(function, operands, settings, None)
         choices = {name: Choice(functools.partial(by_definition, graph), "") for name, graph in call.graphs.items()}
         return routes.Route(call, choices, operands), ()
 
@@ -440,7 +441,7 @@ def test_the_layout_is_the_one_that_pytorch_would_take(shape):
     last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     for order in itertools.permutations(range(len(shape))):
         tensor = torch.empty_permuted(shape, order)
-        assert calls._is_channels_last(tensor) == torch.ops.aten.is_strides_like_format(tensor, last)
+        assert aten._is_channels_last(tensor) == torch.ops.aten.is_strides_like_format(tensor, last)
 
 
 @pytest.mark.parametrize(("op", "wins"), [("conv", [True, True, False]), ("sdpa", [True, False, False])])

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import BETWEEN_LAYERS, Calling  # noqa: E402
 
 from fe_tuner.pytorch import accelerate, recording, trace  # noqa: E402
-from fe_tuner.pytorch.backend import backend  # noqa: E402
+from fe_tuner.pytorch.compile import backend  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -180,7 +180,7 @@ def test_a_first_compilation_inside_a_recording_spoils_no_later_one():
         import torch
         from by_definition import ByDefinition
         from fe_tuner.pytorch import recording
-        from fe_tuner.pytorch.backend import backend
+        from fe_tuner.pytorch.compile import backend
         from test_recording import Block
         model, x, session = Block().eval(), torch.randn(2, 8, 4, 4), ByDefinition()
         with torch.no_grad():

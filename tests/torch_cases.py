@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from fe_tuner.pytorch import native
-from fe_tuner.pytorch.choosing import Choice
-from fe_tuner.pytorch.routes import Route
+from fe_tuner.pytorch.choose import Choice
+from fe_tuner.pytorch.eager.routes import Route
 
 ATTENTION = "scaled_dot_product_attention"
 

@@ -27,7 +27,7 @@ from fe_tuner.cache.entry import Comparison
 from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.system import loader
 from fe_tuner.plans.request import Request
-from fe_tuner.pytorch import choosing
+from fe_tuner.pytorch import choose
 from fe_tuner.workers import ahead
 
 from .random_graphs import Lottery
@@ -66,7 +66,7 @@ def plans_by_lot(seed):
 
     with (
         patch.object(Request, "in_place_of_a_miss", drawn),
-        patch.object(choosing, "comparison", lambda *_: Comparison("", 1.0, 2.0)),
+        patch.object(choose, "comparison", lambda *_: Comparison("", 1.0, 2.0)),
         patch.object(ahead, "start", lambda *_: None),  # the cores are busy with other models
     ):
         yield winners

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def plans_win(monkeypatch):
-    monkeypatch.setattr("fe_tuner.pytorch.choosing.plans_win", lambda op, times: True)
+    monkeypatch.setattr("fe_tuner.pytorch.choose.plans_win", lambda op, times: True)
     torch.compiler.reset()
     with torch.no_grad():
         yield
@@ -159,10 +159,10 @@ def test_training_runs_each_pass_on_its_plan():
 
 
 SERVE = """
-import torch, fe_tuner.pytorch, fe_tuner.pytorch.choosing
+import torch, fe_tuner.pytorch, fe_tuner.pytorch.choose
 from backend_cases import CASES, example_inputs, randomized
 from torch._dynamo.utils import counters
-fe_tuner.pytorch.choosing.plans_win = lambda op, times: True
+fe_tuner.pytorch.choose.plans_win = lambda op, times: True
 torch.manual_seed(0)
 case = CASES["bottleneck"]
 model, [x] = randomized(case.build()).cuda().half(), example_inputs(case, "cuda", torch.half)

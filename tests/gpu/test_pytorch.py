@@ -22,9 +22,10 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, compiled, routes, summary, trace  # noqa: E402
-from fe_tuner.pytorch.backend import backend as fe_tuner_backend  # noqa: E402
+from fe_tuner.pytorch import accelerate, summary, trace  # noqa: E402
 from fe_tuner.pytorch.comparing import example_inputs  # noqa: E402
+from fe_tuner.pytorch.compile import backend as fe_tuner_backend  # noqa: E402
+from fe_tuner.pytorch.eager import compiled, routes  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
 
 pytestmark = pytest.mark.gpu

@@ -13,8 +13,8 @@ import torch
 if release(torch.__version__) < (2, 9):
     raise SetupError(f"fe_tuner.pytorch needs PyTorch 2.9 or later, not {torch.__version__}. Run: pip install -U torch")
 
-from .acceleration import accelerate, summary, undo
 from .benchmarking import benchmark
-from .tracing import recording, trace
+from .eager.acceleration import accelerate, summary, undo
+from .record.tracing import recording, trace
 
 __all__ = ["accelerate", "benchmark", "recording", "summary", "trace", "undo"]

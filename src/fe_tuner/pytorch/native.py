@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from ..ops.epilogue import Epilogue
-from .calls import FUNCTIONS
+from .aten import FUNCTIONS
 
 
 def convolution(graph: Any, first: torch.Tensor, second: torch.Tensor, bias: Any = None) -> torch.Tensor:

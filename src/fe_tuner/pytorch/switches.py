@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..gpu.system import torch_private
 from ..ops import Graph
 from ..search.options import Options, tf32_is_overridden
+from . import private
 
-_modes = torch_private.modes()
-_get = torch_private.switches() or SimpleNamespace(
+_modes = private.modes()
+_get = private.switches() or SimpleNamespace(
     deterministic=torch.are_deterministic_algorithms_enabled,
     cudnn_deterministic=lambda: torch.backends.cudnn.deterministic,
     cudnn_enabled=lambda: torch.backends.cudnn.enabled,

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
-from ..gpu.system import torch_private
-from ..ops.graph import digest
-from . import interception, native, recorder, signatures, switches, tally
-from .calls import FUNCTIONS
-from .inductor import lower_directly
+from ...ops.graph import digest
+from .. import native, private, switches, tally
+from ..aten import FUNCTIONS
+from ..lowering import lower_directly
+from ..record import recorder
+from ..tensors import empty
+from . import interception, signatures
 from .interception import current
 from .router import Router
 from .routes import Differentiable, Route
-from .tensors import empty
 
 _routes: dict[str, Route] = {}  # for good, since compiled code names them
 _requests: dict[Hashable, str] = {}
 _numbers = itertools.count()
 
 # After a model's own graph break, dynamo compiles every function that Python calls. These must not be among them.
-_dynamo = torch_private.dynamo()
+_dynamo = private.dynamo()
 for _file in (sys.modules[Router.__module__], interception, recorder, signatures, switches, tally) if _dynamo else ():
     _dynamo.skip_module(_file.__name__)
 

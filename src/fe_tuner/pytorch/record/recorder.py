@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError
-from ..search.options import Options
-from .calls import Call, Function, describe, split
-from .router import SYMBOLIC, has_symbolic_sizes, is_plain, require_freedom
-from .switches import autocast_dtype, numerics
-from .tensors import laid_out
+from ...errors import ArgumentError
+from ...search.options import Options
+from ..aten import Call, Function, describe, split
+from ..eager.router import SYMBOLIC, has_symbolic_sizes, is_plain, require_freedom
+from ..switches import autocast_dtype, numerics
+from ..tensors import laid_out
 from .traces import Trace
 
 _FAST_PATH = "PyTorch's fast path hides it; turn that off with torch.backends.mha.set_fastpath_enabled(False)"

@@ -20,7 +20,7 @@ from ..plans.request import Request
 from ..search.options import Options
 from ..workers import ahead
 from ..workload.misses import record_misses
-from .calls import Call
+from .aten import Call
 from .comparing import comparison
 from .memory import is_out_of_memory
 from .peers import Peer

@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..errors import ArgumentError
-from .calls import Call, Function, describe, split
-from .choosing import Choice, Chooser, pays_for_autograd
+from ...errors import ArgumentError
+from ..aten import Call, Function, describe, split
+from ..choose import Choice, Chooser, pays_for_autograd
+from ..memory import warn_of_low_memory
+from ..switches import autocast_dtype, cudnn_switch, is_checkpointed, is_transformed, is_watched, numerics
 from .interception import intercepted
-from .memory import warn_of_low_memory
 from .routes import Route, Run
 from .signatures import Passes, Schedule, Signature, shapes_in
-from .switches import autocast_dtype, cudnn_switch, is_checkpointed, is_transformed, is_watched, numerics
 
 log = logging.getLogger("fe_tuner")
 

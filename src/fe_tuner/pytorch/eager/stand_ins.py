@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .calls import FUNCTIONS, Function
+from ..aten import FUNCTIONS, Function
 from .interception import current, places
 
 

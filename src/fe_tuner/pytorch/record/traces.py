@@ -6,11 +6,11 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import ArgumentError
-from ..files import write_output
-from ..ops import Graph
-from ..search.options import Options
-from ..workload.misses import graph_line
+from ...errors import ArgumentError
+from ...files import write_output
+from ...ops import Graph
+from ...search.options import Options
+from ...workload.misses import graph_line
 
 
 class Skipped(NamedTuple):

@@ -11,15 +11,15 @@ from ... import arguments
 from ...cache import open_store
 from ...errors import ArgumentError
 from ...gpu.runtime.arrays import torch_library
-from ...gpu.system import torch_private
 from ...ops import BUILDERS, Graph
 from ...ops.graph import digest
 from ...plans.plan import unchecked_call
 from ...search.options import Options
 from ...workload.misses import misses_file
-from ..choosing import ON_MISS, Chooser
+from .. import private
+from ..choose import ON_MISS, Chooser
+from ..eager.router import Router
 from ..peers import Peer
-from ..router import Router
 from ..switches import numerics
 from ..tensors import copied
 from .layers import Layer, Run, constant_addresses, layers
@@ -53,7 +53,7 @@ class Session:
         return device.type == "cuda" and bool(torch.version.cuda)
 
     def compile_rest(self, module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
-        return torch_private.compiler().compile_inner(module, inputs, **settings)
+        return private.compiler().compile_inner(module, inputs, **settings)
 
     def watch(self, modules: list[torch.nn.Module]) -> None:
         self.router.watch(modules)
@@ -113,7 +113,7 @@ class Session:
 
 def session_for(options: Mapping[str, Any], mode: str | None) -> tuple[Session, dict[str, Any]]:
     """The session for `torch.compile`'s options, and the settings that go to Inductor."""
-    inductor, given = torch_private.compiler(), {name.replace("-", "_"): value for name, value in options.items()}
+    inductor, given = private.compiler(), {name.replace("-", "_"): value for name, value in options.items()}
     mode = given.pop("mode", mode)  # torch.compile refuses a mode beside options
     config = dict(inductor.mode_options(mode) if inductor and mode else {})
     known = inductor.config.get_config_copy() if inductor else given

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError
-from ..gpu.runtime.arrays import torch_library
-from ..plans.plan import unchecked_call
-from . import native
-from .calls import Call
-from .choosing import Choice
-from .memory import warn_of_low_memory
-from .switches import numerics
-from .tensors import copied, fits, fitted, laid_out
+from ...errors import ArgumentError
+from ...gpu.runtime.arrays import torch_library
+from ...plans.plan import unchecked_call
+from .. import native
+from ..aten import Call
+from ..choose import Choice
+from ..memory import warn_of_low_memory
+from ..switches import numerics
+from ..tensors import copied, fits, fitted, laid_out
 
 Run = Callable[..., Any]
 

@@ -10,8 +10,8 @@ from torch import fx
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from .. import compiled
-from ..calls import FUNCTIONS, NAMES
+from ..aten import FUNCTIONS, NAMES
+from ..eager import compiled
 from ..switches import is_in_a_function, is_transformed
 from .nodes import always_equal, example_size
 from .patterns.upsampling import UPSAMPLE, upsampled

@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from ...ops import Graph
-from .. import compiled
-from ..calls import FUNCTIONS, Call
-from ..interception import current
-from ..recorder import Recorder, described
+from ..aten import FUNCTIONS, Call
+from ..eager import compiled
+from ..eager.interception import current
+from ..record.recorder import Recorder, described
 from . import prepare
 from .layers import Run, is_layer, layer_by_pytorch, run_layer
 from .session import Fused, Session

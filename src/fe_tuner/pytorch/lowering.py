@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..gpu.system import torch_private
-from .routes import Route
+from . import private
+from .eager.routes import Route
 
 
 def lower_directly(operator: Any, routes: Mapping[str, Route]) -> None:
     """Register the lowering of `operator`, which takes a key of `routes`, the name of a pass, and its inputs."""
-    if not (inductor := torch_private.inductor()):
+    if not (inductor := private.inductor()):
         return
 
     def lower(request: str, name: str, inputs: list[Any]) -> Any:

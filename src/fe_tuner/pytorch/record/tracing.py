@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .. import arguments
-from . import interception
-from .acceleration import require_module
-from .calls import FUNCTIONS
+from ... import arguments
+from ..aten import FUNCTIONS
+from ..eager import interception
+from ..eager.acceleration import require_module
+from ..eager.stand_ins import find_names
+from .mode import LINEAR, RecordingMode
 from .recorder import Recorder
-from .recording_mode import LINEAR, RecordingMode
-from .stand_ins import find_names
 from .traces import Trace
 
 log = logging.getLogger("fe_tuner")

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError, SetupError
-from ..gpu.system import torch_private
-from ..ops import Graph
-from ..workers import ahead
-from .acceleration import require_module, undo
-from .choosing import Choice, listeners
+from ...errors import ArgumentError, SetupError
+from ...ops import Graph
+from ...workers import ahead
+from .. import private
+from ..choose import Choice, listeners
+from ..eager.acceleration import require_module, undo
+from ..record.tracing import recording
 from .steps import WARM_UP, Step, Timing, captured, timing
-from .tracing import recording
 from .verdict import LayerGain, Times, Verdict
 
 # Our difference from eager may be so many times torch.compile's, or so many roundings of the outputs.
@@ -39,11 +39,11 @@ def benchmark(model: torch.nn.Module, /, *inputs: Any, **options: Any) -> Verdic
 
 
 def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Verdict:
-    from .backend import backend
-    from .backend.session import session_for
+    from ..compile import backend
+    from ..compile.session import session_for
 
     session, config = session_for(options, None)
-    if not (compiler := torch_private.compiler()):
+    if not (compiler := private.compiler()):
         raise SetupError(f"the backend does not know PyTorch {torch.__version__}'s compiler")
     if config.get("triton.cudagraphs"):
         raise ArgumentError("leave out the mode: benchmark times every side with and without a CUDA graph")

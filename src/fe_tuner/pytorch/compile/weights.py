@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...gpu.system import torch_private
+from .. import private
 from .nodes import IS_FIXED, aten, is_tensor, value
 
 _UNFORESEEABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
@@ -23,7 +23,7 @@ def weights_among(module: fx.GraphModule, inputs: Sequence[Any], constant: bool)
     own = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     found = [tensor for _, tensor in own]
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs):
-        is_a_modules = torch_private.compiler().is_a_modules_own(torch_private.source_of(node))
+        is_a_modules = private.compiler().is_a_modules_own(private.source_of(node))
         found.append(given if is_a_modules or (isinstance(given, torch.nn.Parameter) and not constant) else None)
     return [(each.dtype, each.ndim) if isinstance(each, torch.Tensor) else None for each in found]
 

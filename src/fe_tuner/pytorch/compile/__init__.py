@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from ...errors import SetupError
-from ...gpu.system import torch_private
-from ..interception import current
-from ..recorder import Recorder
+from .. import private
+from ..eager.interception import current
+from ..record.recorder import Recorder
 from . import prepare
 from .batching import batch_preparations
 from .constants import hoist_constants
@@ -53,12 +53,12 @@ def _rehearsed(inputs: Sequence[Any]) -> dict[str, Any]:
 
 
 def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Session, config: dict[str, Any]) -> Compiled:
-    if not (inductor := torch_private.compiler()):
+    if not (inductor := private.compiler()):
         raise SetupError(f"the backend does not know PyTorch {torch.__version__}'s compiler. Use backend='inductor'")
     tensors = [each for each in (*module.parameters(), *inputs) if isinstance(each, torch.Tensor)]
     if not any(session.takes(tensor.device) for tensor in tensors):
         return inductor.compile_fx(module, inputs, config_patches=config)
-    session.watch([each for each in torch_private.traced_objects() if isinstance(each, torch.nn.Module)])
+    session.watch([each for each in private.traced_objects() if isinstance(each, torch.nn.Module)])
     config = {"comprehensive_padding": False} | config  # see `inductor._forbid_padding`
     prepare.keep_alphas(module)
     trains = prepare.trains(module)
@@ -87,7 +87,7 @@ def _compile_aten(
     inputs: Sequence[Any],
     **settings: Any,
 ) -> Compiled:
-    inductor, weights = torch_private.compiler(), Weights(module.graph, given)
+    inductor, weights = private.compiler(), Weights(module.graph, given)
     prepares_weights = settings.get("is_inference") and session.prepares_weights
     # The rest may use all of Inductor's own table. Given any other, it finds no key for its cache.
     settings.pop("get_decomp_fn", None)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from torch import fx
 
-from ...gpu.system import torch_private
+from .. import private
 from .folded import Folded
 from .layers import is_layer
 from .nodes import aten, is_tensor, value
@@ -53,15 +53,15 @@ def hoist_constants(
 
 def _no_stride_checks(names: Collection[str]) -> contextlib.AbstractContextManager[Any]:
     """Inductor's code would spend 0.5 µs on each of these inputs in every call. We lay them out ourselves."""
-    if not (private := torch_private.input_checks()):
+    if not (names_ := private.input_checks()):
         return contextlib.nullcontext()
 
     def check_the_others(writer: Any) -> None:
-        others = {name: each for name, each in private.inputs(writer).items() if name not in names}
+        others = {name: each for name, each in names_.inputs(writer).items() if name not in names}
         with patch.object(writer, "get_graph_inputs", lambda: others):
-            private.write_checks(writer)
+            names_.write_checks(writer)
 
-    return patch.object(private.Writer, "codegen_input_size_asserts", check_the_others)
+    return patch.object(names_.Writer, "codegen_input_size_asserts", check_the_others)
 
 
 def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import arguments
-from ..cache import CachePath, open_store
-from ..errors import ArgumentError
-from ..search.options import Options
-from ..workload.misses import misses_file
-from .choosing import ON_MISS, Chooser
+from ... import arguments
+from ...cache import CachePath, open_store
+from ...errors import ArgumentError
+from ...search.options import Options
+from ...workload.misses import misses_file
+from ..choose import ON_MISS, Chooser
+from ..switches import is_watched
 from .copying import REPLICATE, PickleNotice, follow_replicas
 from .entry_points import calling_methods, parts
 from .interception import current
 from .router import Router, router_of
 from .stand_ins import find_names, replace_in_dynamo
-from .switches import is_watched
 
 # These are attributes of the module, so that a deep copy gets a copy of them.
 _OWN_FORWARD = "_forward_before_fe_tuner"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..gpu.system import torch_private
-from .calls import FUNCTIONS, Function, split
+from .. import private
+from ..aten import FUNCTIONS, Function, split
+from ..switches import getters
 from .routes import Route
-from .switches import getters
 
 _FIRST_LOOKS, _LONGEST_GAP = 8, 64
 _DEEPEST_ARGUMENT, _MOST_ITEMS = 4, 64
@@ -22,7 +22,7 @@ Passes = tuple[tuple[str, str, str], ...]  # for each: what it computes, where i
 def _guard(*tensors: torch.Tensor) -> Callable[..., bool]:
     """The check that guards compiled code: type, device, dtype, shape, strides, requires_grad and dispatch keys."""
     if len(set(map(id, tensors))) == len(tensors):
-        return torch_private.modes().TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return private.modes().TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     guards = list(map(_guard, tensors))  # one for all would refuse a tensor that comes twice
     return lambda *others: all(map(call_it, guards, others))
 

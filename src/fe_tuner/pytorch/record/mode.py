@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .calls import FUNCTIONS
-from .interception import current
+from ..aten import FUNCTIONS
+from ..eager.interception import current
 from .recorder import Recorder
 
 LINEAR = "accelerate leaves linear layers to PyTorch; the torch.compile backend fuses them"

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from ...gpu.system import torch_private
+from .. import private
 from .nodes import annotations, example_size, is_tensor, value
 
 
@@ -15,6 +15,6 @@ def keep_eagers_order_for_random_numbers(graph: fx.Graph) -> None:
             strides = list(map(example_size, value(given).stride()))
             if None not in strides:
                 with graph.inserting_before(node):
-                    ordered = graph.call_function(torch_private.compiler().force_stride_order, (given, strides))
+                    ordered = graph.call_function(private.compiler().force_stride_order, (given, strides))
                 ordered.meta |= {"val": value(given), "custom": annotations(node)}
                 node.update_arg(0, ordered)

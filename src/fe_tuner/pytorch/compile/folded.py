@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...gpu.system import torch_private
+from .. import private
 from ..switches import no_autocast
 from .layers import constant_addresses
 
@@ -73,7 +73,7 @@ def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 def _borrowed(view: torch.Tensor) -> torch.Tensor:
     """A view of a weight that does not keep its memory alive. It is used only in calls that are given that weight."""
     own = view.untyped_storage()
-    storage = torch_private.compiler().borrowed_storage(own.data_ptr(), view.device, own.nbytes())
+    storage = private.compiler().borrowed_storage(own.data_ptr(), view.device, own.nbytes())
     return view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
 
 

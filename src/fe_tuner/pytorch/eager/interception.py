@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .calls import Function
+from ..aten import Function
 
 Handler = Callable[[Function, Any, Any], torch.Tensor]
 

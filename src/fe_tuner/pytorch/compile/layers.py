@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...gpu.system import torch_private
 from ...ops import Graph
 from ...ops.tensor import Tensor, packed_strides
-from .. import native
+from .. import native, private
 from ..memory import is_out_of_memory, warn_of_low_memory
 from ..switches import no_autocast, numerics
 from ..tensors import laid_out
@@ -122,7 +121,7 @@ def is_layer(node: fx.Node) -> bool:
 
 
 def _lower(name: str, inputs: list[Any], order: list[int]) -> Any:
-    inductor, graph = torch_private.inductor(), layers[name].example
+    inductor, graph = private.inductor(), layers[name].example
     if any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper")):
         return inductor.fallback(LAYER, add_to_fallback_set=False)(name, inputs, order)
     result = inductor.state.graph.current_node.meta["val"]
@@ -138,6 +137,6 @@ def _lower(name: str, inputs: list[Any], order: list[int]) -> Any:
     )
 
 
-if _inductor := torch_private.inductor():
+if _inductor := private.inductor():
     _inductor.extern_kernels.fe_tuner_layer = layers.__getitem__
     _inductor.register(LAYER, type_promotion_kind=None)(_lower)

@@ -1,0 +1,107 @@
+"""Every private name of PyTorch's that this package uses, by feature. A feature that lacks one gets None."""
+
+import functools
+from typing import Any
+
+from ..gpu.system.torch_private import find
+
+
+def switches() -> Any:
+    """The getters behind torch.backends, whose properties are slow to read at every call."""
+    return find(
+        "its switches are read more slowly",
+        deterministic="_C:_get_deterministic_algorithms",
+        cudnn_deterministic="_C:_get_cudnn_deterministic",
+        cudnn_enabled="_C:_get_cudnn_enabled",
+        cudnn_attention_enabled="_C:_get_cudnn_sdp_enabled",
+        precision="_C:_get_fp32_precision_getter",
+    )
+
+
+def modes() -> Any:
+    """What tells whether a call may leave PyTorch, and the check that guards compiled code."""
+    found = find(
+        "every call stays with PyTorch",
+        transforms_active="_C:_are_functorch_transforms_active",
+        dispatch_modes="_C:_len_torch_dispatch_stack",
+        tracing_state="_C:_get_tracing_state",
+        saved_tensor_hooks="_C._autograd:_top_saved_tensors_default_hooks",
+        forward_mode_is_on="_C:_is_fwd_grad_enabled",
+        backward_pass="_C:_current_graph_task_id",
+        TensorGuards="_C._dynamo.guards:TensorGuards",
+        forward_ad="autograd:forward_ad",
+        first_dual_level="autograd.forward_ad:_current_level",
+    )
+    if found:
+        found.dual_level = functools.partial(getattr, found.forward_ad, "_current_level")
+    return found
+
+
+def dynamo() -> Any:
+    return find(
+        "compiled calls stay with PyTorch",
+        skip_module="_dynamo.trace_rules:add",
+        FakeTensor="_subclasses.fake_tensor:FakeTensor",
+        FunctionalTensor="_subclasses.functional_tensor:FunctionalTensor",
+    )
+
+
+def compiler() -> Any:
+    return find(
+        "the backend cannot run",
+        compile_fx="_inductor.compile_fx:compile_fx",
+        compile_inner="_inductor.compile_fx:compile_fx_inner",
+        decompositions="_inductor.decomposition:select_decomp_table",
+        lowerings="_inductor.lowering:lowerings",
+        force_stride_order="_inductor.inductor_prims:force_stride_order",
+        mode_options="_inductor:list_mode_options",
+        config="_inductor.config",
+        autograd_config="_functorch.config",
+        dynamo_config="_dynamo.config",
+        is_a_modules_own="_dynamo.source:is_from_unspecialized_param_buffer_source",
+        tracer="_dynamo.symbolic_convert:InstructionTranslator.current_tx",
+        borrowed_storage="_C:_construct_storage_from_data_pointer",
+    )
+
+
+def source_of(placeholder: Any) -> Any:
+    """Where Dynamo found an input of its graph. None if an earlier part of the graph computes it."""
+    return getattr(placeholder, "_dynamo_source", None)
+
+
+def traced_objects() -> list[Any]:
+    """The program's objects that the graph which Dynamo is compiling has come across."""
+    try:
+        return compiler().tracer().output.side_effects.keepalive
+    except AttributeError:  # the backend was called without Dynamo
+        return []
+
+
+def input_checks() -> Any:
+    writer = "_inductor.codegen.wrapper:PythonWrapperCodegen"
+    return find(
+        "constant weights cost the host more",
+        Writer=writer,
+        inputs=f"{writer}.get_graph_inputs",
+        write_checks=f"{writer}.codegen_input_size_asserts",
+    )
+
+
+def inductor() -> Any:
+    return find(
+        "compiled code calls plans through the dispatcher",
+        FixedLayout="_inductor.ir:FixedLayout",
+        ExternKernelAlloc="_inductor.ir:ExternKernelAlloc",
+        MultiOutput="_inductor.ir:MultiOutput",
+        MultiOutputLayout="_inductor.ir:MultiOutputLayout",
+        realize="_inductor.ir:ExternKernel.realize_input",
+        require_strides="_inductor.ir:ExternKernel.require_exact_strides",
+        box="_inductor.ir:TensorBox.create",
+        fallback="_inductor.lowering:fallback_handler",
+        register="_inductor.lowering:register_lowering",
+        extern_kernels="_inductor.select_algorithm:extern_kernels",
+        state="_inductor.virtualized:V",
+        last_passes="_inductor.fx_passes.post_grad:pass_patterns",
+        on_pattern="_inductor.pattern_matcher:register_graph_pattern",
+        Call="_inductor.pattern_matcher:CallFunctionVarArgs",
+    )

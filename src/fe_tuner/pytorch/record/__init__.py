@@ -1,0 +1,1 @@
+"""`trace` and `recording`: write down the graphs that a program would run."""
