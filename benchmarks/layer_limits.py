@@ -11,7 +11,7 @@ import torch
 from fe_tuner.cli.output import table
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch import comparing
-from fe_tuner.pytorch.compile.layers import Layer
+from fe_tuner.pytorch.op import Layer
 
 Row = dict[str, Any]
 
@@ -24,8 +24,9 @@ def measure(step: Callable[[], object]) -> list[Row]:
     called, run = list[Layer](), Layer.__call__
 
     def watched(layer: Layer, *tensors: torch.Tensor) -> torch.Tensor:
-        calls.setdefault(layer, functools.partial(run, layer, *tensors))
-        called.append(layer)
+        if layer.resizable:  # the others are attention, and the passes of training
+            calls.setdefault(layer, functools.partial(run, layer, *tensors))
+            called.append(layer)
         return run(layer, *tensors)
 
     with mock.patch.object(Layer, "__call__", watched):
@@ -33,8 +34,8 @@ def measure(step: Callable[[], object]) -> list[Row]:
     rows = []
     for layer, call in calls.items():
         [time_us] = comparing.gpu_times(open_device(), [call], _ROUNDS)
-        times = {"time_us": time_us, "limit_us": limits.least_time_us(layer.example)}
-        rows.append({"graph": repr(layer.example), "calls": called.count(layer), **times})
+        times = {"time_us": time_us, "limit_us": limits.least_time_us(layer.graph)}
+        rows.append({"graph": repr(layer.graph), "calls": called.count(layer), **times})
     return rows
 
 

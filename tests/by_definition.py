@@ -1,29 +1,18 @@
 """The backend with each graph's float64 definition in the place of its plan, for the CPU."""
 
-import functools
-
 import torch
 from gpu import oracle
+from torch_cases import with_stand_in_plans
 
 from fe_tuner.cache import open_store
-from fe_tuner.errors import ArgumentError
 from fe_tuner.pytorch import aten, native
-from fe_tuner.pytorch.choose import Choice, Chooser
+from fe_tuner.pytorch.choose import Chooser
 from fe_tuner.pytorch.compile import backend, compile_module
 from fe_tuner.pytorch.compile.session import Session
-from fe_tuner.pytorch.eager.router import Router, require_freedom
-from fe_tuner.pytorch.eager.routes import Route
+from fe_tuner.pytorch.eager.router import Router
 from fe_tuner.pytorch.switches import autocast_dtype
 from fe_tuner.pytorch.tensors import copied, fits
 from fe_tuner.search.options import Options
-
-
-class _Route(Route):
-    def __init__(self, call, choices, operands):
-        super().__init__(call._replace(needs_grad=True), choices, operands)  # or it would ask its plan for a shortcut
-
-    def unchecked(self, name):
-        return functools.partial(self.run_laid_out, name)
 
 
 class _Router(Router):
@@ -34,19 +23,17 @@ class _Router(Router):
         self._session = session
 
     def _route(self, function, operands, settings, eager):
-        try:
-            require_freedom(call := aten.describe(function, operands, settings, autocast_dtype("cpu")), eager)
-        except ArgumentError as error:
-            return None, ((function.name, "PyTorch", str(error)),)
+        call = aten.describe(function, operands, settings, autocast_dtype("cpu"), eager=eager)
+        if isinstance(call, str):
+            return None, ((function.name, "PyTorch", call),)
         if function.op == "sdpa":
             return None, ()
-        choices = {name: Choice(functools.partial(self._run, graph), "") for name, graph in call.graphs.items()}
-        return _Route(call, choices, operands), tuple((repr(graph), "plan", "") for graph in call.graphs.values())
+        route = with_stand_in_plans(call, operands, call.graphs, eager, self._run)
+        return route, tuple((repr(graph), "plan", "") for graph in call.graphs.values())
 
     def _run(self, graph, *tensors):
         self._session.passes += 1
-        assert all(map(fits, tensors, graph.inputs)), graph
-        return copied(native.convolution(graph, *(tensor.double() for tensor in tensors)), graph.outputs[0])
+        return native.convolution(graph, *(tensor.double() for tensor in tensors))
 
 
 class ByDefinition(Session):

@@ -58,26 +58,28 @@ def without_inductor(monkeypatch):
     from fe_tuner.pytorch import private
 
     def interpreted(module, inputs, **settings):
-        def run(arguments):
-            return module(*arguments)
-
-        run._boxed_call = True
-        return run
+        return private.boxed(lambda arguments: module(*arguments))
 
     monkeypatch.setattr(private.compiler(), "compile_inner", interpreted)
 
 
 @pytest.fixture
 def conv2d_has_plans(monkeypatch):
-    """On the CPU, each pass of conv2d gets a stand-in for a plan."""
+    """On the CPU, each pass of conv2d gets a stand-in for a plan. Gives the list of the graphs that those have run."""
     from torch_cases import with_stand_in_plans
 
-    from fe_tuner.pytorch import aten
+    from fe_tuner.pytorch import aten, native
     from fe_tuner.pytorch.eager.router import Router
+
+    def compute(graph, *tensors):
+        ran.append(graph)
+        return native.convolution(graph, *tensors)
 
     def route(self, function, operands, settings, eager):
         call = aten.describe(function, operands, settings, None)
-        found = with_stand_in_plans(call, operands, call.graphs) if function.name == "conv2d" else None
+        found = with_stand_in_plans(call, operands, call.graphs, eager, compute) if function.name == "conv2d" else None
         return found, ((function.name, "plan" if found else "PyTorch", ""),)
 
+    ran = []
     monkeypatch.setattr(Router, "_route", route)
+    return ran

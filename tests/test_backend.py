@@ -145,12 +145,31 @@ def test_a_constant_weight_that_stays_with_inductor_is_transposed_once(without_i
 
 
 def test_constant_weights_need_no_check_of_their_strides_in_each_call():
-    model, x = Net(lambda net, x: x * net.scale, scale=nn.Parameter(torch.randn(6, 8))), torch.randn(6, 8)
-    compiled = ByDefinition(constant_weights=True).compile(model)
+    model = Net(lambda net, x: net.conv(x) * net.scale, conv=conv(size=1), scale=nn.Parameter(torch.randn(IMAGE[2:])))
+    compiled, x = ByDefinition(constant_weights=True).compile(model), torch.randn(IMAGE)
     _, [code] = run_and_get_code(compiled, x)
-    assert [name.startswith("arg") for name in re.findall(r"assert_size_stride\((\w+)", code)] == [True]
+    assert "extern_kernels.fe_tuner(" in code and "assert_size_stride(" not in code
     model.scale.data = model.scale.t().contiguous().t()  # the same numbers, as after `to(memory_format=...)`
     assert_like_eager(compiled, model, x)
+
+
+def test_the_other_inputs_are_still_checked_beside_constant_weights():
+    model, x = Net(lambda net, x: x * net.scale, scale=nn.Parameter(torch.randn(6, 8))), torch.randn(6, 8)
+    compiled = ByDefinition(constant_weights=True).compile(model, options={"guard_filter_fn": no_guards})
+    assert_like_eager(compiled, model, x)
+    with pytest.raises(AssertionError, match="stride"):
+        compiled(x.t().contiguous().t())
+
+
+def no_guards(guards):
+    return [False] * len(guards)
+
+
+def test_the_result_of_a_kernel_of_pytorchs_is_still_checked_beside_constant_weights():
+    model = randomized(nn.Sequential(conv(), nn.BatchNorm2d(16)))
+    compiled = ByDefinition(constant_weights=True, wins=lambda graph: False).compile(model)
+    _, [code] = run_and_get_code(compiled, torch.randn(IMAGE))
+    assert re.search(r"assert_\w+\(buf", code)
 
 
 @pytest.mark.parametrize("name", ["bottleneck", "diffusion block", "upsampling", "ConvNeXt block"])

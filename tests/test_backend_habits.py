@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.pytorch.compile import backend  # noqa: E402
-from fe_tuner.pytorch.compile.layers import is_layer  # noqa: E402
+from fe_tuner.pytorch.compile.nodes import is_layer  # noqa: E402
 from fe_tuner.pytorch.eager import compiled  # noqa: E402
-from fe_tuner.pytorch.switches import numerics  # noqa: E402
+from fe_tuner.pytorch.switches import restricted  # noqa: E402
 from fe_tuner.search.options import Options  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -93,7 +93,7 @@ def test_nvidias_override_forbids_tf32(monkeypatch):
     graphs = [fe_tuner.conv(IMAGE, (8, 8, 3, 3), dtype="float32"), fe_tuner.matmul((8, 8), (8, 8), dtype="float32")]
     for setting, allowed in (("1", True), ("0", False)):
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", setting)
-        assert {numerics().restrict(Options(), graph).tf32 for graph in graphs} == {allowed}
+        assert {restricted(Options(), graph).tf32 for graph in graphs} == {allowed}
 
 
 def test_a_layer_keeps_its_stream_and_takes_in_nothing_from_another(without_inductor):
@@ -117,7 +117,7 @@ def test_a_layer_keeps_its_stream_and_takes_in_nothing_from_another(without_indu
     assert_like_eager((session := Watching()).compile(randomized(model)), model, torch.randn(IMAGE))
     streams = [node.meta.get("custom", {}).get("stream") for node in nodes]
     assert [stream for node, stream in zip(nodes, streams) if is_layer(node)] == [1, 2, None]
-    assert None not in streams[:-1]  # what folds the weights too
+    assert None not in streams[:-2]  # what folds the weights too
     wanted = [{"activation": "relu"}, {"activation": None, "padding": [1, [2, 1]]}, {"padding": [1, 1]}]
     assert_has_layers(session.graphs, [("conv", each) for each in wanted])
 
@@ -176,7 +176,7 @@ def _reshapes_a_padded_buffer(convolve, x, weight):
     return convolve((y * 2).contiguous(memory_format=torch.channels_last), weight)
 
 
-@pytest.mark.parametrize("way", ["the backend", "accelerate"])
+@pytest.mark.parametrize("way", ["the backend", "the backend, with no pattern matcher", "accelerate"])
 def test_inductor_pads_no_strides_beside_a_plan(way):
     import torch._inductor.test_operators
     from torch._inductor import metrics
@@ -186,11 +186,10 @@ def test_inductor_pads_no_strides_beside_a_plan(way):
     def routed(x, weight):
         return compiled.call(session.router.name, "conv2d", x, weight)
 
-    fast = (
-        session.compile(_reshapes_a_padded_buffer) if way == "the backend" else torch.compile(_reshapes_a_padded_buffer)
-    )
+    fast = (torch.compile if way == "accelerate" else session.compile)(_reshapes_a_padded_buffer)
+    settings = {"disable_padding_cpu": False, "fx_graph_cache": False, "pattern_matcher": "matcher" not in way}
     metrics.reset()
-    with torch._inductor.config.patch(disable_padding_cpu=False, fx_graph_cache=False):
-        found = fast(F.conv2d if way == "the backend" else routed, x, weight)
+    with torch._inductor.config.patch(settings):
+        found = fast(routed if way == "accelerate" else F.conv2d, x, weight)
     torch.testing.assert_close(found, F.conv2d(x.sin() * 2, weight))
     assert session.calls + session.passes == 1 and not metrics.num_comprehensive_padding

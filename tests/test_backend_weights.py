@@ -14,7 +14,7 @@ from torch import nn  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.pytorch.compile import folded  # noqa: E402
-from fe_tuner.pytorch.compile.layers import constant_addresses  # noqa: E402
+from fe_tuner.pytorch.compile.folded import constant_addresses  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "without_inductor")
 BOTH = pytest.mark.parametrize("constant", [False, True])

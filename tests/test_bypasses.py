@@ -1,7 +1,6 @@
 """Each way to lose an accelerated model's plans either keeps them, or gives a warning."""
 
 import copy
-import dataclasses
 import io
 import logging
 import pickle
@@ -9,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fe_tuner import ArgumentError, conv, sdpa
+from fe_tuner import conv, sdpa
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss
 from fe_tuner.search.options import Options
@@ -19,22 +18,19 @@ torch = pytest.importorskip("torch")
 from by_definition import ByDefinition  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
-from torch_cases import CALLS, Calling, gradients  # noqa: E402
+from torch_cases import CALLS, Calling, StandInPlan, gradients, with_stand_in_plans  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, aten, memory, native, summary, undo  # noqa: E402
-from fe_tuner.pytorch.choose import Choice, Chooser  # noqa: E402
-from fe_tuner.pytorch.eager import routes  # noqa: E402
-from fe_tuner.pytorch.eager.router import require_freedom  # noqa: E402
+from fe_tuner.pytorch import accelerate, aten, native, op, summary, undo  # noqa: E402
+from fe_tuner.pytorch.choose import Choice, Chooser, Tally  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
 from fe_tuner.pytorch.switches import getters  # noqa: E402
-from fe_tuner.pytorch.tally import Tally  # noqa: E402
 from fe_tuner.pytorch.tensors import fits  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def warnings(cache, caplog):
     cache.mkdir()
-    memory.warn_of_low_memory.cache_clear()
+    op.warn_of_low_memory.cache_clear()
     # PyTorch's CPU build lacks one of the private names.
     return lambda: [each.message for each in caplog.records if each.name == "fe_tuner" and "lacks" not in each.message]
 
@@ -86,23 +82,10 @@ def test_a_second_batch_size_under_plain_compile_warns_once(warnings):
     assert "dynamic=False" in warning and "symbolic" in summary(model)[-1].reason
 
 
-@dataclasses.dataclass
-class Batch:
-    images: list
-
-
-@pytest.mark.parametrize(
-    ("pack", "unpack"),
-    [
-        (lambda x: [x], lambda given: given[0]),
-        (lambda x: {"a": (1, {"b": x})}, lambda given: given["a"][1]["b"]),
-        (lambda x: Batch([x]), lambda given: given.images[0]),
-    ],
-)
-def test_a_new_shape_inside_an_argument_is_seen_at_once(pack, unpack):
-    model = accelerate(Calling(lambda given: functional.conv2d(unpack(given), torch.zeros(2, 2, 3, 3))))
+def test_a_new_shape_is_seen_at_once():
+    model = accelerate(Calling(lambda given: functional.conv2d(given["images"], torch.zeros(2, 2, 3, 3))))
     for batch in [1] * 20 + [2]:
-        model(pack(torch.zeros(batch, 2, 4, 4)))
+        model({"images": torch.zeros(batch, 2, 4, 4)})
     assert [row.calls for row in summary(model)] == [20, 1]
 
 
@@ -193,11 +176,13 @@ def test_pytorch_runs_each_pass_whose_plan_finds_no_room(name, warnings):
     case = CALLS[name]
     function, (tensors, settings) = aten.FUNCTIONS[case.function], case.arguments("cpu", torch.bfloat16)
     call = aten.describe(function, tensors, ((), settings), None)
-    plans = dict.fromkeys(call.graphs, no_room)
-    if function.op == "sdpa":  # its forward pass still had room
-        stats = torch.zeros(call.graphs["forward"].outputs[1].shape)
-        plans["forward"] = lambda *operands: (function.original(*operands, **settings), stats)
-    route = routes.Route(call, {name: Choice(plan, "") for name, plan in plans.items()}, tensors)
+
+    def compute(graph, *operands):
+        if graph.op != "sdpa":  # whose statistics PyTorch cannot give
+            no_room()
+        return function.original(*operands, **settings), torch.zeros(graph.outputs[1].shape)
+
+    route = with_stand_in_plans(call, tensors, call.graphs, compute=compute)
     found, wanted = (gradients(y, tensors) for y in (route.apply(*tensors), function.original(*tensors, **settings)))
     torch.testing.assert_close(found, wanted, atol=0.05, rtol=0.02)
     assert ["too little free GPU memory" in line for line in warnings()] == [True]
@@ -206,10 +191,10 @@ def test_pytorch_runs_each_pass_whose_plan_finds_no_room(name, warnings):
 def test_eager_and_compiled_calls_survive_a_plan_that_finds_no_room(conv2d_has_plans, monkeypatch, warnings):
     model, x = nn.Conv2d(2, 2, 3).requires_grad_(False), torch.randn(1, 2, 5, 5)
     wanted = model(x)
-    monkeypatch.setattr(routes, "unchecked_call", lambda *_: no_room)
+    monkeypatch.setattr(StandInPlan, "_run", no_room)
     assert accelerate(model)(x).equal(wanted) and len(warnings()) == 1
     call = aten.describe(aten.FUNCTIONS["conv2d"], tensors := (x, model.weight, model.bias), ((), {}), None)
-    result = routes.Route(call, {"forward": Choice(no_room, "")}, tensors).unchecked("forward")(*tensors)
+    result = with_stand_in_plans(call, tensors, ["forward"], eager=False).apply(*tensors)
     assert result.equal(native.convolution(call.graphs["forward"], *tensors))
     assert fits(result, call.graphs["forward"].outputs[0])
 
@@ -242,11 +227,9 @@ def test_no_room_to_choose_a_side_leaves_the_call_to_pytorch(cache, error):
 
 def test_both_passes_of_a_reentrant_checkpoint_stay_with_pytorch():
     def reasons(x):
-        call = aten.describe(aten.FUNCTIONS["conv2d"], (x, weight), ((), {}), None)
-        try:
-            require_freedom(call, eager=True)
-        except ArgumentError as error:
-            seen.append(str(error))
+        call = aten.describe(aten.FUNCTIONS["conv2d"], (x, weight), ((), {}), None, eager=True)
+        if isinstance(call, str):
+            seen.append(call)
         states.append([getter() for getter in getters("conv", x.dtype)])
         return torch.conv2d(x, weight)
 

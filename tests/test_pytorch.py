@@ -1,11 +1,9 @@
 """Tracing and accelerating need no GPU: the one gives exact graphs, and the other changes nothing."""
 
 import copy
-import functools
 import inspect
 import io
 import itertools
-import math
 import shutil
 import threading
 
@@ -25,14 +23,13 @@ from torch import nn  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.nn.functional import conv1d as imported_by_name  # noqa: E402
-from torch_cases import CALLS, Calling, gradients, with_stand_in_plans  # noqa: E402
+from torch_cases import CALLS, Calling, StandInPlan, gradients, with_stand_in_plans  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, aten, summary, trace, undo  # noqa: E402
+from fe_tuner.pytorch import accelerate, aten, op, summary, trace, undo  # noqa: E402
 from fe_tuner.pytorch.choose import Choice, pays_for_autograd, plans_win  # noqa: E402
-from fe_tuner.pytorch.eager import compiled, routes, signatures  # noqa: E402
 from fe_tuner.pytorch.eager.router import Router  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
-from fe_tuner.pytorch.tensors import copied, empty, fits, laid_out  # noqa: E402
+from fe_tuner.pytorch.tensors import copied, empty  # noqa: E402
 
 
 class Mixer(nn.Module):
@@ -147,8 +144,7 @@ def test_an_accelerated_model_on_the_cpu_runs_unchanged():
     assert rows[0].reason == "it is not on an NVIDIA GPU" and "0 of 5 graphs" in str(rows)
 
 
-def test_calls_are_told_apart_by_all_that_decides_their_route(monkeypatch):
-    monkeypatch.setattr(signatures, "_FIRST_LOOKS", math.inf)
+def test_calls_are_told_apart_by_all_that_decides_their_route():
     model = accelerate(Calling(lambda *args, **kwargs: functional.conv2d(*args, **kwargs)))
     router, x, w, stride = model.forward.router, torch.zeros(2, 2, 4, 4), torch.zeros(2, 2, 3, 3), [1, 1]
 
@@ -183,8 +179,7 @@ def test_calls_are_told_apart_by_all_that_decides_their_route(monkeypatch):
     assert sorted(calls for _, calls in router.counts()) == [1] + [2] * (len(variations) - 1) + [3]
 
 
-def test_a_call_is_not_taken_for_the_one_that_came_in_its_place_before(monkeypatch):
-    monkeypatch.setattr(signatures, "_FIRST_LOOKS", math.inf)
+def test_a_call_is_not_taken_for_the_one_that_came_in_its_place_before():
     x, w, q = torch.zeros(2, 2, 4, 4), torch.zeros(2, 2, 3, 3), torch.zeros(2, 2, 4, 8)
     spellings = [
         lambda: functional.conv2d(x, w),
@@ -203,38 +198,26 @@ def test_a_call_is_not_taken_for_the_one_that_came_in_its_place_before(monkeypat
     assert [calls for _, calls in model.forward.router.counts()] == [2 * len(spellings)] * len(spellings)
 
 
-def test_a_forward_that_has_no_use_for_a_plan_is_seldom_looked_at():
-    looks = []
-    model = accelerate(nn.Sequential(nn.Conv2d(1, 1, 1), Calling(lambda x: looks.append(functional.conv2d))))
-    for _ in range(200):
-        model(torch.zeros(1, 1, 2, 2))
-    model(torch.zeros(2, 1, 2, 2))
-    looked = [number for number, function in enumerate(looks) if function is not torch.conv2d]
-    assert looked == [*range(9), 16, 32, 64, 128, 192, 200] and [row.calls for row in summary(model)] == [200, 1]
+def test_only_the_first_call_of_a_repeated_forward_is_looked_up(monkeypatch):
+    def counted(*arguments):
+        lookups.append(arguments)
+        return look_up(*arguments)
+
+    look_up, lookups, same = Router._signature_of, [], nn.Conv2d(2, 2, 1)
+    model = accelerate(nn.Sequential(nn.Conv2d(1, 2, 1), same, same, nn.Conv2d(2, 3, 1)))
+    inputs = [torch.zeros(batch, 1, 2, 2) for batch in (1, 2)]
+    list(map(model, inputs))
+    monkeypatch.setattr(Router, "_signature_of", counted)
+    list(map(model, inputs * 10))
+    assert len(lookups) == 20 and [row.calls for row in summary(model)] == [11, 22, 11] * 2
 
 
-def test_shapes_that_change_inside_a_forward_do_not_keep_it_looked_at():
-    def forward(x):
-        looks.append(functional.conv1d is not torch.conv1d)
-        return functional.conv1d(x.repeat(1, 1, len(looks)), x)
-
-    model, looks = accelerate(Calling(forward)), []
-    for _ in range(40):
-        model(torch.zeros(1, 1, 1))
-    assert sum(looks) == 11
-
-
-def test_only_the_functions_with_a_plan_are_always_intercepted(conv2d_has_plans):
-    def forward(x, w):
-        replaced.append((functional.conv2d is not torch.conv2d, functional.conv1d is not torch.conv1d))
-        return functional.conv2d(x, w, padding=padding), functional.conv1d(x[0], w[..., 0])
-
-    model, replaced, padding = accelerate(Calling(forward)), [], 0
-    x, w = torch.randn(1, 4, 4, 4), torch.randn(2, 4, 3, 3, requires_grad=True)
-    for padding in [1] * 14 + [2] * 2:
-        torch.testing.assert_close(model(x, w)[0], torch.conv2d(x, w, padding=padding))
-    assert replaced == [(True, True)] * 10 + [(True, False)] * 5 + [(True, True)]
-    assert [row[1::2] for row in summary(model)] == [("plan", 16), ("PyTorch", 16)]
+def test_a_saved_tensor_is_checked_again_in_the_backward_pass(conv2d_has_plans):
+    layer, x = nn.Conv2d(2, 4, 3), torch.randn(1, 2, 5, 5, requires_grad=True)
+    wanted, y = torch.autograd.grad(layer(x).sum(), x), accelerate(layer)(x)
+    layer.to(memory_format=torch.channels_last)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), wanted)
+    assert "conv_dgrad" in [graph.op for graph in conv2d_has_plans]
 
 
 def test_a_training_step_keeps_its_plans_whatever_the_host_does(conv2d_has_plans):
@@ -334,82 +317,78 @@ def test_a_routes_passes_add_up_to_the_calls_gradients(name, way):
     case = CALLS[name]
     function, (tensors, settings) = aten.FUNCTIONS[case.function], case.arguments("cpu", torch.float32)
     call = aten.describe(function, tensors, ((), settings), None)
-    route = with_stand_in_plans(call, tensors, call.graphs if way == "traced" else ())
-    if way == "traced":
-        assert_every_pass_is_a_sound_operator(route)
-    result = route.apply(*tensors) if way == "eager" else compiled.as_operators(route, tensors)
+    known = set(op.layers)
+    route = with_stand_in_plans(call, tensors, call.graphs if way == "traced" else (), eager=way == "eager")
+    for layer in op.layers.keys() - known:
+        assert_is_a_sound_operator(layer)
+    result = route.apply(*tensors)
     wanted = function.original(*tensors, **settings)
     torch.testing.assert_close(gradients(result, tensors), gradients(wanted, tensors), atol=1e-3, rtol=1e-4)
 
 
-def assert_every_pass_is_a_sound_operator(route):
-    for name, graph in route.call.graphs.items():
-        inputs = [empty(wanted, "cpu").normal_() for wanted in graph.inputs]
-        torch.library.opcheck(compiled.run, (compiled.request_for(route), name, inputs))
+def assert_is_a_sound_operator(name):
+    inputs = [empty(wanted, "cpu").normal_() for wanted in op.layers[name].graph.inputs]
+    torch.library.opcheck(op.RUN, (name, inputs, []))
+
+
+def test_the_operator_takes_any_strides_and_gives_each_output_the_order_that_is_asked(monkeypatch):
+    graph = sdpa((2, 3, 8, 16), stats=True)
+    plan = StandInPlan(graph, lambda graph, *tensors: oracle.expected(graph, tensors))
+    monkeypatch.setitem(op.layers, "two", op.Layer(graph, lambda shape, device: (op.quick_call(plan), True)))
+    inputs, orders = [torch.randn(16, 8, 3, 2).half().permute(3, 2, 1, 0) for _ in "qkv"], [0, 2, 1, 3, 1, 0, 2, 3]
+    o, stats = op.RUN("two", inputs, orders)
+    assert o.permute(orders[:4]).is_contiguous() and stats.permute(orders[4:]).is_contiguous()
+    torch.testing.assert_close((o, stats), plan(*map(copied, inputs, graph.inputs)))
+    torch.library.opcheck(op.RUN, ("two", inputs, orders))
 
 
 @pytest.mark.parametrize("passes", [("forward", "dgrad", "wgrad"), ("wgrad",), ("forward",)])
 def test_only_the_passes_on_plans_are_hidden_from_the_compiler(passes):
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 6, 6), (8, 4, 3, 3), (8,))]
-    route = with_stand_in_plans(aten.describe(aten.FUNCTIONS["conv2d"], tensors, ((), {}), None), tensors, passes)
-    nodes = []
-    traced = aot_function(
-        lambda *operands: compiled.as_operators(route, operands),
-        lambda module, _: nodes.extend(module.graph.nodes) or make_boxed_func(module),
-    )
+    call, nodes = aten.describe(aten.FUNCTIONS["conv2d"], tensors, ((), {}), None), []
+    route = with_stand_in_plans(call, tensors, passes, eager=False)
+    traced = aot_function(route.apply, lambda module, _: nodes.extend(module.graph.nodes) or make_boxed_func(module))
     torch.testing.assert_close(gradients(traced(*tensors), tensors), gradients(functional.conv2d(*tensors), tensors))
-    assert sorted(node.args[1] for node in nodes if node.target is compiled.run) == sorted(passes)
+    names = [node.args[0] for node in nodes if node.target is op.RUN]
+    assert [op.layers[name].graph for name in names] == [call.graphs[name] for name in passes]
     assert sum("convolution" in str(node.target) for node in nodes) == 3 - len(passes)
-    assert {node.args[0] for node in nodes if node.target is compiled.run} == {compiled.request_for(route)}
-    assert_every_pass_is_a_sound_operator(route)
+    for name in names:
+        assert_is_a_sound_operator(name)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
-def test_inductor_calls_plans_directly_on_their_own_strides_until_a_switch_changes(conv2d_has_plans, monkeypatch):
-    def unchecked_call(plan, library, otherwise):
-        def call(*tensors):
-            [graph] = plan.args
-            direct.append(all(map(fits, tensors, graph.inputs)))
-            return laid_out(plan(*tensors), graph.outputs[0])
-
-        return call
-
+def test_inductor_calls_plans_directly_on_their_own_strides_until_a_switch_changes(conv2d_has_plans):
     def forward(x, w, bias):
         y = functional.conv2d(x.permute(0, 3, 1, 2)[:, :, ::2], w, bias).relu()
         return functional.conv2d(y.mT.contiguous(), w.flip(0)).sin()
 
-    monkeypatch.setattr(routes, "unchecked_call", unchecked_call)
-    tensors, direct = [torch.randn(shape, requires_grad=True) for shape in ((2, 12, 7, 4), (4, 4, 3, 3), (4,))], []
+    tensors = [torch.randn(shape, requires_grad=True) for shape in ((2, 12, 7, 4), (4, 4, 3, 3), (4,))]
     wanted = gradients(forward(*tensors), tensors)
     fast = torch.compile(accelerate(Calling(forward)), fullgraph=True, options={"fx_graph_cache": False})
     found, code = run_and_get_code(lambda: gradients(fast(*tensors), tensors))
     torch.testing.assert_close(found, wanted, atol=1e-2, rtol=1e-3)
-    assert direct == [True] * 6 and "= torch.ops.fe_tuner" not in "".join(code)
+    assert len(conv2d_has_plans) == 6 and "= torch.ops.fe_tuner" not in "".join(code)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         torch.testing.assert_close(gradients(fast(*tensors), tensors), wanted, atol=1e-2, rtol=1e-3)
-    assert len(direct) == 6
+    assert len(conv2d_has_plans) == 6
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 @pytest.mark.parametrize("name", ["packed heads", "repeated mask", "learned bias", "three dimensions"])
 def test_inductor_calls_attentions_plans_directly_and_takes_each_of_their_results(name, monkeypatch):
     def by_definition(graph, *tensors):
-        assert all(map(fits, tensors, graph.inputs))
         passes.append(graph.op)
         with torch.enable_grad():
-            results = oracle.expected(graph, [tensor.detach() for tensor in tensors])
-        return tuple(map(copied, results, graph.outputs))
+            return oracle.expected(graph, [tensor.detach() for tensor in tensors])
 
     def route(self, function, operands, settings, eager):
         call = aten.describe(function, operands, settings, None)
-        choices = {name: Choice(functools.partial(by_definition, graph), "") for name, graph in call.graphs.items()}
-        return routes.Route(call, choices, operands), ()
+        return with_stand_in_plans(call, operands, call.graphs, eager, by_definition), ()
 
     def forward(*tensors):
         return functional.scaled_dot_product_attention(*tensors, **settings).sin()
 
     monkeypatch.setattr(Router, "_route", route)
-    monkeypatch.setattr(routes, "unchecked_call", lambda plan, library, otherwise: plan)
     (tensors, settings), passes = CALLS[name].arguments("cpu", torch.float16), []
     wanted = gradients(forward(*tensors), tensors)
     torch.compiler.reset()

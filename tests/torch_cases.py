@@ -1,15 +1,17 @@
 """Single calls of PyTorch's functions, in the ways that models make them."""
 
-import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
+from fe_tuner import ArgumentError
 from fe_tuner.pytorch import native
 from fe_tuner.pytorch.choose import Choice
 from fe_tuner.pytorch.eager.routes import Route
+from fe_tuner.pytorch.tensors import copied, fits
 
 ATTENTION = "scaled_dot_product_attention"
 
@@ -94,7 +96,29 @@ def gradients(result, tensors):
     return [result.detach(), *torch.autograd.grad(result, wanted, upstream.permute(*range(result.ndim)[::-1]))]
 
 
-def with_stand_in_plans(call, tensors, passes):
-    """PyTorch runs what a plan would, so routes can be tested with no GPU."""
-    plans = {name: functools.partial(native.convolution, call.graphs[name]) for name in passes}
-    return Route(call, {name: Choice(plans.get(name), "") for name in call.graphs}, tensors)
+class StandInPlan:
+    """Takes a plan's place on the CPU. `compute(graph, *inputs)` gives its results."""
+
+    def __init__(self, graph, compute=native.convolution):
+        self.graph, self._compute = graph, compute
+        self._device, self._callers = SimpleNamespace(ordinal=0), [self]
+
+    def __call__(self, *tensors):
+        if not all(map(fits, tensors, self.graph.inputs)):
+            raise ArgumentError("an input does not fit the graph")
+        return self._run(*tensors)
+
+    def unchecked(self, library, otherwise, constants):
+        return self._run
+
+    def _run(self, *tensors):
+        assert all(map(fits, tensors, self.graph.inputs)), self.graph
+        found = self._compute(self.graph, *tensors)
+        results = tuple(map(copied, found if isinstance(found, tuple | list) else [found], self.graph.outputs))
+        return results[0] if len(results) == 1 else results
+
+
+def with_stand_in_plans(call, tensors, passes, eager=True, compute=native.convolution):
+    """A route on which these passes have stand-ins for plans, so that routes can be tested with no GPU."""
+    plans = {name: StandInPlan(call.graphs[name], compute) for name in passes}
+    return Route(call, {name: Choice(plans.get(name), "") for name in call.graphs}, tensors, eager)

@@ -22,10 +22,10 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
 
-from fe_tuner.pytorch import accelerate, summary, trace  # noqa: E402
+from fe_tuner.pytorch import accelerate, op, summary, trace  # noqa: E402
 from fe_tuner.pytorch.comparing import example_inputs  # noqa: E402
 from fe_tuner.pytorch.compile import backend as fe_tuner_backend  # noqa: E402
-from fe_tuner.pytorch.eager import compiled, routes  # noqa: E402
+from fe_tuner.pytorch.eager import routes  # noqa: E402
 from fe_tuner.pytorch.peers import Peer  # noqa: E402
 
 pytestmark = pytest.mark.gpu
@@ -77,12 +77,12 @@ def test_each_kind_of_call_eager_compiled_and_as_an_operator(name, cache):
     assert_as_close(run(model), theirs, exact)
     assert all(on_plans(model)), summary(model)
 
-    known = set(compiled._routes)
+    known = set(op.layers)
     assert_as_close(run(torch.compile(model, backend="aot_eager", fullgraph=True)), theirs, exact)
-    [request] = compiled._routes.keys() - known
-    for pass_name, graph in compiled._routes[request].call.graphs.items():
-        arguments = (request, pass_name, example_inputs(graph, open_device()))
-        torch.library.opcheck(compiled.run, arguments, atol=0.02, rtol=0.02)
+    assert op.layers.keys() > known
+    for layer in op.layers.keys() - known:
+        inputs = example_inputs(op.layers[layer].graph, open_device())
+        torch.library.opcheck(op.RUN, (layer, inputs, []), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("backend", [None, "fe_tuner"])

@@ -1,6 +1,6 @@
-"""From the arguments of a call to PyTorch, to the graphs that compute the same. It reads no tensor's data."""
+"""Turns a call to PyTorch into the graphs that compute it, for the backend, eager mode and recording alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,9 @@ from torch.nn import functional
 from ..arguments import is_sequence
 from ..errors import ArgumentError
 from ..ops import BUILDERS, Graph
+from .switches import cudnn_switch, is_checkpointed, is_transformed
+
+SYMBOLIC = "torch.compile has made its sizes symbolic, as it does at a second size; pass dynamic=False to keep plans"
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -16,6 +19,8 @@ _ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "s
 
 
 class Function(NamedTuple):
+    """A function of `torch.nn.functional` whose calls can run on plans."""
+
     name: str
     original: Callable[..., torch.Tensor]
     op: str
@@ -34,10 +39,12 @@ NAMES = {function.original: name for name, function in FUNCTIONS.items()}
 
 
 class Call(NamedTuple):
+    """One call of a function, as graphs."""
+
     function: Function
     graphs: dict[str, Graph]  # by pass: "forward", and of "dgrad", "wgrad" and "backward" those that are needed
     device: torch.device
-    added_dimensions: int  # where the call has no batch
+    added_dimensions: int  # 1 if the call has no batch dimension, or else 0
     needs_grad: bool
 
 
@@ -53,13 +60,52 @@ def split(function: Function, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], 
     return args[: count - (args[count - 1] is None)], (args[count:], kwargs)
 
 
-def describe(
-    function: Function, tensors: Any, settings: Settings, autocast: torch.dtype | None, casts: bool = True
-) -> Call:
-    """The graphs of a call's passes. Raises ArgumentError with the reason if there are none.
+def is_plain(tensor: Any, *other_types: type) -> bool:
+    """Whether it is a dense tensor, and of no subclass but Parameter or `other_types`."""
+    plain_type = type(tensor) in (torch.Tensor, torch.nn.Parameter, *other_types)
+    return plain_type and tensor.layout == torch.strided and not tensor.is_nested
 
-    `casts` is False where the tensors stand for some that autocast would have made in its own dtype.
+
+def has_symbolic_sizes(operands: Iterable[torch.Tensor]) -> bool:
+    return any(type(size) is not int for tensor in operands for size in (*tensor.shape, *tensor.stride()))
+
+
+def is_nvidia_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(torch.version.cuda)
+
+
+def require_cudnn(op: str) -> None:
+    if not cudnn_switch(op)():
+        raise ArgumentError("cuDNN is switched off for it")
+
+
+def describe(
+    function: Function,
+    tensors: Any,
+    settings: Settings,
+    autocast: torch.dtype | None,
+    casts: bool = True,
+    eager: bool = False,
+) -> Call | str:
+    """The graphs of a call's passes, or the reason why the call must stay with PyTorch even on a GPU.
+
+    `casts` is False if the tensors stand for some that would have the dtype `autocast` already, as meta tensors do.
     """
+    if not eager and has_symbolic_sizes(tensor for tensor in tensors if not tensor.is_nested):
+        return SYMBOLIC
+    try:
+        call = _call(function, tensors, settings, autocast, casts)
+        if is_transformed() or (eager and is_checkpointed()):
+            return "it runs under a function transform or a checkpoint"
+        require_cudnn(function.op)
+    except ArgumentError as error:
+        return str(error)
+    if call.graphs["forward"].arguments.get("dropout"):
+        return "dropout must follow PyTorch's own random numbers"
+    return call
+
+
+def _call(function: Function, tensors: Any, settings: Settings, autocast: torch.dtype | None, casts: bool) -> Call:
     required, names = function.operands - 1, function.parameters[function.operands :]
     given = dict(zip(names, settings[0])) | settings[1]
     if len(given) != sum(map(len, settings)) or not given.keys() <= set(names):
@@ -77,9 +123,9 @@ def describe(
         raise ArgumentError(f"its {function.parameters[0]} has {first.ndim} dimensions")
     grads = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
     if function.op == "sdpa":
-        graphs = _attention(tensors, given, dtypes[0], grads, casts)
+        graphs = _attention_passes(tensors, given, dtypes[0], grads, casts)
     else:
-        graphs = _convolution(function, tensors, given, dtypes[0], grads)
+        graphs = _convolution_passes(function, tensors, given, dtypes[0], grads)
     return Call(function, graphs, first.device, added, any(grads))
 
 
@@ -93,7 +139,7 @@ def _shape(tensor: torch.Tensor, rank: int) -> list[int]:
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
-    """Whether PyTorch takes the tensor for channels last. One that could be either is not."""
+    """Whether PyTorch treats the tensor as channels last. If its strides fit both layouts, it does not."""
     if tensor.ndim < 4 or not (least := tensor.stride(1)):
         return False
     for axis in (1, *range(tensor.ndim - 1, 1, -1), 0):
@@ -103,18 +149,42 @@ def _is_channels_last(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _convolution(
+def convolution(
+    w: Sequence[int],
+    dtype: torch.dtype,
+    layout: str,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    groups: Any = 1,
+) -> tuple[str, dict[str, Any]]:
+    """A convolution's builder, and its arguments other than `x`. Those from `stride` on are `aten.convolution`'s."""
+
+    def per_dimension(value: Any) -> list[Any]:
+        items = list(value) if is_sequence(value) else [value]
+        return items * (len(w) - 2) if len(items) == 1 else items
+
+    pairs = padding if isinstance(padding, str) else [(size, size) for size in per_dimension(padding)]
+    settings = {"w": tuple(w), "stride": per_dimension(stride), "padding": pairs, "dilation": per_dimension(dilation)}
+    settings |= {"groups": groups, "dtype": dtype, "layout": layout}
+    if transposed:
+        return "conv_transpose", settings | {"output_padding": per_dimension(output_padding)}
+    return "conv", settings
+
+
+def _convolution_passes(
     function: Function, tensors: list[torch.Tensor], given: dict[str, Any], dtype: torch.dtype, grads: list[bool]
 ) -> dict[str, Graph]:
     x, w, *bias = tensors
     last = _is_channels_last(w) or (x.ndim == w.ndim and _is_channels_last(x))
-    settings = {name: value[0] if is_sequence(value) and len(value) == 1 else value for name, value in given.items()}
-    settings |= {"w": _shape(w, 0), "dtype": dtype, "layout": "nhwc" if last else "nchw"}
-    forward = BUILDERS[function.op](_shape(x, function.rank), bias=bool(bias), **settings)
+    transposed = function.op == "conv_transpose"
+    op, settings = convolution(w.shape, dtype, "nhwc" if last else "nchw", transposed=transposed, **given)
+    forward = BUILDERS[op](_shape(x, function.rank), bias=bool(bias), **settings)
     if bias and bias[0].shape != forward.inputs[2].shape:
         raise ArgumentError("its bias has the wrong shape")
     # A transposed convolution's gradients are passes of the convolution that it transposes.
-    transposed = function.op == "conv_transpose"
     image = (forward.outputs if transposed else forward.inputs)[0].shape
     settings.pop("output_padding", None)
     passes = {"dgrad": "conv" if transposed else "conv_dgrad", "wgrad": "conv_wgrad"}
@@ -125,14 +195,14 @@ def _convolution(
 
 
 def _attention_strides(tensor: torch.Tensor, compacted: bool) -> list[int]:
-    """The four strides. `compacted` gives those after a cast, which keeps the order and closes the gaps."""
+    """The tensor's strides in four dimensions. If `compacted`, those after a cast, which closes any gaps."""
     strides, step = list(tensor.stride()), 1
     for axis in sorted(range(tensor.ndim), key=tensor.stride) if compacted else ():
         strides[axis], step = step, step * tensor.shape[axis]
     return [0] * (4 - tensor.ndim) + strides
 
 
-def _attention(
+def _attention_passes(
     tensors: list[torch.Tensor], given: dict[str, Any], dtype: torch.dtype, grads: list[bool], casts: bool
 ) -> dict[str, Graph]:
     settings = {"dtype": dtype, "scale": given.get("scale"), "dropout": given.get("dropout_p", 0.0)}

@@ -22,10 +22,9 @@ from ..workers import ahead
 from ..workload.misses import record_misses
 from .aten import Call
 from .comparing import comparison
-from .memory import is_out_of_memory
+from .op import is_out_of_memory
 from .peers import Peer
-from .switches import numerics
-from .tally import Tally
+from .switches import restricted
 
 log = logging.getLogger("fe_tuner")
 
@@ -35,6 +34,7 @@ _AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, ov
 _HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for so long leaves the host the time for that
 # A convolution's plan wins a tie, since it costs the host less and needs no search. Attention's costs it no less.
 TIE = 1.02
+_MOST_COUNTED = 4096
 
 
 class Choice(NamedTuple):
@@ -62,7 +62,48 @@ Passes = tuple[tuple[Graph, Options], ...]
 listeners: list[Callable[[Graph, Choice], None]] = []  # are told of every choice, new or remembered
 
 
+class Tally:
+    """Counts a model's hits and misses in the cache, and logs them."""
+
+    def __init__(self, location: object, misses_are_served: bool) -> None:
+        self._location, self._level = location, logging.INFO if misses_are_served else logging.WARNING
+        self._hits: set[Graph] = set()
+        self._misses: dict[Graph, Miss] = {}
+        self._logged_misses: int | None = None
+
+    def count(self, graph: Graph, miss: Miss | None) -> None:
+        if not miss:
+            self._hits.add(graph)
+        elif len(self._misses) < _MOST_COUNTED:
+            self._misses.setdefault(graph, miss)
+
+    def log_first_miss(self) -> None:
+        """For compiled code, where no forward's end shows that the count is complete."""
+        if self._misses and not self._logged_misses:
+            graph, miss = next(iter(self._misses.items()))
+            self._logged_misses = 1
+            log.log(self._level, "%s misses %r: %s. summary(model) has every miss", self._location, graph, miss.reason)
+
+    def log(self) -> None:
+        """Log one line at first, and another whenever the misses have doubled, since shapes may never stop changing."""
+        if self._logged_misses is None:
+            if not (self._hits or self._misses):
+                return
+        elif len(self._misses) < max(1, 2 * self._logged_misses):
+            return
+        misses, self._logged_misses = list(self._misses.items()), len(self._misses)
+        stale = sum(miss.stale for _, miss in misses)
+        line = f"{self._location}: {len(self._hits)} hits, {len(misses) - stale} misses, {stale} stale"
+        if misses:
+            graph, miss = misses[-1]
+            log.log(self._level, "%s, such as %r: %s. summary(model) has them all", line, graph, miss.reason)
+        else:
+            log.info("%s", line)
+
+
 class Chooser:
+    """Finds or tunes each graph's plan, times it against PyTorch, and remembers which won."""
+
     def __init__(self, options: Options, store: Store, on_miss: str, misses_file: Path | None = None) -> None:
         self._options, self._store, self._on_miss, self._misses_file = options, store, on_miss, misses_file
         self._made: dict[tuple[Passes, int, Peer], list[Choice]] = {}
@@ -94,7 +135,7 @@ class Chooser:
             listener(graph, choice)
 
     def options_for(self, graph: Graph, constant_weights: bool) -> Options:
-        return numerics().restrict(self._options._replace(constant_weights=constant_weights), graph)
+        return restricted(self._options._replace(constant_weights=constant_weights), graph)
 
     def _will_search_lightly(self, graph: Graph) -> bool:
         return self._on_miss == "tune" and self._options.search != "deep" and not self._store.paths(graph.key)

@@ -1,46 +1,58 @@
-"""Makes Inductor's code call plans directly, since the dispatcher would cost more than the launch."""
+"""Makes Inductor's code call layers directly, since the dispatcher would cost more than the launch.
 
-from collections.abc import Mapping
-from functools import cache
+It is apart from `op.py`, because Inductor takes seconds to import and eager mode does not need it.
+"""
+
+import functools
 from typing import Any
 
-import torch
-
 from . import private
-from .eager.routes import Route
+from .op import RUN, layers, strides_at
+
+# Inductor may view a buffer whose strides it has padded, and then lay it out unpadded. The view reads wrong elements.
+NO_PADDING = {"comprehensive_padding": False}
 
 
-def lower_directly(operator: Any, routes: Mapping[str, Route]) -> None:
-    """Register the lowering of `operator`, which takes a key of `routes`, the name of a pass, and its inputs."""
-    if not (inductor := private.inductor()):
-        return
+@functools.cache
+def register() -> None:
+    """Tell Inductor how to compile the operator."""
+    if inductor := private.inductor():
+        inductor.extern_kernels.fe_tuner = layers.__getitem__
+        inductor.register(RUN, type_promotion_kind=None)(_lower)
+        inductor.on_pattern(inductor.Call(RUN), pass_dict=inductor.last_passes[-1])(_forbid_padding)
 
-    def lower(request: str, name: str, inputs: list[Any]) -> Any:
-        graph = routes[request].call.graphs[name]
-        writes_python = not any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper"))
-        if not writes_python:
-            return inductor.fallback(operator, add_to_fallback_set=False)(request, name, inputs)
-        device = inputs[0].get_device()
-        layouts = [inductor.FixedLayout(device, getattr(torch, y.dtype), y.shape, y.strides) for y in graph.outputs]
-        inputs = [inductor.require_strides(inductor.realize(t), want.strides) for t, want in zip(inputs, graph.inputs)]
-        call = f"extern_kernels.fe_tuner({request!r}, {name!r})"
-        if len(layouts) == 1:
-            return [inductor.box(inductor.ExternKernelAlloc(layouts[0], inputs, python_kernel_name=call))]
-        whole = inductor.ExternKernelAlloc(inductor.MultiOutputLayout(device=device), inputs, python_kernel_name=call)
-        whole.outputs = [inductor.MultiOutput(layout, whole, [(tuple, place)]) for place, layout in enumerate(layouts)]
-        return list(map(inductor.box, whole.outputs))
 
-    inductor.extern_kernels.fe_tuner = cache(lambda request, name: routes[request].unchecked(name))
-    inductor.register(operator, type_promotion_kind=None)(lower)
-    inductor.on_pattern(inductor.Call(operator), pass_dict=inductor.last_passes[-1])(_forbid_padding)
+def _lower(name: str, inputs: list[Any], orders: list[int]) -> Any:
+    """Lower the operator to a direct call on buffers with the graph's own strides.
+
+    `orders` holds only for the FX graph, where it keeps views and `as_strided` right. Inductor makes the node's readers
+    follow the buffer, as it does after its own convolutions.
+    """
+    inductor, graph = private.inductor(), layers[name].graph
+    if any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper")):
+        return inductor.fallback(RUN, add_to_fallback_set=False)(name, inputs, orders)
+    layouts = []
+    for result, output in zip(inductor.state.graph.current_node.meta["val"], graph.outputs, strict=True):
+        shape = [size if isinstance(size, int) else size.node.expr for size in result.shape]
+        layouts.append(inductor.FixedLayout(result.device, result.dtype, shape, strides_at(graph, output, shape)))
+    operands = [
+        inductor.realize(inductor.require_strides(box, strides_at(graph, wanted, box.get_size())))
+        for box, wanted in zip(inputs, graph.inputs, strict=True)
+    ]
+    layout = layouts[0] if len(layouts) == 1 else inductor.MultiOutputLayout(device=layouts[0].device)
+    call = inductor.ExternKernelAlloc(layout, operands, python_kernel_name=f"extern_kernels.fe_tuner({name!r})")
+    if len(layouts) == 1:
+        return [inductor.box(call)]
+    call.outputs = [inductor.MultiOutput(layout, call, [(tuple, place)]) for place, layout in enumerate(layouts)]
+    return list(map(inductor.box, call.outputs))
 
 
 def _forbid_padding(match: Any, *args: Any, **kwargs: Any) -> None:
-    """Keep Inductor from padding strides in a graph that has a plan, as it does by itself before its own convolutions.
+    """Mark every node of a graph that has a layer as not to be padded.
 
-    It may reshape a buffer that it has padded, and lay the buffer out without the padding after all. The view then
-    reads the wrong elements, and past the end.
+    This is for an accelerated model under plain `torch.compile`, where `NO_PADDING` cannot be set. It does not replace
+    that setting, because it does not run if Inductor's `pattern_matcher` is off.
     """
-    if not match.graph.output_node().meta.get("dislike_padding"):
+    if not match.graph.output_node().meta.get(private.DISLIKES_PADDING):
         for node in match.graph.nodes:
-            node.meta["dislike_padding"] = True
+            node.meta[private.DISLIKES_PADDING] = True

@@ -1,4 +1,4 @@
-"""PyTorch's own way to run a graph that came from one of its calls."""
+"""PyTorch's own way to run each graph: the fallback for a plan, and what a plan is timed against."""
 
 import functools
 from collections.abc import Callable
@@ -39,8 +39,23 @@ def product(graph: Any, first: torch.Tensor, second: torch.Tensor) -> torch.Tens
     return first @ second if graph.op == "matmul" else convolution(graph, first, second)
 
 
-def layer(graph: Any, *inputs: torch.Tensor) -> torch.Tensor:
-    """Run a fused forward product or a group norm, at any size, rounding once after the product and once at the end."""
+def can_run(graph: Any) -> bool:
+    """Whether PyTorch can compute all of the graph's outputs. It does not return attention's statistics."""
+    return not (graph.op == "sdpa" and graph.stats)
+
+
+def layer(graph: Any, *inputs: torch.Tensor) -> Any:
+    """Run any graph, and return its output or a tuple of several. Forward products and norms may have any size."""
+    if graph.op.startswith("sdpa"):
+        with torch.set_grad_enabled(graph.backward):
+            return prepared_call(graph, [tensor.detach() for tensor in inputs])()
+    if graph.op.startswith("conv") and graph.epilogue in (Epilogue(), Epilogue(bias=True)):
+        return convolution(graph, *inputs)
+    return _with_epilogue(graph, *inputs)
+
+
+def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    """Run a fused product or a group norm, rounding once after the product and once at the end."""
     skipped = 1 if graph.op == "group_norm" else 2
     terms = {tensor.name: given.float() for tensor, given in list(zip(graph.inputs, inputs))[skipped:]}
     if graph.op == "group_norm":
@@ -65,7 +80,8 @@ def _activated(epilogue: Epilogue, y: torch.Tensor) -> torch.Tensor:
     return getattr(functional, epilogue.activation)(y) if epilogue.activation else y
 
 
-def prepared_call(graph: Any, inputs: list[torch.Tensor]) -> Callable[[], object]:
+def prepared_call(graph: Any, inputs: list[torch.Tensor]) -> Callable[[], Any]:
+    """PyTorch's call for an unfused graph. For attention's backward pass, the forward pass is run here, beforehand."""
     if graph.op == "matmul":
         return functools.partial(product, graph, *inputs)
     if not graph.op.startswith("sdpa"):

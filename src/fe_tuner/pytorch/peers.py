@@ -9,7 +9,7 @@ from torch.nn import functional
 from ..ops import BUILDERS, Graph
 from ..search.options import Options
 from . import native
-from .switches import numerics
+from .switches import restricted
 from .tensors import empty, laid_out
 
 
@@ -28,7 +28,7 @@ class Peer(NamedTuple):
     def name(self, graph: Graph, benchmark: bool) -> str:
         """The name under which a comparison is stored."""
         words = [f"PyTorch {torch.__version__}" + (" with benchmark" if benchmark and "conv" in graph.op else "")]
-        switches = numerics().restrict(Options(), graph)
+        switches = restricted(Options(), graph)
         if switches.deterministic:
             words.append("deterministic")
         if not switches.tf32:

@@ -5,6 +5,9 @@ from typing import Any
 
 from ..gpu.system.torch_private import find
 
+DISLIKES_PADDING = "dislike_padding"  # a key of a node's meta, which Inductor reads
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
+
 
 def switches() -> Any:
     """The getters behind torch.backends, whose properties are slow to read at every call."""
@@ -19,7 +22,7 @@ def switches() -> Any:
 
 
 def modes() -> Any:
-    """What tells whether a call may leave PyTorch, and the check that guards compiled code."""
+    """Getters for the modes under which a call must stay with PyTorch, and Dynamo's quick check of tensors."""
     found = find(
         "every call stays with PyTorch",
         transforms_active="_C:_are_functorch_transforms_active",
@@ -38,6 +41,7 @@ def modes() -> Any:
 
 
 def dynamo() -> Any:
+    """What routing a call needs while it is being compiled."""
     return find(
         "compiled calls stay with PyTorch",
         skip_module="_dynamo.trace_rules:add",
@@ -47,12 +51,15 @@ def dynamo() -> Any:
 
 
 def compiler() -> Any:
+    """What the backend needs of Dynamo, AOTAutograd and Inductor."""
     return find(
         "the backend cannot run",
         compile_fx="_inductor.compile_fx:compile_fx",
         compile_inner="_inductor.compile_fx:compile_fx_inner",
         decompositions="_inductor.decomposition:select_decomp_table",
         lowerings="_inductor.lowering:lowerings",
+        fallbacks="_inductor.lowering:fallbacks",
+        assert_size_stride="_C._dynamo.guards:assert_size_stride",
         force_stride_order="_inductor.inductor_prims:force_stride_order",
         mode_options="_inductor:list_mode_options",
         config="_inductor.config",
@@ -70,24 +77,26 @@ def source_of(placeholder: Any) -> Any:
 
 
 def traced_objects() -> list[Any]:
-    """The program's objects that the graph which Dynamo is compiling has come across."""
+    """The Python objects, such as modules, that Dynamo has met in the graph that it is compiling."""
     try:
         return compiler().tracer().output.side_effects.keepalive
     except AttributeError:  # the backend was called without Dynamo
         return []
 
 
-def input_checks() -> Any:
-    writer = "_inductor.codegen.wrapper:PythonWrapperCodegen"
-    return find(
-        "constant weights cost the host more",
-        Writer=writer,
-        inputs=f"{writer}.get_graph_inputs",
-        write_checks=f"{writer}.codegen_input_size_asserts",
-    )
+def boxed(function: Any) -> Any:
+    """Mark a function, for AOTAutograd, as taking one list of arguments, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` has wrapped, or else the model itself."""
+    return getattr(model, "_orig_mod", model)
 
 
 def inductor() -> Any:
+    """What the operator's lowering needs."""
     return find(
         "compiled code calls plans through the dispatcher",
         FixedLayout="_inductor.ir:FixedLayout",

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -27,24 +27,25 @@ def _product_precision() -> str:
     return torch.backends.cuda.matmul.fp32_precision
 
 
-class Numerics(NamedTuple):
-    deterministic: bool
-    deterministic_convolutions: bool
-    tf32: bool
-    cudnn: bool
-
-    def restrict(self, options: Options, graph: Graph) -> Options:
-        convolution = not graph.op.startswith("sdpa")
-        tf32 = self.tf32 if convolution else _product_precision() == "tf32"
-        tf32 = (tf32 or graph.op == "matmul") and not tf32_is_overridden()  # a matmul is only offered with TF32 on
-        return options._replace(
-            deterministic=self.deterministic or (self.deterministic_convolutions and convolution),
-            tf32=tf32 or not graph.can_use_tf32,
-        )
+def numerics() -> tuple[Any, ...]:
+    """The switches that can change which plan a convolution may use. Layers read them in every call."""
+    return _get.deterministic(), _get.cudnn_deterministic(), _precision(), _get.cudnn_enabled()
 
 
-def numerics() -> Numerics:
-    return Numerics(_get.deterministic(), _get.cudnn_deterministic(), _precision() == "tf32", _get.cudnn_enabled())
+def restricted(options: Options, graph: Graph) -> Options:
+    """The options, with determinism and TF32 as PyTorch's switches now set them for such a graph."""
+    convolution = not graph.op.startswith("sdpa")
+    tf32 = (_precision() if convolution else _product_precision()) == "tf32"
+    tf32 = (tf32 or graph.op == "matmul") and not tf32_is_overridden()  # a matmul is only offered with TF32 on
+    return options._replace(
+        deterministic=_get.deterministic() or (_get.cudnn_deterministic() and convolution),
+        tf32=tf32 or not graph.can_use_tf32,
+    )
+
+
+def switches_for(graph: Graph) -> tuple[Options, bool]:
+    """A value that changes whenever a switch that matters to this graph does."""
+    return restricted(Options(), graph), _get.cudnn_enabled()
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

@@ -47,7 +47,7 @@ def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, 
         raise SetupError(f"the backend does not know PyTorch {torch.__version__}'s compiler")
     if config.get("triton.cudagraphs"):
         raise ArgumentError("leave out the mode: benchmark times every side with and without a CUDA graph")
-    model = getattr(model, "_orig_mod", model)  # or a compiled model would be its own eager side
+    model = private.uncompiled(model)
     trains = model.training and torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())
     frozen = {"freezing": session.constant_weights and not trains}
     gpus = sorted({tensor.device.index for tensor in _tensors([*model.parameters(), inputs]) if tensor.is_cuda})

@@ -14,6 +14,7 @@ from torch import fx
 from ...errors import SetupError
 from .. import private
 from ..eager.interception import current
+from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
 from . import prepare
 from .batching import batch_preparations
@@ -59,7 +60,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     if not any(session.takes(tensor.device) for tensor in tensors):
         return inductor.compile_fx(module, inputs, config_patches=config)
     session.watch([each for each in private.traced_objects() if isinstance(each, torch.nn.Module)])
-    config = {"comprehensive_padding": False} | config  # see `inductor._forbid_padding`
+    config = NO_PADDING | config
     prepare.keep_alphas(module)
     trains = prepare.trains(module)
     prepare.route_calls(module, session.router.name, convolutions=trains)

@@ -1,11 +1,8 @@
 """With live weights, prepares all layers' small operands side by side, since a kernel for each would cost more."""
 
-import operator
-
 from torch import fx
 
-from .layers import is_layer
-from .nodes import annotations, aten, emit, value
+from .nodes import annotations, aten, emit, is_layer, item, value
 from .weights import Weights
 
 _LARGEST = 2**22  # elements. A larger operand gains nothing, and would be kept in memory for longer
@@ -28,10 +25,7 @@ def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
         first.prepend(node)
     with graph.inserting_before(first):
         batch = emit(aten._foreach_mul.Scalar, small, 1)
-        prepared = {}
-        for place, node in enumerate(small):
-            prepared[node] = graph.call_function(operator.getitem, (batch, place))
-            prepared[node].meta["val"] = value(batch)[place]
+        prepared = {node: item(batch, place) for place, node in enumerate(small)}
     for layer in layers:
         layer.update_arg(1, [prepared.get(operand, operand) for operand in layer.args[1]])
 

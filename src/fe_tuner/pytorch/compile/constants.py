@@ -1,17 +1,17 @@
 """With constant weights, takes what they alone decide out of a graph, and computes it once for each set of them."""
 
-import contextlib
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
+import torch
 from torch import fx
 
 from .. import private
+from ..aten import has_symbolic_sizes
+from ..op import RUN
 from .folded import Folded
-from .layers import is_layer
-from .nodes import aten, is_tensor, value
+from .nodes import aten, is_layer, is_tensor, value
 from .weights import Weights
 
 Boxed = Callable[[list[Any]], Any]
@@ -45,23 +45,31 @@ def hoist_constants(
     added = graph.find_nodes(op="placeholder")[: len(constants)]
     examples = list(map(value, added))
     stay_put = [*range(len(constants)), *(len(constants) + n for n, place in enumerate(kept) if place in static)]
-    with _no_stride_checks({node.name for node in added}):
+    # Inductor's code would spend 0.5 µs on each constant in every call, to check strides that `Folded` has set.
+    others = [placeholders[place] for place in kept]
+    checks_here = _only_inputs_need_checks(graph, others)
+    with private.compiler().config.patch({"size_asserts": False} if checks_here else {}):
         compiled = compile_rest(examples + [inputs[place] for place in kept], stay_put)
     folded = Folded(folding, [example.stride() for example in examples])
-    return _WithConstants(compiled, folded, [placeholders.index(node) for node in sources], kept)
+    checks = [(place, *_geometry(node)) for place, node in zip(kept, others) if checks_here and value(node).numel()]
+    return _with_constants(compiled, folded, [placeholders.index(node) for node in sources], kept, checks)
 
 
-def _no_stride_checks(names: Collection[str]) -> contextlib.AbstractContextManager[Any]:
-    """Inductor's code would spend 0.5 µs on each of these inputs in every call. We lay them out ourselves."""
-    if not (names_ := private.input_checks()):
-        return contextlib.nullcontext()
+def _only_inputs_need_checks(graph: fx.Graph, inputs: list[fx.Node]) -> bool:
+    """Whether checking these inputs against fixed sizes and strides can replace all of Inductor's checks.
 
-    def check_the_others(writer: Any) -> None:
-        others = {name: each for name, each in names_.inputs(writer).items() if name not in names}
-        with patch.object(writer, "get_graph_inputs", lambda: others):
-            names_.write_checks(writer)
+    Inductor also checks the result of each kernel that it leaves to PyTorch or to a library, whose strides it predicts.
+    """
+    inductor = private.compiler()
+    targets = {node.target for node in graph.nodes if node.op == "call_function"} - {RUN, operator.getitem}
+    own = {target for target in targets if getattr(target, "namespace", None) in ("aten", "prims")}
+    compiled = (own & inductor.lowerings.keys()) - {*inductor.fallbacks, aten.convolution.default}
+    are_tensors = all(is_tensor(node) and value(node).layout == torch.strided for node in inputs)
+    return targets == compiled and are_tensors and not has_symbolic_sizes(map(value, inputs))
 
-    return patch.object(names_.Writer, "codegen_input_size_asserts", check_the_others)
+
+def _geometry(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(value(node).shape), value(node).stride()
 
 
 def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
@@ -117,13 +125,16 @@ def _subgraph(results: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
     return fx.GraphModule({}, graph), [node for node in copies if node.op == "placeholder"]
 
 
-class _WithConstants:
-    def __init__(self, compiled: Boxed, folded: Folded, sources: list[int], kept: list[int]) -> None:
-        self._compiled, self._folded, self._sources, self._kept = compiled, folded, sources, kept
-        self._boxed_call = True  # it takes one list, which it may empty. A wrapper copies only an instance's attributes
+def _with_constants(compiled: Boxed, folded: Folded, sources: list[int], kept: list[int], checks: list[Any]) -> Boxed:
+    """Wrap the compiled code to take the old inputs, among which `sources`, `kept` and `checks` give places."""
+    check = private.compiler().assert_size_stride
 
-    def __call__(self, inputs: list[Any]) -> Any:
+    def run(inputs: list[Any]) -> Any:
         at = inputs.__getitem__
-        arguments = [*self._folded.of([*map(at, self._sources)]), *map(at, self._kept)]
+        for place, shape, strides in checks:
+            check(at(place), shape, strides)
+        arguments = [*folded.of([*map(at, sources)]), *map(at, kept)]
         inputs.clear()
-        return self._compiled(arguments)
+        return compiled(arguments)
+
+    return private.boxed(run)

@@ -5,6 +5,7 @@ It takes no weak reference to a weight, which would make `torch.utils.swap_tenso
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ from torch import fx
 
 from .. import private
 from ..switches import no_autocast
-from .layers import constant_addresses
 
 Addresses = tuple[int, ...]
 
@@ -21,6 +21,28 @@ _ADDRESS = torch.Tensor.data_ptr
 _all: weakref.WeakSet["Folded"] = weakref.WeakSet()
 # A model is compiled again for a new size, and should not get a second copy of its weights for that.
 _by_contents: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+class _ConstantAddresses(dict[int, dict[Any, Any]]):
+    """Maps the address of each living constant to the filters that plans have prepared from it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._holders: Counter[int] = Counter()  # each compilation of a model has its own alias of a weight
+
+    def add(self, tensor: torch.Tensor) -> None:
+        address = tensor.data_ptr()
+        self._holders[address] += 1
+        self.setdefault(address, {})
+        weakref.finalize(tensor, self._release, address).atexit = False
+
+    def _release(self, address: int) -> None:
+        self._holders[address] -= 1
+        if not self._holders[address]:
+            del self._holders[address], self[address]
+
+
+constant_addresses = _ConstantAddresses()
 
 
 class Folded:

@@ -14,7 +14,7 @@ from ...errors import ArgumentError
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 VIEWS = (aten.view.default, aten.reshape.default)
-IS_FIXED = "fe_tuner_is_fixed"  # a key of a node's meta
+IS_FIXED, IS_LAYER = "fe_tuner_is_fixed", "fe_tuner_is_layer"  # keys of a node's meta
 
 
 def value(node: fx.Node) -> Any:
@@ -23,6 +23,11 @@ def value(node: fx.Node) -> Any:
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def is_layer(node: fx.Node) -> bool:
+    """Whether `rewrite` has made the node. Attention that was routed calls the same operator, and does not count."""
+    return IS_LAYER in node.meta
 
 
 def argument(node: fx.Node, place: int, name: str, default: Any = None) -> Any:
@@ -91,6 +96,11 @@ def emit(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     return _added(
         inputs[0].graph, next(value(node).fake_mode for node in inputs if is_tensor(node)), target, args, kwargs
     )
+
+
+def item(results: fx.Node, place: int) -> fx.Node:
+    """Add a node for one of the tensors that `results` returns."""
+    return _added(results.graph, value(results)[place].fake_mode, operator.getitem, (results, place), {})
 
 
 def _added(graph: fx.Graph, fake_mode: Any, target: Any, args: Any, kwargs: Any) -> fx.Node:

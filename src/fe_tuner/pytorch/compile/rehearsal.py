@@ -1,4 +1,4 @@
-"""The backend inside `recording()`: it notes the graphs that it would run, and tunes and compiles nothing."""
+"""The backend inside `recording()`: it gives its graphs to the recorder, and tunes and compiles nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +7,19 @@ import torch
 from torch import fx
 
 from ...ops import Graph
-from ..aten import FUNCTIONS, Call
+from .. import private
+from ..aten import FUNCTIONS, Call, describe, split
 from ..eager import compiled
 from ..eager.interception import current
-from ..record.recorder import Recorder, described
+from ..op import Run, by_pytorch, run_layer
+from ..record.recorder import Recorder
 from . import prepare
-from .layers import Run, is_layer, layer_by_pytorch, run_layer
+from .nodes import is_layer
 from .session import Fused, Session
 
 
 class Rehearsal(Session):
-    """Takes each pattern's first proposal, on any device, and lets PyTorch run it."""
+    """A session that accepts each pattern's first proposal, on any device, and runs it with PyTorch."""
 
     prepares_weights = False
 
@@ -37,19 +39,12 @@ class Rehearsal(Session):
         for node in filter(is_layer, module.graph.nodes):
             node.target = run_layer  # on the meta device, the operator would only work out its result's shape
         module.recompile()
-
-        def run(arguments: list[Any]) -> Any:
-            return module(*arguments)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return private.boxed(lambda arguments: module(*arguments))
 
     def _run_on_plan(self, fused: Fused, graph: Graph, device: torch.device) -> Run:
-        def run(*tensors: torch.Tensor) -> torch.Tensor:
-            recorder = _recorder()
-            options = self.chooser.options_for(graph, fused.has_constant_filter)
-            recorder.trace._add(recorder.place(), "forward", graph, options)
-            return layer_by_pytorch(graph, *tensors)
+        def run(*tensors: torch.Tensor) -> Any:
+            _recorder().add(graph, self.chooser.options_for(graph, fused.has_constant_filter))
+            return by_pytorch(graph, *tensors)
 
         return run
 
@@ -60,7 +55,7 @@ def _recorder() -> Recorder:
 
 
 def recorded(module: fx.GraphModule, session: Session, rewritten: Callable[[Session], Run]) -> Run:
-    """What runs Dynamo's graph, and records it at each call. `rewritten` compiles the graph with a session."""
+    """A function that runs Dynamo's graph and records it, at each call. `rewritten` compiles it with a session."""
     trains = prepare.trains(module)
     calls = _routed_calls(module, convolutions=trains)
     with _recorder().paused():
@@ -76,7 +71,7 @@ def recorded(module: fx.GraphModule, session: Session, rewritten: Callable[[Sess
 
 
 def _routed_calls(module: fx.GraphModule, convolutions: bool) -> list[tuple[str, Call | str]]:
-    """The calls that `prepare.route_calls` would route. Those that a recording has intercepted are spelt as before."""
+    """Describe the calls that `prepare.route_calls` would route, after restoring those that were intercepted."""
     for node in module.graph.nodes:
         if node.target is compiled.call:
             node.target, node.args = FUNCTIONS[node.args[1]].original, node.args[2:]
@@ -85,5 +80,5 @@ def _routed_calls(module: fx.GraphModule, convolutions: bool) -> list[tuple[str,
     for node, name in prepare.calls_to_route(module, convolutions):
         args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), lambda each: each.meta["example_value"])
         with torch.set_grad_enabled(result.requires_grad):
-            calls.append((name, described(FUNCTIONS[name], args, kwargs, result.dtype, casts=True)))
+            calls.append((name, describe(FUNCTIONS[name], *split(FUNCTIONS[name], args, kwargs), result.dtype)))
     return calls

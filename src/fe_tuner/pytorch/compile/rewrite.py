@@ -8,8 +8,8 @@ from torch import fx
 
 from ...errors import ArgumentError
 from ...workers import ahead
-from .layers import LAYER, is_layer
-from .nodes import emit, example_shape, is_tensor, order_of, value
+from ..op import RUN
+from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, order_of, value
 from .patterns import convolution, group_norm, linear
 from .patterns.activations import merge_handwritten
 from .patterns.proposal import Context, Proposal
@@ -81,7 +81,9 @@ def _apply(proposal: Proposal, name: str) -> None:
     last, views = proposal.chain.last, proposal.chain.views
     with last.graph.inserting_before(last):
         order = [0, 1] if views else order_of(value(last).stride())
-        result = emit(LAYER, name, proposal.operands, order)
+        layer = emit(RUN, name, proposal.operands, order)
+        layer.meta[IS_LAYER] = True
+        result = item(layer, 0)
         for view in views:
             result = emit(view.target, result, *view.args[1:])
     last.replace_all_uses_with(result)

@@ -10,31 +10,29 @@ import torch
 from ... import arguments
 from ...cache import open_store
 from ...errors import ArgumentError
-from ...gpu.runtime.arrays import torch_library
 from ...ops import BUILDERS, Graph
 from ...ops.graph import digest
-from ...plans.plan import unchecked_call
 from ...search.options import Options
 from ...workload.misses import misses_file
 from .. import private
+from ..aten import is_nvidia_gpu, require_cudnn
 from ..choose import ON_MISS, Chooser
 from ..eager.router import Router
+from ..op import Layer, Run, layers, quick_call
 from ..peers import Peer
-from ..switches import numerics
-from ..tensors import copied
-from .layers import Layer, Run, constant_addresses, layers
+from .folded import constant_addresses
 
 _SEARCH_OPTIONS = ("limit", "search", "budget", "max_workspace", "forms", "constant_weights")
 _OPTIONS = (*_SEARCH_OPTIONS, "on_miss", "cache", "record_misses")
 
 
 class Fused(NamedTuple):
-    """A graph without the shape of its first input, and what it must beat."""
+    """A builder's arguments but for the first input's shape, and the `peer` that its plan must beat."""
 
     op: str
     settings: dict[str, Any]
     peer: Peer
-    words: str  # what of the model it takes in
+    words: str  # what it fuses, for the summary
     has_constant_filter: bool = False
 
     def graph(self, shape: tuple[int, ...]) -> Graph:
@@ -42,7 +40,9 @@ class Fused(NamedTuple):
 
 
 class Session:
-    prepares_weights = True  # whether what they alone decide is worth computing once, or in one kernel
+    """Decides which fused graphs become layers, and runs them on plans."""
+
+    prepares_weights = True  # whether to compute what depends only on weights once, or in one kernel
     _numbers = itertools.count()
 
     def __init__(self, chooser: Chooser, constant_weights: bool) -> None:
@@ -50,7 +50,7 @@ class Session:
         self._number = next(self._numbers)
 
     def takes(self, device: torch.device) -> bool:
-        return device.type == "cuda" and bool(torch.version.cuda)
+        return is_nvidia_gpu(device)
 
     def compile_rest(self, module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         return private.compiler().compile_inner(module, inputs, **settings)
@@ -62,15 +62,16 @@ class Session:
         self.router.note(((subject, "plan" if on_plan else "PyTorch", reason),))
 
     def accept(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> str | None:
-        """The name of a layer for it, if it wins at this size. The name is the same in the next process."""
+        """The name of a new layer for the graph, or None if its plan loses at this size."""
         graph = self._graph(fused, shape)
         if not self._run_on_plan(fused, graph, device):
             return None
         return self.layer_for(fused, graph, device)
 
     def layer_for(self, fused: Fused, graph: Graph, device: torch.device) -> str:
+        """Register a layer. Its name is the same in the next process, so that Inductor's cache can hit."""
         name = f"{digest([graph.key, fused.peer, fused.has_constant_filter])[:16]}-{device.index}-{self._number}"
-        layers.setdefault(name, Layer(graph, functools.partial(self._runner, fused)))
+        layers.setdefault(name, Layer(graph, functools.partial(self._choose, fused), resizable=True))
         return name
 
     def needs_notice(self, fused: Fused, shape: tuple[int, ...]) -> bool:
@@ -85,16 +86,10 @@ class Session:
         if choice.miss:
             raise choice.miss
         self.note(repr(graph), f"{fused.words}; {choice.reason}", bool(choice.plan))
-        if not (plan := choice.plan):
-            return None
+        return choice.plan and quick_call(choice.plan, constant_addresses)
 
-        def checked(*tensors: torch.Tensor) -> torch.Tensor:  # a view may start at any address
-            return plan(*(copied(t.detach(), wanted) for t, wanted in zip(tensors, graph.inputs)))
-
-        return unchecked_call(plan, torch_library(), checked, constant_addresses)
-
-    def _runner(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> tuple[Run | None, bool]:
-        """The layer's plan at a size, if it has one, and whether that choice holds for later calls."""
+    def _choose(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> tuple[Run | None, bool]:
+        """The call of the layer's plan at this size or None, and whether that choice holds for later calls."""
         try:
             graph = self._graph(fused, shape)
         except ArgumentError as error:
@@ -105,9 +100,8 @@ class Session:
         return run, bool(run) or device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
     def _graph(self, fused: Fused, shape: tuple[int, ...]) -> Graph:
-        """Raises ArgumentError with the reason if PyTorch must run it."""
-        if not numerics().cudnn:
-            raise ArgumentError("cuDNN is switched off for it")
+        """The graph at this size. Raises ArgumentError with the reason if PyTorch must run it."""
+        require_cudnn(fused.op)
         return fused.graph(shape)
 
 

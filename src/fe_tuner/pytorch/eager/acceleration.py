@@ -13,8 +13,9 @@ from ...errors import ArgumentError
 from ...search.options import Options
 from ...workload.misses import misses_file
 from ..choose import ON_MISS, Chooser
+from ..private import REPLICATE
 from ..switches import is_watched
-from .copying import REPLICATE, PickleNotice, follow_replicas
+from .copying import PickleNotice, follow_replicas
 from .entry_points import calling_methods, parts
 from .interception import current
 from .router import Router, router_of
@@ -71,7 +72,7 @@ def _routed(kind: type[torch.nn.Module], method: str, router: Router) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             if current.handler or is_watched():
                 return own(*args, **kwargs)
-            return router.forward(self, own, args, kwargs)
+            return router.forward(own, args, kwargs)
         before = replace_in_dynamo(name)
         try:  # after a graph break in here, dynamo leaves this function to Python, and compiles what it calls
             return own(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..private import REPLICATE
 from .router import router_of
 
 log = logging.getLogger("fe_tuner")
@@ -28,9 +29,9 @@ class PickleNotice:
         return tuple, ()
 
 
-def _replicate_for_data_parallel(self: torch.nn.Module) -> torch.nn.Module:
+def _replicate(self: torch.nn.Module) -> torch.nn.Module:
     """Binds the replica's routed methods to the replica, or they would use the original's weights."""
-    replica = type(self)._replicate_for_data_parallel(self)
+    replica = getattr(type(self), REPLICATE)(self)
     for name, method in vars(self).items():
         if router_of(method):
             vars(replica)[name] = types.MethodType(method.__func__, replica)
@@ -38,8 +39,8 @@ def _replicate_for_data_parallel(self: torch.nn.Module) -> torch.nn.Module:
     return replica
 
 
-REPLICATE = _replicate_for_data_parallel.__name__  # the method of Module that it overrides
+_replicate.__name__ = REPLICATE  # so that pickle stores the class's own method
 
 
 def follow_replicas(module: torch.nn.Module) -> None:
-    vars(module)[REPLICATE] = types.MethodType(_replicate_for_data_parallel, module)
+    vars(module)[REPLICATE] = types.MethodType(_replicate, module)

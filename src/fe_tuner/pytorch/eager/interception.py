@@ -4,7 +4,7 @@ The functions are replaced by name, because a TorchFunctionMode would slow every
 """
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -26,26 +26,24 @@ places: list[tuple[ModuleType, str, Function, Any]] = []  # a file, its name for
 _replaced: list[tuple[ModuleType, str, Function, Any]] = []
 
 
-def intercepted(
-    handler: Handler, functions: Collection[str], forward: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    """Run `forward`. The handler gets its calls of these functions, and of any that other threads intercept."""
-    before = begin(handler, functions)
+def intercepted(handler: Handler, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run `forward`, and give its calls of the functions to the handler."""
+    before = begin(handler)
     try:
         return forward(*args, **kwargs)
     finally:
         end(before)
 
 
-def begin(handler: Handler, functions: Collection[str]) -> Handler | None:
+def begin(handler: Handler) -> Handler | None:
     """Start to intercept. Returns the handler to give to `end`."""
     global _users
     before, current.handler = current.handler, handler
     with _lock:
         _users += 1
-        for place in places if functions else ():
+        for place in places:
             file, alias, function, stand_in = place
-            if function.name in functions and vars(file).get(alias) is function.original:  # others' patches stay
+            if vars(file).get(alias) is function.original:  # another library's patch is left alone
                 vars(file)[alias] = stand_in
                 _replaced.append(place)
     return before

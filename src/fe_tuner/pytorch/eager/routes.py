@@ -1,117 +1,114 @@
-"""How one kind of call runs, pass by pass, and how its gradients follow from those passes."""
+"""Runs one kind of call pass by pass, each pass on a plan or on PyTorch, and computes its gradients."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from ...errors import ArgumentError
-from ...gpu.runtime.arrays import torch_library
-from ...plans.plan import unchecked_call
+from ...ops import Graph
+from ...plans.plan import GraphPlan
 from .. import native
 from ..aten import Call
 from ..choose import Choice
-from ..memory import warn_of_low_memory
-from ..switches import numerics
-from ..tensors import copied, fits, fitted, laid_out
+from ..op import RUN, Layer, Run, checked_call, layers, quick_call
+from ..switches import switches_for
+from ..tensors import fits, fitted, laid_out
 
-Run = Callable[..., Any]
+_names: dict[Hashable, str] = {}
+_numbers = itertools.count()
 
 
 class Route:
-    """A call of which at least one pass has a plan."""
+    """A call of which at least one pass has a plan. `apply` runs it on operands that are like `operands`.
 
-    def __init__(self, call: Call, choices: dict[str, Choice], operands: Sequence[torch.Tensor]) -> None:
-        self.call, self.choices, self._attention = call, choices, call.function.op == "sdpa"
-        self.numerics = numerics()
+    Unless it is `eager`, each pass on a plan is a call of the operator, for a compiler to trace. PyTorch's passes are
+    traced as they are, so that the compiler can fuse them.
+    """
+
+    def __init__(self, call: Call, choices: dict[str, Choice], operands: Sequence[torch.Tensor], eager: bool) -> None:
+        self.call, self._layers = call, dict[str, Run]()
+        for name, graph in call.graphs.items():
+            if not ((choice := choices[name]).plan or choice.miss):
+                continue
+            if not eager:
+                self._layers[name] = partial(_call_operator, _layer_name(graph, choice))
+            else:  # the forward pass's operands have been checked, but a saved tensor's `.data` may change after it
+                self._layers[name] = _layer(graph, choice, quick_call if name == "forward" else _checking_call)
         wanted = call.graphs["forward"].inputs
         self._unfit = [(place, wanted[place]) for place, t in enumerate(operands) if not fits(t, wanted[place])]
-        self._forward: Run = partial(self.run, "forward")
-        if call.needs_grad:
-            self._forward = partial(Differentiable.apply, (self, self.run, self.run_later))
-        elif plan := choices["forward"].plan:
-            self._forward = unchecked_call(plan, torch_library(), self._forward)
-        # Takes operands that are known to be like these, and gives the call's result.
+        self._forward: Run = partial(Differentiable.apply, self)
+        if eager and not call.needs_grad and (plan := choices["forward"].plan):
+            self._forward = quick_call(plan)  # the router has checked the switches, and catches a lack of memory
         self.apply: Run = self._fit_and_apply if self._unfit or call.added_dimensions else self._forward
 
-    def fitted(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _fit_and_apply(self, *operands: torch.Tensor) -> torch.Tensor:
         tensors = list(operands)
         for place, wanted in self._unfit:
             tensors[place] = fitted(tensors[place], wanted)
-        return tensors
-
-    def _fit_and_apply(self, *operands: torch.Tensor) -> torch.Tensor:
-        result = self._forward(*self.fitted(operands))
+        result = self._forward(*tensors)
         return result[0] if self.call.added_dimensions else result
 
     def run(self, name: str, *tensors: torch.Tensor) -> Any:
-        plan, miss = (choice := self.choices[name]).plan, choice.miss
-        if miss:
-            raise miss
-        if plan is None:
+        """Run one pass. With grad mode on, a second derivative is wanted, which only PyTorch's convolution has."""
+        layer = self._layers.get(name)
+        if layer is None or torch.is_grad_enabled():
             return native.convolution(self.call.graphs[name], *tensors)
-        try:
-            try:
-                return plan(*tensors)
-            except ArgumentError:  # a view may start at any address
-                return plan(*map(copied, tensors, plan.graph.inputs))
-        except torch.OutOfMemoryError:
-            if getattr(self.call.graphs[name], "stats", False) and name == "forward":  # which PyTorch does not give
-                raise
-        warn_of_low_memory()
-        graph = self.call.graphs[name]
-        with torch.set_grad_enabled(self._attention and name == "backward"):
-            result = native.prepared_call(graph, [tensor.detach() for tensor in tensors])()
-        return tuple(map(laid_out, result, graph.outputs)) if type(result) is tuple else result
+        return layer(*tensors)
 
-    def run_later(self, name: str, *tensors: torch.Tensor) -> Any:
-        """`run`, but by PyTorch if the switches have changed since the choice, or a second derivative is wanted."""
-        if self._attention or not (torch.is_grad_enabled() or numerics() != self.numerics):
-            return self.run(name, *tensors)
-        return native.convolution(self.call.graphs[name], *tensors)
-
-    def run_laid_out(self, name: str, *tensors: torch.Tensor) -> Any:
-        """`run_later`, with the result in the graph's strides even if PyTorch made it."""
-        result = self.run_later(name, *tensors)
-        return result if type(result) is tuple else laid_out(result, self.call.graphs[name].outputs[0])
-
-    def unchecked(self, name: str) -> Run:
-        """`run_laid_out` for a caller that vouches for shapes, dtypes and strides."""
-        plan, checked = self.choices[name].plan, partial(self.run_laid_out, name)
-        quick = unchecked_call(plan, torch_library(), checked) if plan else checked
-
-        def run(*tensors: torch.Tensor) -> Any:
-            if numerics() == self.numerics:
-                try:
-                    return quick(*tensors)
-                except torch.OutOfMemoryError:
-                    pass
-            return checked(*tensors)
-
-        return run
-
-    def gradients(self, run: Run, saved: Sequence[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
+    def gradients(self, saved: Sequence[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
         """The gradient of each operand. `saved` has the operands, then attention's results."""
         graphs = self.call.graphs
         grad = laid_out(grad, graphs["forward"].outputs[0])
-        if self._attention:
+        if self.call.function.op == "sdpa":
             q, k, v, *mask, o, stats = saved
-            return [*run("backward", q, k, v, o, grad, stats, *mask), None][: 3 + len(mask)]
+            return [*self.run("backward", q, k, v, o, grad, stats, *mask), None][: 3 + len(mask)]
         x, w, *bias = saved
         factors = (x, grad) if graphs["forward"].op == "conv" else (grad, x)
-        dx = run("dgrad", grad, w) if "dgrad" in graphs else None
-        dw = run("wgrad", *factors) if "wgrad" in graphs else None
+        dx = self.run("dgrad", grad, w) if "dgrad" in graphs else None
+        dw = self.run("wgrad", *factors) if "wgrad" in graphs else None
         return [dx, dw, *(grad.sum((0, *range(2, grad.ndim))) if b.requires_grad else None for b in bias)]
 
 
+def _checking_call(plan: GraphPlan) -> Run:
+    return partial(checked_call, plan)
+
+
+def _layer(graph: Graph, choice: Choice, call_of: Callable[[GraphPlan], Run]) -> Layer:
+    """A layer that runs the chosen plan, or PyTorch while the switches differ from those of the choice."""
+    switches = switches_for(graph)
+
+    def choose(shape: tuple[int, ...], device: torch.device) -> tuple[Run | None, bool]:
+        # Attention keeps its plans, since its backward pass needs the statistics of its own forward pass.
+        if not graph.op.startswith("sdpa") and switches_for(graph) != switches:
+            return None, True
+        if choice.miss:
+            raise choice.miss
+        return choice.plan and call_of(choice.plan), True
+
+    return Layer(graph, choose)
+
+
+def _layer_name(graph: Graph, choice: Choice) -> str:
+    """Register a layer for compiled code. Its name holds the graph's key, so cached code cannot call another graph."""
+    if (identity := (graph, choice, switches_for(graph))) not in _names:
+        name = f"{graph.key[:20]}-{next(_numbers)}"
+        layers[name], _names[identity] = _layer(graph, choice, quick_call), name
+    return _names[identity]
+
+
+def _call_operator(name: str, *tensors: torch.Tensor) -> Any:
+    results = RUN(name, list(tensors), [])
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 class Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    """A route under autograd. `ways` has the route, what runs its forward pass, and what runs the others."""
+    """A route under autograd. A compiler traces through it, so the operator needs no derivative of its own."""
 
     @staticmethod
-    def forward(ctx: Any, ways: tuple[Route, Run, Run], *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.route, run, ctx.run_later = ways
-        result = run("forward", *tensors)
+    def forward(ctx: Any, route: Route, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.route, result = route, route.run("forward", *tensors)
         results = result if type(result) is tuple else ()
         ctx.save_for_backward(*tensors, *results)
         return results[0] if results else result
@@ -121,7 +118,7 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
         route = ctx.route
         if route.call.function.op == "sdpa" and torch.is_grad_enabled():
             return _backward_once(ctx, grad)
-        return None, *route.gradients(ctx.run_later, ctx.saved_tensors, grad)
+        return None, *route.gradients(ctx.saved_tensors, grad)
 
 
 # As with PyTorch's own fused attention, asking for a second derivative is an error.

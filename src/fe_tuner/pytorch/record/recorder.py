@@ -1,4 +1,4 @@
-"""Writes each call that `accelerate` would see into a trace, and each other one into its `skipped`."""
+"""Writes the graphs that a program calls into a trace, from eager code, the backend or another compiler."""
 
 import contextlib
 import sys
@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ...errors import ArgumentError
+from ...ops import Graph
 from ...search.options import Options
-from ..aten import Call, Function, describe, split
-from ..eager.router import SYMBOLIC, has_symbolic_sizes, is_plain, require_freedom
-from ..switches import autocast_dtype, numerics
+from .. import private
+from ..aten import Call, Function, describe, is_plain, split
+from ..switches import autocast_dtype, restricted
 from ..tensors import laid_out
 from .traces import Trace
 
@@ -22,7 +22,7 @@ _FAST_PATH = "PyTorch's fast path hides it; turn that off with torch.backends.mh
 
 
 class Recorder:
-    """A handler of intercepted calls. With a `root`, graphs are named by their modules' paths in it."""
+    """Handles intercepted calls, and adds them to `trace`. Graphs are named by their modules' paths in `root`."""
 
     def __init__(self, root: torch.nn.Module | None = None) -> None:
         self.trace, self.is_paused, self._root = Trace(), False, root
@@ -41,11 +41,14 @@ class Recorder:
             return function.original(*args, **kwargs)
         with self.paused():
             result = function.original(*args, **kwargs)
-            call = described(function, args, kwargs, *_autocast_for(result), eager=True)
-            if not all(map(is_plain, split(function, args, kwargs)[0])):
+            operands, settings = split(function, args, kwargs)
+            call: Call | str
+            if not all(map(is_plain, operands)):
                 call = "it has an operand that is a subclass of Tensor, or is not dense"
             elif _has_fast_path(result):
                 call = _FAST_PATH
+            else:
+                call = describe(function, operands, settings, *_autocast_for(result), eager=True)
             self.record(function.name, call)
             if isinstance(call, str):
                 return result
@@ -53,13 +56,14 @@ class Recorder:
             wanted = call.graphs["forward"].outputs[0]._replace(dtype=str(result.dtype).removeprefix("torch."))
             return laid_out(result[None], wanted)[0] if call.added_dimensions else laid_out(result, wanted)
 
-    def compile(self, function: Function, args: Any, kwargs: Any, traced_type: type | None) -> torch.Tensor:
-        """Record a call that is being compiled for another backend than ours, once, when its strides are final."""
-        first = split(function, args, kwargs)[0][0]
-        if is_plain(first):  # the backend runs Dynamo's graph as it is
+    def compile(self, function: Function, args: Any, kwargs: Any) -> torch.Tensor:
+        """Record a call that another backend than ours is compiling. It is traced several times, and counts once."""
+        operands, settings = split(function, args, kwargs)
+        if is_plain(operands[0]):  # that backend runs Dynamo's graph as it is
             return self(function, args, kwargs)
-        if type(first) is traced_type and not self.is_paused:
-            call = described(function, args, kwargs, *_autocast_for(first))
+        # Strides are final only in AOTAutograd's trace, whose tensors have this type.
+        if (dynamo := private.dynamo()) and type(operands[0]) is dynamo.FunctionalTensor and not self.is_paused:
+            call = describe(function, operands, settings, *_autocast_for(operands[0]))
             if isinstance(call, str) or not set(call.graphs.values()) <= set(self.trace.graphs.values()):
                 self.record(function.name, call)
         with self.paused():
@@ -68,11 +72,15 @@ class Recorder:
     def record(self, function: str, call: Call | str) -> None:
         """Add the call's graphs, or the reason why it has none."""
         if isinstance(call, str):
-            return self.trace._skip(self.place(), function, call)
+            return self.trace._skip(self._place(), function, call)
         for name, graph in call.graphs.items():
-            self.trace._add(self.place(), name, graph, numerics().restrict(Options(), graph))
+            self.add(graph, Options(), name)
 
-    def place(self) -> str:
+    def add(self, graph: Graph, options: Options, pass_name: str = "forward") -> None:
+        """Count one call of the graph, under the running module's name and with PyTorch's switches."""
+        self.trace._add(self._place(), pass_name, graph, restricted(options, graph))
+
+    def _place(self) -> str:
         """The path of the module that is running. With no root, it starts at the class of the outermost one."""
         if not (modules := _running_modules()):
             return "call"
@@ -84,22 +92,8 @@ class Recorder:
         return next((paths[id(module)] for module in modules if id(module) in paths), "") or type(root).__name__
 
 
-def described(
-    function: Function, args: Any, kwargs: Any, autocast: torch.dtype | None, casts: bool, eager: bool = False
-) -> Call | str:
-    """The call as `accelerate` would take it on a GPU, or the reason why it would not."""
-    operands, settings = split(function, args, kwargs)
-    if has_symbolic_sizes(tensor for tensor in operands if not tensor.is_nested):
-        return SYMBOLIC
-    try:
-        require_freedom(call := describe(function, operands, settings, autocast, casts), eager)
-    except ArgumentError as error:
-        return str(error)
-    return call
-
-
 def _autocast_for(tensor: torch.Tensor) -> tuple[torch.dtype | None, bool]:
-    """The dtype of the autocast that stands for CUDA's, and whether the tensor really follows that one."""
+    """The dtype that CUDA's autocast would cast to, and whether autocast is casting on the tensor's own device."""
     own = tensor.device.type
     kinds = ["cuda", "cpu"] if own == "meta" else [own, "cuda"]  # a meta tensor follows none
     kind = next(filter(torch.is_autocast_enabled, kinds), "cuda")
@@ -111,15 +105,15 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _running_modules() -> list[torch.nn.Module]:
-    """The modules whose methods are running, innermost first. Hooks would see no method but `forward`."""
+    """The modules whose methods are running, innermost first. Hooks would find only those that run `forward`."""
     owners = (frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",))
     return [owner for owner in owners if isinstance(owner, torch.nn.Module)]
 
 
 def _has_fast_path(result: torch.Tensor) -> bool:
-    """Whether this is nn.MultiheadAttention's call, which only a recording keeps from its fused operator."""
+    """Whether nn.MultiheadAttention made this call, and would take its fast path instead outside a recording."""
     frame = next((each for each in _frames() if each.f_code is torch.nn.MultiheadAttention.forward.__code__), None)
     if not frame or not torch.backends.mha.get_fastpath_enabled() or _autocast_for(result)[0] or result.requires_grad:
         return False
-    # It gives the first reason against its fast path, and the recording's mode is among the last.
+    # That variable holds the first obstacle found, and the recording's mode is among the last to be checked.
     return "has_torch_function" in str(frame.f_locals.get("why_not_fast_path"))

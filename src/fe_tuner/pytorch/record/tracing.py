@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ... import arguments
-from ..aten import FUNCTIONS
 from ..eager import interception
 from ..eager.acceleration import require_module
 from ..eager.stand_ins import find_names
@@ -50,7 +49,7 @@ def trace(model: torch.nn.Module, /, *inputs: Any, backward: bool | None = None,
 @contextlib.contextmanager
 def _recording(recorder: Recorder) -> Iterator[Trace]:
     find_names()
-    before = interception.begin(recorder, FUNCTIONS)
+    before = interception.begin(recorder)
     try:
         with RecordingMode():
             yield recorder.trace

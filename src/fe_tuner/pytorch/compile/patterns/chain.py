@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ..nodes import CONVERT, VIEWS, always_equal, aten, inverse, is_beside, is_tensor, value
+from ..nodes import CONVERT, VIEWS, always_equal, aten, inverse, is_beside, is_layer, is_tensor, value
 from ..ranges import is_finite, is_nonzero
 from ..weights import Weights
 from .activations import activation_of
@@ -53,7 +53,9 @@ class Chain(NamedTuple):
         if users[0].op == "output":
             return "its result leaves the graph"
         name = getattr(users[0].target, "overloadpacket", users[0].target).__name__
-        return "a layer follows" if name in ("layer", "convolution") else f"no epilogue takes the {name} that follows"
+        if is_layer(users[0]) or name == "convolution":
+            return "a layer follows"
+        return f"no epilogue takes the {name} that follows"
 
     @property
     def must_be_stored(self) -> bool:

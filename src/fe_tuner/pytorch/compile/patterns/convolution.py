@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 from torch import fx
 
 from ....errors import ArgumentError
+from ...aten import convolution
 from ...peers import Peer
 from ..nodes import argument, aten, emit, example_shape, is_beside, uncopied, value
 from ..session import Fused
@@ -20,22 +20,18 @@ TARGETS = (aten.convolution.default,)
 
 def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     """With all that it can take in, then without the upsampling, and then bare."""
-    x, w, bias, *geometry, transposed, output_padding, groups = node.args
+    x, w, bias, *geometry = node.args
     rank = value(w).ndim - 2
     if node.all_input_nodes != list(dict.fromkeys(filter(None, (x, w, bias)))) or example_shape(w) != value(w).shape:
         raise ArgumentError("its filter or its geometry varies from call to call")
-    stride, padding, dilation = (list(each) * (rank // len(each)) for each in geometry)
-    settings: dict[str, Any] = {"w": example_shape(w), "stride": stride, "dilation": dilation, "groups": groups}
-    settings |= {"dtype": value(node).dtype, "layout": "nhwc", "padding": [(size, size) for size in padding]}
+    op, settings = convolution(example_shape(w), value(node).dtype, "nhwc", *geometry)
     # Inductor moves only 2-D convolutions to channels last.
     peer = Peer(compiled=True, layout="nhwc" if rank == 2 or value(x).stride(1) == 1 else "nchw")
-    fused = Fused("conv_transpose" if transposed else "conv", settings, peer, "")
-    if transposed:
-        settings["output_padding"] = list(output_padding) * (rank // len(output_padding))
-    else:
-        fused, x = _with_padding(fused, x) if is_beside(x, node) else (fused, x)
+    fused, transposed = Fused(op, settings, peer, ""), op == "conv_transpose"
+    if not transposed and is_beside(x, node):
+        fused, x = _with_padding(fused, x)
 
-    order, scaled = [0, *range(2, rank + 2), 1], functools.partial(_scaled, groups if transposed else None)
+    order, scaled = [0, *range(2, rank + 2), 1], functools.partial(_scaled, settings["groups"] if transposed else None)
     chain = longest_chain(node, value(node).dtype, context.weights)
     if found := is_beside(x, node) and upsampling.as_transposed(fused, x):
         up, before, arranged = found
