@@ -155,6 +155,23 @@ def test_the_cache_needs_only_the_standard_library_even_through_other_parts():
     assert {name for name in imported if not name.startswith("_sysconfigdata")} == {"fe_tuner"}
 
 
+def test_the_folders_of_pytorch_import_only_from_those_before_them():
+    order, known = ["", "eager", "record", "compile", "benchmarking"], modules()
+
+    def place(module):
+        names = module.split(".")
+        return order.index(names[2] if len(names) > 3 else "")
+
+    pairs = {
+        (module, file_of(name, known))
+        for module, path in known.items()
+        if part(module) == "pytorch" and module != "fe_tuner.pytorch.__init__"
+        for name in imports(module, path.read_text())
+        if name.startswith("fe_tuner.pytorch")
+    }
+    assert pairs and [(module, used) for module, used in pairs if place(used) > place(module)] == []
+
+
 def test_pytorchs_private_names_are_in_one_file():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
     assert private.search("torch._C") and private.search("from torch import _C")

@@ -31,13 +31,15 @@ log = logging.getLogger("fe_tuner")
 ON_MISS = {name: name for name in ("pytorch", "nearest", "tune", "error")}
 
 _AUTOGRAD_US = 100.0  # what autograd in Python costs the host for each call, over PyTorch's own
-_HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for so long leaves the host the time for that
-# A convolution's plan wins a tie, since it costs the host less and needs no search. Attention's costs it no less.
+_HIDES_THE_HOST_US = 300.0  # a call that keeps the GPU busy for this long hides that cost
+# A convolution's plan wins a tie, since it costs the host less than PyTorch's call. Attention's plan does not.
 TIE = 1.02
 _MOST_COUNTED = 4096
 
 
 class Choice(NamedTuple):
+    """Where one graph runs: on `plan`, or on PyTorch if that is None."""
+
     plan: GraphPlan | None
     reason: str
     time_us: float = 0.0  # on the side that was chosen, where both were timed
@@ -52,6 +54,7 @@ def plans_win(op: str, times: Sequence[Comparison]) -> bool:
 
 
 def pays_for_autograd(choices: Collection[Choice]) -> bool:
+    """Whether a call's plans gain enough in eager training to make up for autograd in Python."""
     saved_us, busy_us = sum(choice.saved_us for choice in choices), sum(choice.time_us for choice in choices)
     hidden_gain = busy_us >= _HIDES_THE_HOST_US and busy_us + saved_us > TIE * busy_us
     return hidden_gain or saved_us > _AUTOGRAD_US or any(choice.miss for choice in choices)
@@ -59,7 +62,7 @@ def pays_for_autograd(choices: Collection[Choice]) -> bool:
 
 Passes = tuple[tuple[Graph, Options], ...]
 
-listeners: list[Callable[[Graph, Choice], None]] = []  # are told of every choice, new or remembered
+listeners: list[Callable[[Graph, Choice], None]] = []  # called with every choice, new or remembered
 
 
 class Tally:
@@ -78,7 +81,7 @@ class Tally:
             self._misses.setdefault(graph, miss)
 
     def log_first_miss(self) -> None:
-        """For compiled code, where no forward's end shows that the count is complete."""
+        """Log the first miss at once. Compiled code has no end of a forward at which to log the counts."""
         if self._misses and not self._logged_misses:
             graph, miss = next(iter(self._misses.items()))
             self._logged_misses = 1
@@ -113,7 +116,7 @@ class Chooser:
             log.warning("there is no cache or bundle at %s, so no stored plan will be found", store.location)
 
     def choices(self, call: Call, capturing: bool, compiled: bool) -> dict[str, Choice]:
-        """The side of each pass. Attention's go together, since a backward pass must follow its own side's forward."""
+        """The choice for each pass of a call. Attention's two passes are chosen together, as they share statistics."""
         groups = [call.graphs] if call.function.op == "sdpa" else [{name: g} for name, g in call.graphs.items()]
         choices: dict[str, Choice] = {}
         for group in groups:
@@ -124,7 +127,7 @@ class Chooser:
         return choices
 
     def choice(self, graph: Graph, ordinal: int, peer: Peer, constant_weights: bool, capturing: bool) -> Choice:
-        """The side of one of the backend's graphs. A miss is not recorded, since the graph may be a second choice."""
+        """The choice for one of the backend's graphs. Only `expect` records misses, as this may be a fallback."""
         [choice] = self._remembered(((graph, self.options_for(graph, constant_weights)),), ordinal, capturing, peer)
         self.tally.log_first_miss()
         self._announce([graph], [choice])
@@ -141,11 +144,11 @@ class Chooser:
         return self._on_miss == "tune" and self._options.search != "deep" and not self._store.paths(graph.key)
 
     def needs_notice(self, graph: Graph) -> bool:
-        """Whether `expect` has work to do for a model that has this graph."""
+        """Whether calling `expect` would be of use: misses are recorded, or this graph will be searched."""
         return bool(self._misses_file) or self._will_search_lightly(graph)
 
     def expect(self, graphs: Mapping[Graph, bool], ordinal: int) -> None:
-        """Record these graphs' misses, and begin to compile their candidates. Each comes with `constant_weights`."""
+        """Record these graphs' misses, and start compiling their candidates. Each maps to its `constant_weights`."""
         passes = tuple((graph, self.options_for(graph, constant)) for graph, constant in graphs.items())
         self._record(passes, ordinal)
         if searches := [(graph, options) for graph, options in passes if self._will_search_lightly(graph)]:
@@ -166,7 +169,7 @@ class Chooser:
                 for graph, _ in passes:
                     self.tally.count(graph, Miss("no stored plan"))
                 return [Choice(None, "no stored plan")] * len(passes)
-            if capturing:  # which choosing would break
+            if capturing:  # timing would break the capture
                 return [Choice(None, "it was captured in a CUDA graph before it had run once")] * len(passes)
             try:
                 choices = self._choose(passes, ordinal, peer)

@@ -26,6 +26,7 @@ _ROUNDS = 7
 
 
 def comparison(request: Request, entry: Entry, peer: Peer) -> Comparison:
+    """The times of the plan and its peer: stored ones if they apply, or else measured now and stored."""
     name, at_its_best = (peer.name(request.graph, benchmark) for benchmark in (torch.backends.cudnn.benchmark, True))
     for found in entry.comparisons:
         if found.peer == name or (found.peer == at_its_best and found.plan_us <= found.peer_us):
@@ -40,7 +41,7 @@ def comparison(request: Request, entry: Entry, peer: Peer) -> Comparison:
 
 def _measure(graph: Graph, peer: Peer, device: Device, entry: Entry) -> list[float]:
     with contextlib.ExitStack() as stack:
-        # The backward pass must stay in this thread: PyTorch's own may be the one that waits for us.
+        # The backward pass must stay in this thread: autograd's own thread may be waiting for this call.
         alone = (device.tuning_lock, torch.autograd.set_multithreading_enabled(False))
         for context in (torch_library().working_on(device), *alone):
             stack.enter_context(context)

@@ -14,10 +14,11 @@ from .tensors import empty, laid_out
 
 
 class Peer(NamedTuple):
-    """Eager's call or, if `compiled`, Inductor's kernels, for which eager's own with the same traffic stand in.
+    """The work that a plan is timed against: eager's call or, if `compiled`, an imitation of Inductor's kernels.
 
-    Inductor runs the bare product, in `layout`. It `finishes` that with one pass over the result, unless the next
-    kernel can do the rest on its way in. A transposed convolution may stand for `upsampling` and a convolution.
+    The imitation runs the bare product in `layout`. If it `finishes`, one pass over the result follows, as Inductor
+    needs where the next kernel cannot apply the epilogue. With `upsampling`, it upsamples by those factors and then
+    convolves, in the place of the graph's transposed convolution.
     """
 
     compiled: bool = False
@@ -44,6 +45,7 @@ class Peer(NamedTuple):
         return ", ".join(words)
 
     def product(self, graph: Any) -> Graph:
+        """The graph of the product that PyTorch would run."""
         if not self.compiled or not hasattr(graph, "epilogue") or graph.op == "group_norm":
             return graph
         op, settings = graph.op, (graph.bare or graph).arguments
@@ -58,7 +60,7 @@ class Peer(NamedTuple):
         return BUILDERS[op](**settings)
 
     def call(self, graph: Any, inputs: list[torch.Tensor]) -> Callable[[], object]:
-        """What to time, on the graph's own inputs or copies of them."""
+        """The function to time, which runs on the graph's inputs or on copies of them."""
         if graph.op == "group_norm":
             return _norm_passes(graph, inputs[0])
         theirs = self.product(graph)

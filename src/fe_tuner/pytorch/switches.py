@@ -67,7 +67,7 @@ def _has_saved_tensor_hooks() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether vmap, jvp or the like is under way, or a non-reentrant checkpoint, which runs the call again unrouted."""
+    """Whether vmap, jvp or the like is running, or a non-reentrant checkpoint, whose second pass is not routed."""
     if not _modes or (torch.is_grad_enabled() and _has_saved_tensor_hooks()):
         return True
     return bool(_modes.transforms_active() or _modes.dual_level() >= 0)
@@ -93,7 +93,7 @@ def is_watched() -> bool:
 
 
 def getters(op: str, dtype: torch.dtype) -> list[Callable[[], Any]]:
-    """Functions that read each switch that matters to such a call now, and does not show in dispatch keys."""
+    """The getters of the switches that can change such a call's route, other than those in its dispatch keys."""
     found = [torch.is_grad_enabled, cudnn_switch(op), _get.deterministic, _modes.dual_level]
     if op != "sdpa":
         found.append(_get.cudnn_deterministic)

@@ -28,13 +28,13 @@ def laid_out(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
 
 
 def fitted(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
-    """Does what autocast and PyTorch's own functions would do to an operand. Gradients flow through it."""
+    """The operand with the shape, dtype and strides that the graph wants. Gradients flow through the change."""
     if tensor.shape != wanted.shape:  # it lacks a batch, or repeats its rows
         tensor = tensor[(None,) * (len(wanted.shape) - tensor.ndim)][tuple(map(slice, wanted.shape))]
     return laid_out(tensor.to(dtype=getattr(torch, wanted.dtype)), wanted)
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call it in a new thread, which has no autocast, no modes, no fake tensors, and the default streams."""
+    """Call the function in a new thread, which has no autocast, no modes, no fake tensors, and the default streams."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *arguments).result()

@@ -1,4 +1,4 @@
-"""benchmark: whether a model gains, measured on copies of it."""
+"""`benchmark`: times copies of a model in eager mode, under torch.compile and under the backend."""
 
 import contextlib
 import copy
@@ -39,6 +39,7 @@ def benchmark(model: torch.nn.Module, /, *inputs: Any, **options: Any) -> Verdic
 
 
 def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Verdict:
+    """Do the work of `benchmark`, on any device."""
     from ..compile import backend
     from ..compile.session import session_for
 
@@ -163,7 +164,7 @@ def _random_state() -> list[torch.Tensor]:
 
 
 def _difference(outputs: Any, wanted: list[torch.Tensor]) -> float:
-    """The largest over the outputs. It is infinite if their shapes, or the places of their finite values, differ."""
+    """The largest relative error of any output. It is infinite if shapes, or the places of finite values, differ."""
     found, largest = list(_tensors(outputs)), 0.0
     if [tensor.shape for tensor in found] != [tensor.shape for tensor in wanted]:
         return math.inf

@@ -15,7 +15,7 @@ _SAMPLE_S, _FEWEST_ROUNDS, _GOOD_ENOUGH, _LONGEST_S = 0.02, 6, 0.005, 3.0
 
 
 class Timing(NamedTuple):
-    """The last two steps, which are the contest, and then the times of those before them."""
+    """The times of the last two steps, which are PyTorch's and ours. `others_ms` has those of the steps before."""
 
     pytorch_ms: float
     ours_ms: float
@@ -30,7 +30,7 @@ def _wait_for_the_gpu() -> None:
 
 
 def _sample(step: Step, count: int, depth: int = 0) -> float:
-    if depth:  # where CPython's stack crosses into a new block, every call maps one. No side may sit there for good
+    if depth:  # vary the stack's depth, since calls are slow where CPython's stack crosses into a new block
         return _sample(step, count, depth - 1)
     _wait_for_the_gpu()
     started = time.perf_counter()
@@ -41,7 +41,7 @@ def _sample(step: Step, count: int, depth: int = 0) -> float:
 
 
 def timing(steps: Sequence[Step], warm_up: int) -> Timing:
-    """A host's speed drifts by more than the gains. So the sides alternate, and the gain is their median ratio."""
+    """Time the steps in turns, since a host's speed drifts. The gain is the median ratio of the last two."""
     for step in [*steps] * warm_up:
         step_s = _sample(step, 1)
     count, deadline = math.ceil(_SAMPLE_S / step_s), time.perf_counter() + _LONGEST_S

@@ -34,7 +34,7 @@ class LayerGain(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """`errors` has each compiled side's difference from eager, relative to the outputs' norm."""
+    """The result of `benchmark`. `errors` has each compiled side's relative difference from eager."""
 
     setting: str
     options: dict[str, Any]
@@ -62,7 +62,7 @@ class Verdict:
 
     @property
     def code(self) -> str | None:
-        """The line that gets the gain, if there is one."""
+        """The `torch.compile` line to use, or None if there is no gain."""
         options, gain = self.options, self.gain
         if self.host_bound and (times := self.in_cuda_graph):
             options, gain = options | {"mode": "reduce-overhead"}, times.gain_over_the_best

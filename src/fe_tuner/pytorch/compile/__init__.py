@@ -35,7 +35,7 @@ Compiled = Callable[..., Any]
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Compiled:
-    """What the entry point `fe_tuner` gives to Dynamo. docs/compile.md has the options."""
+    """Compile one of Dynamo's graphs. The entry point `fe_tuner` names this, and docs/compile.md has the options."""
     session, config = session_for(options or {}, mode)
     # Dynamo guards on the modes that are on, so it uses a recording's code only in recordings.
     if isinstance(current.handler, Recorder) and not current.handler.is_paused:
@@ -49,7 +49,7 @@ backend.reset = forget_constants  # type: ignore[attr-defined]  # Dynamo calls i
 
 
 def _rehearsed(inputs: Sequence[Any]) -> dict[str, Any]:
-    """Inductor's settings for a recording. Its constant folding would replace all work on the meta device."""
+    """Inductor's settings for a recording: no constant folding on the meta device, where it would remove all work."""
     return {"joint_graph_constant_folding": not any(getattr(each, "is_meta", False) for each in inputs)}
 
 
@@ -88,13 +88,14 @@ def _compile_aten(
     inputs: Sequence[Any],
     **settings: Any,
 ) -> Compiled:
+    """Rewrite one of AOTAutograd's graphs, and compile the result with Inductor."""
     inductor, weights = private.compiler(), Weights(module.graph, given)
     prepares_weights = settings.get("is_inference") and session.prepares_weights
-    # The rest may use all of Inductor's own table. Given any other, it finds no key for its cache.
+    # Inductor can only cache a graph that is compiled with its own table of decompositions.
     settings.pop("get_decomp_fn", None)
     with torch.no_grad():
         has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights)
-        # Inductor refuses an operator that it expects to have been taken apart, whoever has put it into the graph.
+        # Inductor refuses operators that it has decompositions for, including those that the rewrite added.
         decompose(module, kept | (table.keys() - inductor.lowerings.keys()), table)
         if has_layers and inductor.config.fallback_random:
             keep_eagers_order_for_random_numbers(module.graph)

@@ -1,4 +1,4 @@
-"""With live weights, prepares all layers' small operands side by side, since a kernel for each would cost more."""
+"""With live weights, computes all layers' small folded operands in one kernel instead of one each."""
 
 from torch import fx
 
@@ -10,7 +10,7 @@ _FEWEST = 4
 
 
 def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
-    """Pass them through one `foreach` operator, of which Inductor makes one kernel."""
+    """Pass those operands through one `foreach` operator, which Inductor compiles into one kernel."""
     layers = list(filter(is_layer, graph.nodes))
     operands = dict.fromkeys(operand for layer in layers for operand in layer.args[1][1:])
     small = [

@@ -1,4 +1,4 @@
-"""With constant weights, takes what they alone decide out of a graph, and computes it once for each set of them."""
+"""With constant weights, moves the nodes that depend only on weights out of a graph, to be computed once."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def hoist_constants(
     static: Sequence[int],
     compile_rest: Callable[[Sequence[Any], Sequence[int]], Boxed],
 ) -> Boxed:
-    """Compile the module with its constants as new inputs. The result takes the old ones.
+    """Compile the module with its constants as new inputs, and return a function of the original inputs.
 
     Dynamo gives all models of one class the same compiled code, so the constants cannot be a part of it.
     """
@@ -73,7 +73,10 @@ def _geometry(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _constants(graph: fx.Graph, weights: Weights) -> list[fx.Node]:
-    """The last nodes that the weights decide. A view is free in a kernel, and an output must be the caller's own."""
+    """The nodes to precompute: those that depend only on weights, and that the rest of the graph reads.
+
+    Outputs stay, since the caller may change them. So do views that only Inductor's kernels read, which cost nothing.
+    """
     stays: set[fx.Node] = set()
     returned, found = _returned(graph), []
     for node in reversed(graph.nodes):
@@ -99,7 +102,7 @@ def _returned(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _has_new_memory(node: fx.Node) -> bool:
-    """A schema need not say that a result is a view, and `_unsafe_view`'s does not. The fake tensors tell."""
+    """Whether the result shares no memory with an input. Fake tensors tell, as `_unsafe_view`'s schema does not."""
     if not is_tensor(node) or node.target is operator.getitem:
         return not (node.target is operator.getitem or getattr(node.target, "is_view", False))
     inputs = filter(is_tensor, node.all_input_nodes)
@@ -107,7 +110,7 @@ def _has_new_memory(node: fx.Node) -> bool:
 
 
 def _is_transposed_for(node: fx.Node, reader: fx.Node) -> bool:
-    """Whether it is the weight of a linear layer that cuBLAS runs. The host would make that view in every call."""
+    """Whether the node transposes a weight for cuBLAS, a view that would cost the host time in every call."""
     return node.target is aten.permute.default and reader.target in (aten.addmm.default, aten.mm.default)
 
 

@@ -1,6 +1,6 @@
 """Keeps what has been computed from constant weights, for as long as the weights and the compiled code both live.
 
-It takes no weak reference to a weight, which would make `torch.utils.swap_tensors` refuse it, and no strong one.
+It watches the weights' storages, since `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
 """
 
 import functools
@@ -46,11 +46,11 @@ constant_addresses = _ConstantAddresses()
 
 
 class Folded:
-    """The results of `folding`, with these strides, for each set of weights that it is given."""
+    """Caches the results of the module `folding`, with these strides, by the addresses of the weights."""
 
     def __init__(self, folding: fx.GraphModule, strides: Sequence[Sequence[int]]) -> None:
         self._folding, self._strides = folding, strides
-        self.made: dict[Addresses, tuple[list[torch.Tensor], list[Any]]] = {}  # with the watches on their weights
+        self.made: dict[Addresses, tuple[list[torch.Tensor], list[Any]]] = {}  # results, and weakrefs to storages
         _all.add(self)
 
     def of(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -86,7 +86,7 @@ def forget_constants() -> None:
 
 
 def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """The tensor as compiled code expects it, and as an object of our own."""
+    """A new Tensor object with these strides and an aligned address. The data is copied only if it must be."""
     if tensor.stride() == strides and not tensor.data_ptr() % 16:
         return tensor.detach()
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
@@ -100,7 +100,7 @@ def _borrowed(view: torch.Tensor) -> torch.Tensor:
 
 
 def _shared(tensor: torch.Tensor) -> torch.Tensor:
-    """An equal tensor that is kept already, or else this one."""
+    """A cached tensor with the same contents if there is one, or else this one, which is then cached."""
     bits = tensor.flatten().contiguous().view(torch.uint8)
     kept = _by_contents.setdefault(
         (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, int(bits.sum())), tensor

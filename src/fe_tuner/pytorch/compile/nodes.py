@@ -63,12 +63,12 @@ def always_equal(first: Any, second: Any) -> bool:
 
 
 def annotations(node: fx.Node) -> dict[str, Any]:
-    """What the model's code has said of a node, such as the stream that runs it."""
+    """The model's annotations of a node, such as the stream that runs it."""
     return node.meta.get("custom", {})
 
 
 def is_beside(first: fx.Node, second: fx.Node) -> bool:
-    """Whether one kernel may do the work of both. An input of the graph is no work, and goes with any node."""
+    """Whether two nodes may be fused: they have the same annotations, or the first is an input of the graph."""
     return first.op == "placeholder" or annotations(first) == annotations(second)
 
 
@@ -78,7 +78,7 @@ def uncopied(node: fx.Node) -> fx.Node:
 
 
 def unconverted(node: fx.Node) -> fx.Node:
-    """The node before any copies and changes of precision. A rounding to FP8 is meant, so it stays."""
+    """The node before any copies and changes of precision. A rounding to FP8 is deliberate, and is kept."""
     node = uncopied(node)
     if node.target is CONVERT and _is_wide_float(node) and _is_wide_float(node.args[0]):
         return unconverted(node.args[0]) if is_beside(node.args[0], node) else node
@@ -90,7 +90,7 @@ def _is_wide_float(node: fx.Node) -> bool:
 
 
 def emit(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Add a call before the node at the graph's insertion point, with that one's annotations. It must take a node."""
+    """Add a call at the graph's insertion point, with the next node's annotations. An argument must be a tensor."""
     inputs: list[fx.Node] = []
     fx.map_arg((args, kwargs), inputs.append)
     return _added(
@@ -113,7 +113,7 @@ def _added(graph: fx.Graph, fake_mode: Any, target: Any, args: Any, kwargs: Any)
 
 
 def filled(like: fx.Node, count: int, number: float) -> fx.Node:
-    """A float32 vector on the device of `like`, which counts as one of the weights."""
+    """Add a float32 vector of `count` equal numbers on the device of `like`. It counts as a weight."""
     settings = {"dtype": torch.float32, "device": value(like).device}
     node = _added(like.graph, value(like).fake_mode, aten.full.default, ([count], number), settings)
     node.meta[IS_FIXED] = True

@@ -18,7 +18,7 @@ from .patterns.upsampling import UPSAMPLE, upsampled
 
 
 def trains(module: fx.GraphModule) -> bool:
-    """Whether autograd records any of its calls, or a reentrant checkpoint may run them again so that it does."""
+    """Whether the graph is part of training: autograd records a call, or a reentrant checkpoint may rerun it."""
     calls = (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
     results = [node.meta.get("example_value") for node in calls if node.op != "placeholder"]
     return is_in_a_function() or any(getattr(result, "grad_fn", None) is not None for result in results)
@@ -33,7 +33,7 @@ def calls_to_route(module: fx.GraphModule, convolutions: bool) -> Iterator[tuple
 
 
 def route_calls(module: fx.GraphModule, router: str, convolutions: bool) -> None:
-    """Send those calls the way that `accelerate` sends them: pass by pass, with no fusion."""
+    """Send the calls of `calls_to_route` to the router, which runs them pass by pass as under `accelerate`."""
     for node, name in calls_to_route(module, convolutions):
         node.target, node.args = compiled.call, (router, name, *node.args)
     module.recompile()
@@ -49,7 +49,7 @@ def keep_alphas(module: fx.GraphModule) -> None:
 
 
 def expose_patterns(module: fx.GraphModule) -> None:
-    """Restate the calls that would reach the graph of ATen's operators in a shape that varies with device and mode."""
+    """Replace norms and upsampling by forms that trace to the same ATen operators on every device."""
     restated: dict[Any, Any] = {functional.batch_norm: _restate_batch_norm}
     restated[functional.instance_norm] = _restate_instance_norm
     restated[functional.interpolate] = _restate_interpolate
@@ -68,7 +68,7 @@ def _example(node: Any) -> Any:
 
 
 def _number(given: Any) -> float | None:
-    """The number, on which the compiled code then depends. None if it is a tensor's value."""
+    """The argument as a float, which Dynamo then guards on. None if it comes from a tensor's data."""
     found = _example(given)
     return None if isinstance(found, torch.SymFloat) and found.node.hint is None else float(found)
 
@@ -82,7 +82,7 @@ def _restate_batch_norm(result: torch.Tensor, input: fx.Node, training: Any, eps
 
 
 def batch_norm(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> torch.Tensor:
-    """In evaluation, it is a shift, a scale and a shift for each channel."""
+    """Batch norm in evaluation mode, written as a shift, a scale and a shift for each channel."""
     shape, scale = (-1, *[1] * (x.ndim - 2)), torch.rsqrt(variance.float() + eps)
     y = (x - mean.float().view(shape)) * (scale if weight is None else scale * weight).view(shape)
     return (y if bias is None else y + bias.view(shape)).to(x.dtype)
@@ -113,7 +113,7 @@ def _restate_interpolate(result: torch.Tensor, input: fx.Node, mode: Any, scale_
 
 
 def _whole_ratio(new: Any, old: Any) -> int | None:
-    """1, 2 or 4, for which PyTorch's arithmetic in floats is exact."""
+    """`new / old` if that is 1, 2 or 4, for which PyTorch's arithmetic in floats is exact. Otherwise None."""
     hints = [example_size(new), example_size(old)]
     if None in hints or not hints[1] or hints[0] / hints[1] not in (1, 2, 4):
         return None

@@ -1,4 +1,4 @@
-"""With `fallback_random`, PyTorch's own kernels draw the random numbers, and deal them out in the order of memory."""
+"""Keeps eager's random numbers under `fallback_random`, where PyTorch's kernels assign them in memory order."""
 
 import torch
 from torch import fx
@@ -8,7 +8,7 @@ from .nodes import annotations, example_size, is_tensor, value
 
 
 def keep_eagers_order_for_random_numbers(graph: fx.Graph) -> None:
-    """Give each such kernel its input in eager's layout, though our layers have made it channels last."""
+    """Give each random operator its input in eager's layout, even if a layer has made it channels last."""
     for node in graph.nodes:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if is_random and node.args and is_tensor(given := node.args[0]):

@@ -1,4 +1,4 @@
-"""What holds of a number or a node for all finite weights, judged by its operators and never by its values."""
+"""Proves that a number or a node is finite or nonzero for all finite weights, from its operators alone."""
 
 from typing import Any
 

@@ -27,13 +27,13 @@ class Rehearsal(Session):
         return True
 
     def watch(self, modules: list[torch.nn.Module]) -> None:
-        """A rehearsal is no part of a model's summary."""
+        """Do nothing, so that a recording does not show in a model's summary."""
 
     def needs_notice(self, fused: Fused, shape: tuple[int, ...]) -> bool:
         return False
 
     def expect(self, layers: list[tuple[Fused, tuple[int, ...]]], device: torch.device) -> None:
-        """Nothing will be tuned."""
+        """Do nothing, since nothing will be tuned."""
 
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         for node in filter(is_layer, module.graph.nodes):

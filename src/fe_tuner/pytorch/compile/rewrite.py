@@ -39,7 +39,7 @@ def rewrite(graph: fx.Graph, session: Session, weights: Weights) -> bool:
 
 
 def _likely_layers(graph: fx.Graph, session: Session, weights: Weights) -> list[tuple[Fused, tuple[int, ...]]]:
-    """Those that will be asked for if all of them win, found by rewriting a copy."""
+    """The layers that the rewrite will ask for if every one wins. They are found by rewriting a copy."""
     twin, found = copy.deepcopy(graph), []
 
     def accept(fused: Fused, shape: tuple[int, ...], device: torch.device) -> str:

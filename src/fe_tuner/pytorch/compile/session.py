@@ -81,6 +81,7 @@ class Session:
         self.chooser.expect({fused.graph(shape): fused.has_constant_filter for fused, shape in layers}, device.index)
 
     def _run_on_plan(self, fused: Fused, graph: Graph, device: torch.device) -> Run | None:
+        """The call of the graph's plan, or None if PyTorch is faster. The outcome goes into the summary."""
         capturing = torch.cuda.is_current_stream_capturing()
         choice = self.chooser.choice(graph, device.index, fused.peer, fused.has_constant_filter, capturing)
         if choice.miss:

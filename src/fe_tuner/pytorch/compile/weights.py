@@ -29,6 +29,8 @@ def weights_among(module: fx.GraphModule, inputs: Sequence[Any], constant: bool)
 
 
 class Weights:
+    """Tells which nodes depend only on weights. `given` is the result of `weights_among`."""
+
     def __init__(self, graph: fx.Graph, given: Sequence[Kind | None]) -> None:
         self.given, placeholders = given, graph.find_nodes(op="placeholder")
         pairs = [(node, kind) for node, kind in zip(placeholders, given) if kind]
@@ -38,7 +40,7 @@ class Weights:
         self._known = {node: True for node, _ in pairs if value(node).is_floating_point() and not _varies(node)}
 
     def decide(self, node: fx.Node) -> bool:
-        """Whether the weights alone decide the node's value."""
+        """Whether the node's value depends only on weights."""
         if node not in self._known:
             for each in node.graph.nodes:  # in order, since recursion would go as deep as the model
                 if each not in self._known:

@@ -1,4 +1,4 @@
-"""accelerate, undo and summary."""
+"""The public functions `accelerate`, `undo` and `summary`."""
 
 import functools
 import types
@@ -55,13 +55,14 @@ def accelerate(
             if method == "forward" or names.get(method) in (None, types.MethodType(getattr(kind, method), module)):
                 names[method] = types.MethodType(_routed(kind, method, router), module)
         follow_replicas(module)
-    notice = PickleNotice(hides_a_forward)  # shared, so that it speaks once for a whole model
+    notice = PickleNotice(hides_a_forward)  # shared, so that pickling the model warns once
     for module in modules:
         vars(module)[_NOTICE] = notice
     return model
 
 
 def _routed(kind: type[torch.nn.Module], method: str, router: Router) -> Any:
+    """A replacement for a module's method, which runs it with its calls sent to the router."""
     name = router.name  # a string is cheaper for compiled code to guard
     hidden = _OWN_FORWARD if method == "forward" else ""
 
@@ -83,7 +84,7 @@ def _routed(kind: type[torch.nn.Module], method: str, router: Router) -> Any:
     # Dynamo counts recompilations, and changes of shape, for each code object.
     routed.__code__ = routed.__code__.replace(co_name=f"{kind.__name__}_{method}_{name}")
     functools.update_wrapper(routed, getattr(kind, method), ("__doc__",), ())  # libraries read its signature
-    routed.__name__ = method  # by which pickle finds the class's own
+    routed.__name__ = method  # so that pickle stores the class's own method
     routed.router = router  # type: ignore[attr-defined]
     return routed
 

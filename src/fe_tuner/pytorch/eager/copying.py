@@ -1,4 +1,4 @@
-"""What becomes of an accelerated module that is pickled, or replicated by nn.DataParallel."""
+"""Handles the pickling of an accelerated module, and its replication by nn.DataParallel."""
 
 import logging
 import pickle
@@ -14,7 +14,7 @@ log = logging.getLogger("fe_tuner")
 
 
 class PickleNotice:
-    """Lies among a module's attributes, to speak up when they are pickled. It loads without fe_tuner, as `()`."""
+    """An attribute that warns when its module is pickled. It unpickles as `()`, so loading needs no fe_tuner."""
 
     def __init__(self, hides_a_forward: bool) -> None:
         self._hides_a_forward = hides_a_forward
@@ -30,7 +30,7 @@ class PickleNotice:
 
 
 def _replicate(self: torch.nn.Module) -> torch.nn.Module:
-    """Binds the replica's routed methods to the replica, or they would use the original's weights."""
+    """Replicate the module, and bind its routed methods to the replica so that they use the replica's weights."""
     replica = getattr(type(self), REPLICATE)(self)
     for name, method in vars(self).items():
         if router_of(method):

@@ -11,7 +11,7 @@ from .stand_ins import makes_a_call
 
 
 def parts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The modules that a method other than `forward` may call, as a VAE's `decode` calls its decoder."""
+    """The submodules that may be called outside the model's `forward`, as a VAE's `decode` calls its decoder."""
     for child in model.children():
         if isinstance(child, torch.jit.ScriptModule) or _is_simple(child):
             continue

@@ -22,7 +22,7 @@ class _Thread(threading.local):
 current = _Thread()
 _lock = threading.Lock()
 _users = 0
-places: list[tuple[ModuleType, str, Function, Any]] = []  # a file, its name for a function, and the stand-in
+places: list[tuple[ModuleType, str, Function, Any]] = []  # module, name in it, function, stand-in
 _replaced: list[tuple[ModuleType, str, Function, Any]] = []
 
 

@@ -105,7 +105,7 @@ class Router:
     def _signature_of(
         self, capturing: bool, function: Function, args: Any, kwargs: Any
     ) -> tuple[Signature | None, Any]:
-        """The call's signature, known or new, and its operands. None if it must stay with PyTorch."""
+        """Find or make the call's signature, and return it with the operands. It is None for an unusual call."""
         try:
             operands, settings = split(function, args, kwargs)
             key = (function.name, len(operands), operands[0].numel(), operands[1].numel(), capturing)

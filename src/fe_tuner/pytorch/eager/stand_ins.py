@@ -34,7 +34,7 @@ _BY_ID = {id(either): pair for pair in _STAND_INS for either in (pair[0].origina
 
 
 def find_names() -> None:
-    """Note where code may look the functions up: it may have imported them under names of its own."""
+    """Find every module-level name that refers to one of the functions, and add it to `places`."""
     for name, file in list(sys.modules.items()):
         is_pytorchs = name.partition(".")[0] == "torch" and name != "torch.nn.functional"  # dynamo knows those names
         if type(file) is not ModuleType or is_pytorchs or _BY_ID.keys().isdisjoint(map(id, list(vars(file).values()))):
@@ -44,7 +44,7 @@ def find_names() -> None:
 
 
 def makes_a_call(function: Any) -> bool:
-    """Whether its own code names one of the functions."""
+    """Whether the function's own code refers to a convolution or to attention."""
     names = function.__code__.co_names if isinstance(function, FunctionType) else ()
     return any(name in FUNCTIONS or id(function.__globals__.get(name)) in _BY_ID for name in names)
 

@@ -1,4 +1,4 @@
-"""Sees the calls that a recorder's interception does not, and gives results the layout that a GPU would."""
+"""A torch function mode that lists the calls which cannot be intercepted, and gives CPU results a GPU's layout."""
 
 import contextlib
 from typing import Any
@@ -24,7 +24,7 @@ class RecordingMode(TorchFunctionMode):  # type: ignore[misc]
         recorder, name = current.handler, getattr(func, "__name__", "").partition(".")[0]  # as in conv2d.default
         if not isinstance(recorder, Recorder) or recorder.is_paused:
             return func(*args, **(kwargs or {}))
-        # A checkpoint runs the model again in there, where this mode is off.
+        # A checkpoint runs the model again during the backward pass, which must not be recorded twice.
         with recorder.paused() if name in ("backward", "grad") else contextlib.nullcontext():
             result = func(*args, **(kwargs or {}))
         if name in _REASONS:

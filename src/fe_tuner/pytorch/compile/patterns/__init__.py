@@ -1,1 +1,1 @@
-"""What of a model can be one graph. Each pattern has its `TARGETS`, and `proposals` for such a node, best first."""
+"""The fusions. Each pattern has `TARGETS`, the operators that it starts at, and yields `proposals`, best first."""

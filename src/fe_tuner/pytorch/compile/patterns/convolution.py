@@ -19,7 +19,7 @@ TARGETS = (aten.convolution.default,)
 
 
 def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
-    """With all that it can take in, then without the upsampling, and then bare."""
+    """Propose the convolution fully fused, then without its upsampling, and then with no epilogue."""
     x, w, bias, *geometry = node.args
     rank = value(w).ndim - 2
     if node.all_input_nodes != list(dict.fromkeys(filter(None, (x, w, bias)))) or example_shape(w) != value(w).shape:
@@ -43,7 +43,7 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
 
 
 def _with_padding(fused: Fused, x: fx.Node) -> tuple[Fused, fx.Node]:
-    """Take in a padding with zeros."""
+    """Merge a padding with zeros before the convolution into its settings. Returns those and the new input."""
     pad, pairs = uncopied(x), fused.settings["padding"]
     if pad.target is not aten.constant_pad_nd.default or argument(pad, 2, "value", 0) != 0:
         return fused, x

@@ -35,7 +35,7 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
 
 
 def _without_padded_rows(a: fx.Node, product: fx.Node) -> tuple[fx.Node, fx.Node]:
-    """The input and the result. Before we see them, Inductor may have added rows to one, and cut them off the other."""
+    """The product's input and result, without any rows that Inductor has padded on and then sliced off."""
     if a.target is aten.constant_pad_nd.default and list(a.args[1][:3]) == [0, 0, 0] and len(product.users) == 1:
         [cut], unpadded = product.users, a.args[0]
         is_from_the_top = cut.target is aten.slice.Tensor and cut.args[1:3] in ((0, 0), (0, None)) and not cut.args[4:]

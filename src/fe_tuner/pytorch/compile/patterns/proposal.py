@@ -1,4 +1,4 @@
-"""What a pattern is told, and what it proposes."""
+"""The argument and the result of a pattern's `proposals`."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Context(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A graph to run in the place of `chain.last`. Its operands are in the graph already, and go if it is not taken."""
+    """A graph to replace `chain.last`. Its operands' nodes exist already, and are erased if it is rejected."""
 
     fused: Fused
     operands: list[fx.Node]

@@ -13,7 +13,7 @@ from ..session import Fused
 
 
 def upsampled(x: torch.Tensor, factors: list[int]) -> torch.Tensor:
-    """By the factors. Given sizes that vary, Inductor's kernel would divide them inexactly, and pick wrong pixels."""
+    """Nearest upsampling. It passes factors, since Inductor divides symbolic sizes inexactly and picks wrong pixels."""
     with no_autocast(x.device):
         return functional.interpolate(x, scale_factor=list(map(float, factors)))
 
@@ -48,7 +48,7 @@ def as_transposed(fused: Fused, x: fx.Node) -> tuple[Fused, fx.Node, Callable[[f
 
 
 def _spread(factors: list[int], filter: fx.Node) -> fx.Node:
-    """Each tap meets `factor` copies of a pixel. So the new filter is the sum of as many shifts of the flipped one."""
+    """The transposed convolution's filter: along each axis, the sum of `factor` shifts of the flipped filter."""
     rank = len(factors)
     filter = emit(torch.ops.prims.rev.default, filter, list(range(2, rank + 2)))
     for axis, factor in enumerate(factors):
