@@ -98,6 +98,14 @@ def test_a_second_compilation_comes_from_inductors_cache(constant):
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_inductors_cpp_wrapper_calls_plans_through_the_dispatcher(trains):
+    session, model = ByDefinition(), nn.Sequential(conv(), nn.ReLU(), conv(16, 8))
+    with torch.set_grad_enabled(trains):
+        assert_like_eager(session.compile(model, options={"cpp_wrapper": True}), model, torch.randn(IMAGE))
+    assert session.calls + session.passes == 2
+
+
 def test_a_rounding_to_fp8_is_not_skipped(without_inductor):
     def rounded(tensor):
         return tensor.to(torch.float8_e4m3fn).float()

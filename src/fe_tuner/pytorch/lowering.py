@@ -6,11 +6,20 @@ It is apart from `op.py`, because Inductor takes seconds to import and eager mod
 import functools
 from typing import Any
 
+import torch
+
 from . import private
 from .op import RUN, layers, strides_at
 
 # Inductor may view a buffer whose strides it has padded, and then lay it out unpadded. The view reads wrong elements.
 NO_PADDING = {"comprehensive_padding": False}
+
+# Inductor's C++ wrapper crashes on an operator that returns a list of one tensor, so there this overload stands in.
+_library = torch.library.Library("fe_tuner", "FRAGMENT")
+_library.define("run.single(str name, Tensor[] inputs, int[] orders) -> Tensor")
+_library.impl("run.single", lambda *arguments: RUN(*arguments)[0], "CompositeExplicitAutograd")
+torch.library.register_fake("fe_tuner::run.single", lambda *arguments: RUN(*arguments)[0], lib=_library)
+_RUN_SINGLE = torch.ops.fe_tuner.run.single
 
 
 @functools.cache
@@ -30,6 +39,8 @@ def _lower(name: str, inputs: list[Any], orders: list[int]) -> Any:
     """
     inductor, graph = private.inductor(), layers[name].graph
     if any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper")):
+        if len(graph.outputs) == 1:
+            return [inductor.fallback(_RUN_SINGLE, add_to_fallback_set=False)(name, inputs, orders)]
         return inductor.fallback(RUN, add_to_fallback_set=False)(name, inputs, orders)
     layouts = []
     for result, output in zip(inductor.state.graph.current_node.meta["val"], graph.outputs, strict=True):
