@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.pytorch import native  # noqa: E402
-from fe_tuner.pytorch.backend.session import session_for  # noqa: E402
+from fe_tuner.pytorch.compile.session import session_for  # noqa: E402
 from fe_tuner.pytorch.tensors import copied  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -98,6 +98,14 @@ def test_a_second_compilation_comes_from_inductors_cache(constant):
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_inductors_cpp_wrapper_calls_plans_through_the_dispatcher(trains):
+    session, model = ByDefinition(), nn.Sequential(conv(), nn.ReLU(), conv(16, 8))
+    with torch.set_grad_enabled(trains):
+        assert_like_eager(session.compile(model, options={"cpp_wrapper": True}), model, torch.randn(IMAGE))
+    assert session.calls + session.passes == 2
+
+
 def test_a_rounding_to_fp8_is_not_skipped(without_inductor):
     def rounded(tensor):
         return tensor.to(torch.float8_e4m3fn).float()
@@ -145,12 +153,31 @@ def test_a_constant_weight_that_stays_with_inductor_is_transposed_once(without_i
 
 
 def test_constant_weights_need_no_check_of_their_strides_in_each_call():
-    model, x = Net(lambda net, x: x * net.scale, scale=nn.Parameter(torch.randn(6, 8))), torch.randn(6, 8)
-    compiled = ByDefinition(constant_weights=True).compile(model)
+    model = Net(lambda net, x: net.conv(x) * net.scale, conv=conv(size=1), scale=nn.Parameter(torch.randn(IMAGE[2:])))
+    compiled, x = ByDefinition(constant_weights=True).compile(model), torch.randn(IMAGE)
     _, [code] = run_and_get_code(compiled, x)
-    assert [name.startswith("arg") for name in re.findall(r"assert_size_stride\((\w+)", code)] == [True]
+    assert "extern_kernels.fe_tuner(" in code and "assert_size_stride(" not in code
     model.scale.data = model.scale.t().contiguous().t()  # the same numbers, as after `to(memory_format=...)`
     assert_like_eager(compiled, model, x)
+
+
+def test_the_other_inputs_are_still_checked_beside_constant_weights():
+    model, x = Net(lambda net, x: x * net.scale, scale=nn.Parameter(torch.randn(6, 8))), torch.randn(6, 8)
+    compiled = ByDefinition(constant_weights=True).compile(model, options={"guard_filter_fn": no_guards})
+    assert_like_eager(compiled, model, x)
+    with pytest.raises(AssertionError, match="stride"):
+        compiled(x.t().contiguous().t())
+
+
+def no_guards(guards):
+    return [False] * len(guards)
+
+
+def test_the_result_of_a_kernel_of_pytorchs_is_still_checked_beside_constant_weights():
+    model = randomized(nn.Sequential(conv(), nn.BatchNorm2d(16)))
+    compiled = ByDefinition(constant_weights=True, wins=lambda graph: False).compile(model)
+    _, [code] = run_and_get_code(compiled, torch.randn(IMAGE))
+    assert re.search(r"assert_\w+\(buf", code)
 
 
 @pytest.mark.parametrize("name", ["bottleneck", "diffusion block", "upsampling", "ConvNeXt block"])

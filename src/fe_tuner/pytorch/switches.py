@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..gpu.system import torch_private
 from ..ops import Graph
 from ..search.options import Options, tf32_is_overridden
+from . import private
 
-_modes = torch_private.modes()
-_get = torch_private.switches() or SimpleNamespace(
+_modes = private.modes()
+_get = private.switches() or SimpleNamespace(
     deterministic=torch.are_deterministic_algorithms_enabled,
     cudnn_deterministic=lambda: torch.backends.cudnn.deterministic,
     cudnn_enabled=lambda: torch.backends.cudnn.enabled,
@@ -27,24 +27,25 @@ def _product_precision() -> str:
     return torch.backends.cuda.matmul.fp32_precision
 
 
-class Numerics(NamedTuple):
-    deterministic: bool
-    deterministic_convolutions: bool
-    tf32: bool
-    cudnn: bool
-
-    def restrict(self, options: Options, graph: Graph) -> Options:
-        convolution = not graph.op.startswith("sdpa")
-        tf32 = self.tf32 if convolution else _product_precision() == "tf32"
-        tf32 = (tf32 or graph.op == "matmul") and not tf32_is_overridden()  # a matmul is only offered with TF32 on
-        return options._replace(
-            deterministic=self.deterministic or (self.deterministic_convolutions and convolution),
-            tf32=tf32 or not graph.can_use_tf32,
-        )
+def numerics() -> tuple[Any, ...]:
+    """The switches that can change which plan a convolution may use. Layers read them in every call."""
+    return _get.deterministic(), _get.cudnn_deterministic(), _precision(), _get.cudnn_enabled()
 
 
-def numerics() -> Numerics:
-    return Numerics(_get.deterministic(), _get.cudnn_deterministic(), _precision() == "tf32", _get.cudnn_enabled())
+def restricted(options: Options, graph: Graph) -> Options:
+    """The options, with determinism and TF32 as PyTorch's switches now set them for such a graph."""
+    convolution = not graph.op.startswith("sdpa")
+    tf32 = (_precision() if convolution else _product_precision()) == "tf32"
+    tf32 = (tf32 or graph.op == "matmul") and not tf32_is_overridden()  # a matmul is only offered with TF32 on
+    return options._replace(
+        deterministic=_get.deterministic() or (_get.cudnn_deterministic() and convolution),
+        tf32=tf32 or not graph.can_use_tf32,
+    )
+
+
+def switches_for(graph: Graph) -> tuple[Options, bool]:
+    """A value that changes whenever a switch that matters to this graph does."""
+    return restricted(Options(), graph), _get.cudnn_enabled()
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -66,7 +67,7 @@ def _has_saved_tensor_hooks() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether vmap, jvp or the like is under way, or a non-reentrant checkpoint, which runs the call again unrouted."""
+    """Whether vmap, jvp or the like is running, or a non-reentrant checkpoint, whose second pass is not routed."""
     if not _modes or (torch.is_grad_enabled() and _has_saved_tensor_hooks()):
         return True
     return bool(_modes.transforms_active() or _modes.dual_level() >= 0)
@@ -92,7 +93,7 @@ def is_watched() -> bool:
 
 
 def getters(op: str, dtype: torch.dtype) -> list[Callable[[], Any]]:
-    """Functions that read each switch that matters to such a call now, and does not show in dispatch keys."""
+    """The getters of the switches that can change such a call's route, other than those in its dispatch keys."""
     found = [torch.is_grad_enabled, cudnn_switch(op), _get.deterministic, _modes.dual_level]
     if op != "sdpa":
         found.append(_get.cudnn_deterministic)

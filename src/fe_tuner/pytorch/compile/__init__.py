@@ -1,0 +1,113 @@
+"""`torch.compile(model, backend="fe_tuner")`: rewrites a model into tuned graphs, and leaves the rest to Inductor.
+
+`prepare` works on Dynamo's graph. AOTAutograd then makes that a graph of ATen's operators with no mutation, in which
+`rewrite` replaces the patterns that win, `constants` takes out what need run only once, and Inductor compiles the rest.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...errors import SetupError
+from .. import private
+from ..eager.interception import current
+from ..lowering import NO_PADDING
+from ..record.recorder import Recorder
+from . import prepare
+from .batching import batch_preparations
+from .constants import hoist_constants
+from .folded import forget_constants
+from .nodes import decompose
+from .patterns.activations import KEPT_WHOLE
+from .patterns.upsampling import UPSAMPLE, upsampled
+from .randomness import keep_eagers_order_for_random_numbers
+from .rehearsal import recorded
+from .rewrite import rewrite
+from .session import Session, session_for
+from .weights import Kind, Weights, weights_among
+
+Compiled = Callable[..., Any]
+
+
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Compiled:
+    """Compile one of Dynamo's graphs. The entry point `fe_tuner` names this, and docs/compile.md has the options."""
+    session, config = session_for(options or {}, mode)
+    # Dynamo guards on the modes that are on, so it uses a recording's code only in recordings.
+    if isinstance(current.handler, Recorder) and not current.handler.is_paused:
+        return recorded(
+            module, session, lambda rehearsal: compile_module(module, inputs, rehearsal, _rehearsed(inputs))
+        )
+    return compile_module(module, inputs, session, config)
+
+
+backend.reset = forget_constants  # type: ignore[attr-defined]  # Dynamo calls it in torch.compiler.reset()
+
+
+def _rehearsed(inputs: Sequence[Any]) -> dict[str, Any]:
+    """Inductor's settings for a recording: no constant folding on the meta device, where it would remove all work."""
+    return {"joint_graph_constant_folding": not any(getattr(each, "is_meta", False) for each in inputs)}
+
+
+def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Session, config: dict[str, Any]) -> Compiled:
+    if not (inductor := private.compiler()):
+        raise SetupError(f"the backend does not know PyTorch {torch.__version__}'s compiler. Use backend='inductor'")
+    tensors = [each for each in (*module.parameters(), *inputs) if isinstance(each, torch.Tensor)]
+    if not any(session.takes(tensor.device) for tensor in tensors):
+        return inductor.compile_fx(module, inputs, config_patches=config)
+    session.watch([each for each in private.traced_objects() if isinstance(each, torch.nn.Module)])
+    config = NO_PADDING | config
+    prepare.keep_alphas(module)
+    trains = prepare.trains(module)
+    prepare.route_calls(module, session.router.name, convolutions=trains)
+    if trains:
+        return inductor.compile_fx(module, inputs, config_patches=config)
+
+    prepare.expose_patterns(module)
+    with inductor.config.patch(config):  # the table follows fallback_random
+        table = inductor.decompositions() | {UPSAMPLE: upsampled}
+    kept = {operator for operator in (*KEPT_WHOLE, UPSAMPLE) if operator in table}
+    given = weights_among(module, inputs, session.constant_weights)
+    finish = functools.partial(_compile_aten, session, given, table, kept)
+    # A hit in AOTAutograd's cache would skip the rewrite. Inductor's own cache sees the rewritten graph.
+    with inductor.autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        others = {operator: function for operator, function in table.items() if operator not in kept}
+        return inductor.compile_fx(module, inputs, finish, config | {"freezing": False}, others)
+
+
+def _compile_aten(
+    session: Session,
+    given: list[Kind | None],
+    table: dict[Any, Any],
+    kept: set[Any],
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    **settings: Any,
+) -> Compiled:
+    """Rewrite one of AOTAutograd's graphs, and compile the result with Inductor."""
+    inductor, weights = private.compiler(), Weights(module.graph, given)
+    prepares_weights = settings.get("is_inference") and session.prepares_weights
+    # Inductor can only cache a graph that is compiled with its own table of decompositions.
+    settings.pop("get_decomp_fn", None)
+    with torch.no_grad():
+        has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights)
+        # Inductor refuses operators that it has decompositions for, including those that the rewrite added.
+        decompose(module, kept | (table.keys() - inductor.lowerings.keys()), table)
+        if has_layers and inductor.config.fallback_random:
+            keep_eagers_order_for_random_numbers(module.graph)
+        if prepares_weights and not session.constant_weights:
+            batch_preparations(module.graph, weights)
+
+    def compile_rest(inputs: Sequence[Any], static: Sequence[int]) -> Compiled:
+        module.recompile()
+        # Among our layers, a convolution that stays with Inductor must be channels last too.
+        with inductor.config.patch({"force_layout_optimization": True} if has_layers else {}):
+            return session.compile_rest(module, inputs, **settings | {"static_input_idxs": static})
+
+    if prepares_weights and session.constant_weights:
+        return hoist_constants(module, weights, inputs, settings["static_input_idxs"], compile_rest)
+    return compile_rest(inputs, settings["static_input_idxs"])

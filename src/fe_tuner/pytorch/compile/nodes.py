@@ -1,0 +1,160 @@
+"""Reads and adds the nodes of a graph of ATen's operators, each of which carries a fake tensor."""
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ...errors import ArgumentError
+
+aten = torch.ops.aten
+CONVERT = torch.ops.prims.convert_element_type.default
+VIEWS = (aten.view.default, aten.reshape.default)
+IS_FIXED, IS_LAYER = "fe_tuner_is_fixed", "fe_tuner_is_layer"  # keys of a node's meta
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def is_layer(node: fx.Node) -> bool:
+    """Whether `rewrite` has made the node. Attention that was routed calls the same operator, and does not count."""
+    return IS_LAYER in node.meta
+
+
+def argument(node: fx.Node, place: int, name: str, default: Any = None) -> Any:
+    return node.args[place] if place < len(node.args) else node.kwargs.get(name, default)
+
+
+def example_size(size: Any) -> Any:
+    """A size or a stride in the call that is being compiled. None if it depends on a tensor's values."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def example_shape(node: fx.Node) -> tuple[int, ...]:
+    """The node's shape in the call that is being compiled."""
+    sizes = list(map(example_size, value(node).shape))
+    if None in sizes:
+        raise ArgumentError("its size depends on a tensor's values")
+    return tuple(map(int, sizes))
+
+
+def order_of(strides: Sequence[Any]) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda axis: -example_size(strides[axis]))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes this one, whose axes may count from the end."""
+    return sorted(range(len(order)), key=lambda place: order[place] % len(order))
+
+
+def always_equal(first: Any, second: Any) -> bool:
+    """Whether two shapes, or two sets of strides, are the same in every call."""
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second))
+
+
+def annotations(node: fx.Node) -> dict[str, Any]:
+    """The model's annotations of a node, such as the stream that runs it."""
+    return node.meta.get("custom", {})
+
+
+def is_beside(first: fx.Node, second: fx.Node) -> bool:
+    """Whether two nodes may be fused: they have the same annotations, or the first is an input of the graph."""
+    return first.op == "placeholder" or annotations(first) == annotations(second)
+
+
+def uncopied(node: fx.Node) -> fx.Node:
+    """The node before any copies that only change the layout."""
+    return uncopied(node.args[0]) if node.target is aten.clone.default and is_beside(node.args[0], node) else node
+
+
+def unconverted(node: fx.Node) -> fx.Node:
+    """The node before any copies and changes of precision. A rounding to FP8 is deliberate, and is kept."""
+    node = uncopied(node)
+    if node.target is CONVERT and _is_wide_float(node) and _is_wide_float(node.args[0]):
+        return unconverted(node.args[0]) if is_beside(node.args[0], node) else node
+    return node
+
+
+def _is_wide_float(node: fx.Node) -> bool:
+    return value(node).is_floating_point() and value(node).itemsize > 1
+
+
+def emit(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Add a call at the graph's insertion point, with the next node's annotations. An argument must be a tensor."""
+    inputs: list[fx.Node] = []
+    fx.map_arg((args, kwargs), inputs.append)
+    return _added(
+        inputs[0].graph, next(value(node).fake_mode for node in inputs if is_tensor(node)), target, args, kwargs
+    )
+
+
+def item(results: fx.Node, place: int) -> fx.Node:
+    """Add a node for one of the tensors that `results` returns."""
+    return _added(results.graph, value(results)[place].fake_mode, operator.getitem, (results, place), {})
+
+
+def _added(graph: fx.Graph, fake_mode: Any, target: Any, args: Any, kwargs: Any) -> fx.Node:
+    node = graph.call_function(target, args, kwargs)
+    if annotations(node.next):
+        node.meta["custom"] = dict(annotations(node.next))
+    with fake_mode:
+        node.meta["val"] = target(*fx.map_arg(args, value), **fx.map_arg(kwargs, value))
+    return node
+
+
+def filled(like: fx.Node, count: int, number: float) -> fx.Node:
+    """Add a float32 vector of `count` equal numbers on the device of `like`. It counts as a weight."""
+    settings = {"dtype": torch.float32, "device": value(like).device}
+    node = _added(like.graph, value(like).fake_mode, aten.full.default, ([count], number), settings)
+    node.meta[IS_FIXED] = True
+    return node
+
+
+def converted(node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return node if value(node).dtype == dtype else emit(CONVERT, node, dtype)
+
+
+def decompose(module: fx.GraphModule, targets: Collection[Any], table: Mapping[Any, Callable[..., Any]]) -> None:
+    """Replace the calls of these operators by what Inductor's table makes of them, in subgraphs too."""
+    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for node in [node for node in graph.nodes if node.target in targets]:
+            with graph.inserting_before(node):
+                result = _traced(node, table)
+            for user in list(node.users) if isinstance(result, list | tuple) else ():
+                assert user.target is operator.getitem
+                user.replace_all_uses_with(result[user.args[1]])
+                graph.erase_node(user)
+            if node.users:
+                node.replace_all_uses_with(result)
+            graph.erase_node(node)
+        graph.eliminate_dead_code()
+        graph.owning_module.recompile()
+
+
+def _traced(node: fx.Node, table: Mapping[Any, Callable[..., Any]]) -> Any:
+    inputs = node.all_input_nodes
+    fake_mode = next(value(each).fake_mode for each in (*inputs, node) if is_tensor(each))
+
+    def call(*values: Any) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)
+        return node.target(*args, **kwargs)
+
+    with fake_mode:
+        traced = make_fx(call, table, tracing_mode="symbolic")(*map(value, inputs)).graph
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
+    for each in traced.nodes:
+        args, kwargs = fx.map_arg((each.args, each.kwargs), copies.__getitem__)
+        if each.op == "call_function":
+            copies[each] = _added(node.graph, fake_mode, each.target, args, kwargs)
+            copies[each].meta = node.meta | {"val": value(copies[each])}
+    return args[0]  # of the output, which comes last

@@ -1,0 +1,44 @@
+"""A linear layer, where its epilogue would otherwise cost a pass over its result."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from ....errors import ArgumentError
+from ...peers import Peer
+from ..nodes import always_equal, aten, emit, example_shape, value
+from ..session import Fused
+from .chain import MULTIPLY, longest_chain
+from .folding import Product
+from .proposal import Context, Proposal
+
+TARGETS = (aten.addmm.default, aten.mm.default)
+
+
+def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
+    bias, a, b = (None, *node.args)[-3:]
+    dtype = value(node).dtype
+    if node.kwargs or (bias and value(bias).shape != value(b).shape[1:]) or not context.weights.decide(b):
+        raise ArgumentError("it is no linear layer of the model's own weights")
+    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+        raise ArgumentError("an exact float32 product is left to cuBLAS")
+    a, result = _without_padded_rows(a, node)
+    chain = longest_chain(result, dtype, context.weights, views=True)
+    if not (chain.words and chain.must_be_stored):
+        raise ArgumentError("what follows it costs Inductor no pass of its own")
+    # Live weights would be transposed in every call.
+    layout = "nt" if context.constant_weights or value(b).stride(0) == 1 else "nn"
+    fused = Fused("matmul", {"b": example_shape(b), "dtype": dtype, "layout": layout}, Peer(compiled=True), "")
+    product = Product(fused, (a, b, bias), lambda filter, scale: emit(MULTIPLY, filter, scale), [1, 0])
+    yield product.proposal(chain, context)
+
+
+def _without_padded_rows(a: fx.Node, product: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """The product's input and result, without any rows that Inductor has padded on and then sliced off."""
+    if a.target is aten.constant_pad_nd.default and list(a.args[1][:3]) == [0, 0, 0] and len(product.users) == 1:
+        [cut], unpadded = product.users, a.args[0]
+        is_from_the_top = cut.target is aten.slice.Tensor and cut.args[1:3] in ((0, 0), (0, None)) and not cut.args[4:]
+        if is_from_the_top and always_equal(value(cut).shape[:1], value(unpadded).shape[:1]):
+            return unpadded, cut
+    return a, product

@@ -1,0 +1,20 @@
+"""Keeps eager's random numbers under `fallback_random`, where PyTorch's kernels assign them in memory order."""
+
+import torch
+from torch import fx
+
+from .. import private
+from .nodes import annotations, example_size, is_tensor, value
+
+
+def keep_eagers_order_for_random_numbers(graph: fx.Graph) -> None:
+    """Give each random operator its input in eager's layout, even if a layer has made it channels last."""
+    for node in graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and node.args and is_tensor(given := node.args[0]):
+            strides = list(map(example_size, value(given).stride()))
+            if None not in strides:
+                with graph.inserting_before(node):
+                    ordered = graph.call_function(private.compiler().force_stride_order, (given, strides))
+                ordered.meta |= {"val": value(given), "custom": annotations(node)}
+                node.update_arg(0, ordered)

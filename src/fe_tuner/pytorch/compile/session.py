@@ -1,0 +1,131 @@
+"""The backend's options, and what all compilations with the same options share: choices, layers and the summary."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import arguments
+from ...cache import open_store
+from ...errors import ArgumentError
+from ...ops import BUILDERS, Graph
+from ...ops.graph import digest
+from ...search.options import Options
+from ...workload.misses import misses_file
+from .. import private
+from ..aten import is_nvidia_gpu, require_cudnn
+from ..choose import ON_MISS, Chooser
+from ..eager.router import Router
+from ..op import Layer, Run, layers, quick_call
+from ..peers import Peer
+from .folded import constant_addresses
+
+_SEARCH_OPTIONS = ("limit", "search", "budget", "max_workspace", "forms", "constant_weights")
+_OPTIONS = (*_SEARCH_OPTIONS, "on_miss", "cache", "record_misses")
+
+
+class Fused(NamedTuple):
+    """A builder's arguments but for the first input's shape, and the `peer` that its plan must beat."""
+
+    op: str
+    settings: dict[str, Any]
+    peer: Peer
+    words: str  # what it fuses, for the summary
+    has_constant_filter: bool = False
+
+    def graph(self, shape: tuple[int, ...]) -> Graph:
+        return BUILDERS[self.op](shape, **self.settings)
+
+
+class Session:
+    """Decides which fused graphs become layers, and runs them on plans."""
+
+    prepares_weights = True  # whether to compute what depends only on weights once, or in one kernel
+    _numbers = itertools.count()
+
+    def __init__(self, chooser: Chooser, constant_weights: bool) -> None:
+        self.chooser, self.constant_weights, self.router = chooser, constant_weights, Router(chooser)
+        self._number = next(self._numbers)
+
+    def takes(self, device: torch.device) -> bool:
+        return is_nvidia_gpu(device)
+
+    def compile_rest(self, module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        return private.compiler().compile_inner(module, inputs, **settings)
+
+    def watch(self, modules: list[torch.nn.Module]) -> None:
+        self.router.watch(modules)
+
+    def note(self, subject: str, reason: str, on_plan: bool = False) -> None:
+        self.router.note(((subject, "plan" if on_plan else "PyTorch", reason),))
+
+    def accept(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> str | None:
+        """The name of a new layer for the graph, or None if its plan loses at this size."""
+        graph = self._graph(fused, shape)
+        if not self._run_on_plan(fused, graph, device):
+            return None
+        return self.layer_for(fused, graph, device)
+
+    def layer_for(self, fused: Fused, graph: Graph, device: torch.device) -> str:
+        """Register a layer. Its name is the same in the next process, so that Inductor's cache can hit."""
+        name = f"{digest([graph.key, fused.peer, fused.has_constant_filter])[:16]}-{device.index}-{self._number}"
+        layers.setdefault(name, Layer(graph, functools.partial(self._choose, fused), resizable=True))
+        return name
+
+    def needs_notice(self, fused: Fused, shape: tuple[int, ...]) -> bool:
+        return self.chooser.needs_notice(self._graph(fused, shape))
+
+    def expect(self, layers: list[tuple[Fused, tuple[int, ...]]], device: torch.device) -> None:
+        self.chooser.expect({fused.graph(shape): fused.has_constant_filter for fused, shape in layers}, device.index)
+
+    def _run_on_plan(self, fused: Fused, graph: Graph, device: torch.device) -> Run | None:
+        """The call of the graph's plan, or None if PyTorch is faster. The outcome goes into the summary."""
+        capturing = torch.cuda.is_current_stream_capturing()
+        choice = self.chooser.choice(graph, device.index, fused.peer, fused.has_constant_filter, capturing)
+        if choice.miss:
+            raise choice.miss
+        self.note(repr(graph), f"{fused.words}; {choice.reason}", bool(choice.plan))
+        return choice.plan and quick_call(choice.plan, constant_addresses)
+
+    def _choose(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> tuple[Run | None, bool]:
+        """The call of the layer's plan at this size or None, and whether that choice holds for later calls."""
+        try:
+            graph = self._graph(fused, shape)
+        except ArgumentError as error:
+            self.note(f"{fused.op}({list(shape)})", str(error))
+            return None, True
+        self.expect([(fused, shape)], device)
+        run = self._run_on_plan(fused, graph, device)
+        return run, bool(run) or device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+    def _graph(self, fused: Fused, shape: tuple[int, ...]) -> Graph:
+        """The graph at this size. Raises ArgumentError with the reason if PyTorch must run it."""
+        require_cudnn(fused.op)
+        return fused.graph(shape)
+
+
+def session_for(options: Mapping[str, Any], mode: str | None) -> tuple[Session, dict[str, Any]]:
+    """The session for `torch.compile`'s options, and the settings that go to Inductor."""
+    inductor, given = private.compiler(), {name.replace("-", "_"): value for name, value in options.items()}
+    mode = given.pop("mode", mode)  # torch.compile refuses a mode beside options
+    config = dict(inductor.mode_options(mode) if inductor and mode else {})
+    known = inductor.config.get_config_copy() if inductor else given
+    for name in given.keys() - set(_OPTIONS):
+        if name not in known:
+            hint = arguments.suggestion(name, [*_OPTIONS, *known])
+            raise ArgumentError(f"options has {name!r}, which neither fe_tuner nor Inductor knows{hint}")
+        config[name] = given.pop(name)
+    if inductor and config.get("freezing", inductor.config.freezing):
+        given.setdefault("constant_weights", True)
+    search = Options().updated(**{name: given[name] for name in _SEARCH_OPTIONS if name in given})
+    on_miss = arguments.choice("on_miss", given.get("on_miss", "tune"), ON_MISS)
+    store = open_store(given.get("cache"))
+    return _session(search, store.location, on_miss, misses_file(given.get("record_misses"))), config
+
+
+@functools.cache
+def _session(options: Options, cache: Any, on_miss: str, record_misses: Any) -> Session:
+    chooser = Chooser(options._replace(constant_weights=False), open_store(cache), on_miss, record_misses)
+    return Session(chooser, options.constant_weights)

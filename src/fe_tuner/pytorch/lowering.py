@@ -1,0 +1,69 @@
+"""Makes Inductor's code call layers directly, since the dispatcher would cost more than the launch.
+
+It is apart from `op.py`, because Inductor takes seconds to import and eager mode does not need it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from . import private
+from .op import RUN, layers, strides_at
+
+# Inductor may view a buffer whose strides it has padded, and then lay it out unpadded. The view reads wrong elements.
+NO_PADDING = {"comprehensive_padding": False}
+
+# Inductor's C++ wrapper crashes on an operator that returns a list of one tensor, so there this overload stands in.
+_library = torch.library.Library("fe_tuner", "FRAGMENT")
+_library.define("run.single(str name, Tensor[] inputs, int[] orders) -> Tensor")
+_library.impl("run.single", lambda *arguments: RUN(*arguments)[0], "CompositeExplicitAutograd")
+torch.library.register_fake("fe_tuner::run.single", lambda *arguments: RUN(*arguments)[0], lib=_library)
+_RUN_SINGLE = torch.ops.fe_tuner.run.single
+
+
+@functools.cache
+def register() -> None:
+    """Tell Inductor how to compile the operator."""
+    if inductor := private.inductor():
+        inductor.extern_kernels.fe_tuner = layers.__getitem__
+        inductor.register(RUN, type_promotion_kind=None)(_lower)
+        inductor.on_pattern(inductor.Call(RUN), pass_dict=inductor.last_passes[-1])(_forbid_padding)
+
+
+def _lower(name: str, inputs: list[Any], orders: list[int]) -> Any:
+    """Lower the operator to a direct call on buffers with the graph's own strides.
+
+    `orders` holds only for the FX graph, where it keeps views and `as_strided` right. Inductor makes the node's readers
+    follow the buffer, as it does after its own convolutions.
+    """
+    inductor, graph = private.inductor(), layers[name].graph
+    if any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper")):
+        if len(graph.outputs) == 1:
+            return [inductor.fallback(_RUN_SINGLE, add_to_fallback_set=False)(name, inputs, orders)]
+        return inductor.fallback(RUN, add_to_fallback_set=False)(name, inputs, orders)
+    layouts = []
+    for result, output in zip(inductor.state.graph.current_node.meta["val"], graph.outputs, strict=True):
+        shape = [size if isinstance(size, int) else size.node.expr for size in result.shape]
+        layouts.append(inductor.FixedLayout(result.device, result.dtype, shape, strides_at(graph, output, shape)))
+    operands = [
+        inductor.realize(inductor.require_strides(box, strides_at(graph, wanted, box.get_size())))
+        for box, wanted in zip(inputs, graph.inputs, strict=True)
+    ]
+    layout = layouts[0] if len(layouts) == 1 else inductor.MultiOutputLayout(device=layouts[0].device)
+    call = inductor.ExternKernelAlloc(layout, operands, python_kernel_name=f"extern_kernels.fe_tuner({name!r})")
+    if len(layouts) == 1:
+        return [inductor.box(call)]
+    call.outputs = [inductor.MultiOutput(layout, call, [(tuple, place)]) for place, layout in enumerate(layouts)]
+    return list(map(inductor.box, call.outputs))
+
+
+def _forbid_padding(match: Any, *args: Any, **kwargs: Any) -> None:
+    """Mark every node of a graph that has a layer as not to be padded.
+
+    This is for an accelerated model under plain `torch.compile`, where `NO_PADDING` cannot be set. It does not replace
+    that setting, because it does not run if Inductor's `pattern_matcher` is off.
+    """
+    if not match.graph.output_node().meta.get(private.DISLIKES_PADDING):
+        for node in match.graph.nodes:
+            node.meta[private.DISLIKES_PADDING] = True
