@@ -17,7 +17,9 @@ _OTHER_TYPES = {
 
 def _value(key: str, field: dict[str, Any]) -> dict[str, Any]:
     """The model's titles and defaults are placeholders, and are left out."""
-    forms = field.get("anyOf") or [{name: field[name] for name in ("type", "items") if name in field}]
+    forms = field.get("anyOf") or [
+        {name: field[name] for name in ("type", "items", "additionalProperties") if name in field}
+    ]
     if key in _OTHER_TYPES:
         forms = [*forms, {"type": _OTHER_TYPES[key]}]
     if key in NULLABLE:

@@ -46,14 +46,17 @@ def random_inputs(graph: fe_tuner.Graph) -> list[torch.Tensor]:
 def convolution(graph: Any, inputs: list[torch.Tensor]) -> Call:
     if any(before != after for before, after in graph.padding):
         raise NotImplementedError("PyTorch has no uneven padding")
-    return native.prepared_call(graph, inputs[: 2 + graph.epilogue.bias])
+    return native.prepared_call(graph, inputs[: 2 + ("bias" in graph.arguments)])
 
 
 def fused(graph: Any, inputs: list[torch.Tensor]) -> Call:
     """A convolution or a matrix product with its epilogue, in place where PyTorch can."""
     if "float8" in graph.dtype:
         raise NotImplementedError("only attention is compared in FP8")
-    named, epilogue = {tensor.name: value for tensor, value in zip(graph.inputs, inputs)}, graph.epilogue
+    if "epilogue" in graph.arguments:
+        return functools.partial(native.layer, graph, *inputs)
+    named = {tensor.name: value for tensor, value in zip(graph.anonymous.inputs, inputs)}
+    epilogue = graph.epilogue.short_form
     if graph.op != "matmul":
         product = convolution(graph, inputs)
     elif len(graph.b) == 2:

@@ -71,14 +71,30 @@ ACTIVATIONS = {
 }
 
 
-def finish_by_definition(graph, sums, arrays):
-    settings, axis = graph.arguments, -1 if graph.op == "matmul" else 1
-    arrays = {name: array for name, array in arrays.items() if settings.get(name)}
-    sums = np.moveaxis(np.moveaxis(sums, axis, -1) * arrays.get("channel_scale", 1) + arrays.get("bias", 0), -1, axis)
-    if "sample_bias" in arrays:
-        sums = (sums.T + arrays["sample_bias"].T).T
-    first, last = (0, arrays["residual"]) if settings.get("residual_last") else (arrays.get("residual", 0), 0)
-    return ACTIVATIONS[settings.get("activation")](sums + first, settings.get("negative_slope", 0.01)) + last
+FUNCTIONS = {
+    **{name: lambda x, slope=0.01, f=f: f(x, slope) for name, f in ACTIVATIONS.items() if name},
+    **{name: getattr(np, name) for name in ("abs", "cos", "exp", "log", "maximum", "minimum", "sin", "sqrt")},
+    "erf": np.vectorize(math.erf),
+    "softplus": lambda x: np.logaddexp(x, 0),
+}
+
+
+@np.errstate(all="ignore")
+def finish_by_definition(graph, y, arrays):
+    """Each output, by name. Python itself evaluates an expression, and a short form is written out."""
+    settings, pixels = graph.arguments, (..., *[None] * (0 if graph.op == "matmul" else y.ndim - 2))
+    values = {
+        operand.name: arrays[tensor.name] if operand.kind == "element" else arrays[tensor.name][pixels]
+        for operand, tensor in zip(graph.epilogue.operands, graph.operands)
+    }
+    if "epilogue" in settings:
+        outputs = eval(f"{settings['epilogue']},", FUNCTIONS | values | {"y": y})
+    else:
+        terms = {tensor.name: value for tensor, value in zip(graph.anonymous.operands, values.values())}
+        y = y * terms.get("channel_scale", 1) + terms.get("bias", 0) + terms.get("sample_bias", 0)
+        first, last = (0, terms["residual"]) if settings.get("residual_last") else (terms.get("residual", 0), 0)
+        outputs = [ACTIVATIONS[settings.get("activation")](y + first, settings.get("negative_slope", 0.01)) + last]
+    return {tensor.name: output for tensor, output in zip(graph.outputs, outputs, strict=True)}
 
 
 def normalize_by_definition(graph, arrays):
@@ -86,8 +102,7 @@ def normalize_by_definition(graph, arrays):
     y = ((groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + graph.eps)).reshape(
         graph.x
     )
-    y = np.moveaxis(np.moveaxis(y, 1, -1) * arrays.get("weight", 1) + arrays.get("bias", 0), -1, 1)
-    return ACTIVATIONS[graph.epilogue.activation](y, graph.epilogue.negative_slope)
+    return np.moveaxis(np.moveaxis(y, 1, -1) * arrays["weight"] + arrays["bias"], -1, 1) if graph.affine else y
 
 
 def _length(graph, arrays, side, b):
@@ -144,11 +159,11 @@ def evaluate(graph, inputs):
     if "sdpa" in graph.op:
         results = attend_by_definition(graph, arrays)
     elif graph.op == "group_norm":
-        results = {"y": normalize_by_definition(graph, arrays)}
+        results = finish_by_definition(graph, normalize_by_definition(graph, arrays), arrays)
     else:
         name = graph.outputs[0].name
         sums = arrays["a"] @ arrays["b"] if graph.op == "matmul" else convolve_by_definition(graph, arrays)[name]
-        results = {name: finish_by_definition(graph, sums, arrays)}
+        results = finish_by_definition(graph, sums, arrays)
     largest = {"float8_e4m3fn": 448, "float8_e5m2": 57344}
     return {
         t.name: np.clip(results[t.name] * inputs[f"scale_{t.name}"], -largest[t.dtype], largest[t.dtype])

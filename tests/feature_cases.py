@@ -1,6 +1,9 @@
 """Small graphs with each fused or attention feature, alone and in random combinations."""
 
+from random import Random
+
 import fe_tuner
+from fe_tuner.fusion.epilogue import Epilogue
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 ACTIVATIONS += ("hardswish", "hardsigmoid", "elu", "mish")
@@ -11,6 +14,7 @@ PRODUCTS = {
     "conv_transpose": {"x": (3, 32, 7, 6), "w": (32, 24, 4, 4), "stride": 2, "padding": 1, "layout": "nhwc"},
     "matmul": {"a": (3, 50, 96), "b": (96, 80), "layout": "nt"},
 }
+SNAKES_OPERANDS = {"a": "channel", "r": "element", "s": "scalar"}
 PRODUCT_FEATURES = {
     "alone": {},
     "bias": {"bias": True},
@@ -20,6 +24,8 @@ PRODUCT_FEATURES = {
     "channel_scale": {"bias": True, "channel_scale": True, "activation": "relu"},
     "bias_dtype": {"bias": True, "bias_dtype": "float32", "channel_scale": True},
     "sample_bias": {"bias": True, "sample_bias": True},
+    "epilogue": {"epilogue": "y + sin(a * y)**2 / (abs(a) + s * s + 0.1) + r", "operands": SNAKES_OPERANDS},
+    "several outputs": {"epilogue": "y + r, leaky_relu(y + r, 0.1)", "operands": {"r": "element"}},
     "causal padding": {"padding": ["causal", 1]},
 }
 
@@ -69,13 +75,50 @@ def random_epilogue(random, rare=()):
     return epilogue | ({"bias_dtype": "float32"} if epilogue["bias"] and epilogue.get("channel_scale") else {})
 
 
+def random_expression(random, kinds=("scalar", "channel", "float32 channel", "sample", "element")):
+    """An epilogue of one or two outputs, with results that are finite and not far from 1."""
+    operands = {}
+
+    def operand():
+        name = random.choice(["a", "b", "skip", "w", "bias"])
+        operands.setdefault(name, random.choice(kinds))
+        return name
+
+    steps = [
+        *[lambda t: f"{random.choice([*ACTIVATIONS, 'abs', 'cos', 'erf', 'sin', 'softplus'])}({t})"] * 2,
+        *[lambda t: f"({t} {random.choice('+-*')} {operand()})"] * 3,
+        lambda t: f"({operand()} - {t} / 2)",
+        lambda t: f"({t} / (1 + {operand()}**2))",
+        lambda t: f"({t} + sin({operand()} * {t})**2)",
+        lambda t: f"{random.choice(['minimum', 'maximum', 'leaky_relu'])}({t}, {operand()})",
+        lambda t: f"{random.choice(['log', 'sqrt'])}(abs({t}) + 0.5)",
+        lambda t: f"(exp(-{t}**2) + 1)**{operand()}",
+    ]
+    terms = ["y"]
+    for _ in range(random.randint(2, 4)):
+        terms.append(random.choice(steps)(terms[-1]))
+    return {"epilogue": ", ".join([terms[-1], *random.sample(terms, random.random() < 0.35)]), "operands": operands}
+
+
+def at_times_an_expression(graph, settings):
+    """The graph or, one time in three, one with these settings and a random expression."""
+    random, kinds = Random(graph.key), ["scalar", "channel", "float32 channel", "element", "element"]
+    if random.random() < 2 / 3 or "float8" in graph.dtype:
+        return graph
+    return getattr(fe_tuner, graph.op)(
+        **settings, **random_expression(random, kinds + ["sample"] * (graph.op != "matmul"))
+    )
+
+
 def random_norm(random, large=False, **settings):
     groups, channels = random.choice([1, 2, 3, 8, 32]), random.choice([1, 1, 2, 4, 5, 8, 10, 24])
     sizes = [random.choice([1, 2, 3, 8, 13] + [32, 56] * large) for _ in range(random.choice([1, 2, 2, 3]))]
     drawn = {"dtype": random.choice(DTYPES[:3]), "layout": random.choice(["nchw", "nhwc", "nhwc"])}
     drawn |= {"affine": random.random() < 0.8, "eps": random.choice([1e-5, 1e-6, 0.1]), **random_activation(random)}
     drawn |= {"affine_dtype": "float32"} if settings.get("affine", drawn["affine"]) and groups % 2 else {}
-    return fe_tuner.group_norm((random.choice([1, 2, 3]), groups * channels, *sizes), groups=groups, **drawn | settings)
+    x = (random.choice([1, 2, 3]), groups * channels, *sizes)
+    graph = fe_tuner.group_norm(x, groups=groups, **drawn | settings)
+    return at_times_an_expression(graph, graph.with_epilogue(Epilogue()).arguments)
 
 
 def fused(random, graph):
@@ -83,7 +126,8 @@ def fused(random, graph):
     if graph.op not in PRODUCTS:
         return graph
     rare = () if "float8" in graph.dtype else ("channel_scale", "sample_bias")[: 1 if graph.op == "matmul" else 2]
-    return getattr(fe_tuner, graph.op)(**graph.arguments | random_epilogue(random, rare))
+    short = getattr(fe_tuner, graph.op)(**graph.arguments | random_epilogue(random, rare))
+    return at_times_an_expression(short, graph.arguments)
 
 
 def random_matmul(random, dtype, large=False):

@@ -3,11 +3,12 @@
 import json
 import multiprocessing
 import os
-import pkgutil
 from concurrent.futures import ProcessPoolExecutor
 
 import ml_dtypes
 import numpy as np
+
+from fe_tuner.gpu.runtime.triton_compiler import function_and_constants
 
 TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32, "int32": np.int32}
 _GUARD, _PATTERN = 4096, 0xA5
@@ -38,7 +39,7 @@ def run(kernel, buffers):
     from triton.runtime.interpreter import TensorHandle
 
     source = json.loads(kernel.source)
-    function = pkgutil.resolve_name(f"fe_tuner.kernels.{source['function']}")
+    function, constants = function_and_constants(source)
     guarded = {name: np.pad(memory, _GUARD, constant_values=_PATTERN) for name, memory in buffers.items()}
     words = iter([*(guarded[name].ctypes.data + _GUARD for name in kernel.operands), *kernel.arguments])
 
@@ -50,6 +51,6 @@ def run(kernel, buffers):
 
     arguments = {name: argument(source["types"][name]) for name in function.arg_names if name in source["types"]}
     with np.errstate(all="ignore"):
-        function[(kernel.blocks,)](**arguments, **source["constants"], STARTS_EARLY=False)
+        function[(kernel.blocks,)](**arguments, **constants, STARTS_EARLY=False)
     assert all({*memory[:_GUARD], *memory[-_GUARD:]} == {_PATTERN} for memory in guarded.values()), "it overran"
     return {name: memory[_GUARD:-_GUARD] for name, memory in guarded.items()}

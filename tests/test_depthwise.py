@@ -31,8 +31,8 @@ def test_a_kernel_gives_the_convolution(seed, tmp_path, monkeypatch):
         monkeypatch.setattr(kernels, "_WGRAD_THREADS", (16, 64))
         monkeypatch.setattr(kernels, "_CONVOLVE_THREADS", 16)
     program, arrays = seeded.choice(list(direct_programs(graph))), solved(graph).arrays
-    [found] = run_on_the_cpu(program, graph, arrays, tmp_path).values()
-    np.testing.assert_allclose(found, arrays[graph.outputs[0].name], atol=1e-4, err_msg=f"{program}: {graph}")
+    for name, found in run_on_the_cpu(program, graph, arrays, tmp_path).items():
+        np.testing.assert_allclose(found, arrays[name], atol=1e-4, err_msg=f"{program}: {graph}")
 
 
 @needs_compiler

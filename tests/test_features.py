@@ -78,7 +78,7 @@ def test_each_feature_has_a_key_of_its_own_and_is_rebuilt_from_its_entry():
     features += [("sdpa", name) for name in cases.ATTENTION_FEATURES if name != "bias_grad"]
     graphs = [cases.with_feature(*feature, "bfloat16") for feature in features]
     assert len({graph.key for graph in graphs}) == len(graphs)
-    assert [rebuild(graph.problem) for graph in graphs] == graphs
+    assert [rebuild(graph.problem) for graph in graphs] == [graph.anonymous for graph in graphs]
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,9 @@ def run_form(graph, form, arrays):
     for step in form.after:
         buffers[step.target][:] = run_remap(step, buffers[step.source])
     if form.epilogue_of:
-        result = view(buffers[graph.outputs[0].name], graph.outputs[0])
-        result[...] = finish_by_definition(graph, result, arrays)
+        finished = finish_by_definition(graph, view(buffers[graph.result.name], graph.result).copy(), arrays)
+        for tensor in graph.outputs:
+            view(buffers[tensor.name], tensor)[...] = finished[tensor.name]
     if form.finish:
         run_merge(form.finish, buffers)
     return {tensor.name: view(buffers[tensor.name], tensor) for tensor in graph.outputs}

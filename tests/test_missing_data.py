@@ -44,14 +44,13 @@ def test_a_gap_reaches_the_outputs_that_depend_on_it(seed):
 
 def assert_mends(interpreter, graph, random, merged_groups=0, boxes=6):
     """Spoils least boxes of a right result, beside those that an Inf and a NaN in the input reach."""
-    arrays, [result] = solved(graph).arrays, graph.outputs
+    arrays, result = solved(graph).arrays, graph.result
     for value in (np.nan, np.inf):
         arrays[graph.inputs[0].name].flat[random.randrange(graph.inputs[0].span)] = value
     buffers = {tensor.name: interpreted.as_bytes(tensor, arrays[tensor.name]) for tensor in graph.inputs}
     rounded = {tensor.name: interpreted.view(tensor, buffers[tensor.name]).astype(float) for tensor in graph.inputs}
-    wanted = evaluate(graph, rounded)[result.name]
-    buffers[result.name] = interpreted.as_bytes(result, wanted)
-    spoilt = interpreted.view(result, buffers[result.name])
+    wanted = evaluate(graph, rounded)
+    buffers |= {name: interpreted.as_bytes(result, values) for name, values in wanted.items()}
     channels, *spans = least_box(graph, merged_groups)
     for _ in range(boxes):
         group = random.randrange(result.shape[1] // channels)
@@ -59,13 +58,14 @@ def assert_mends(interpreter, graph, random, merged_groups=0, boxes=6):
         for size, span in zip(result.shape[2:], spans[5 - len(result.shape) :], strict=True):
             first = random.randrange(1 - span, size)
             box.append(slice(max(first, 0), first + span))
-        spoilt[tuple(box)] = np.nan
-    found = interpreted.view(result, interpreter(mending_kernel(graph, merged_groups), buffers)[result.name]).astype(
-        float
-    )
-    assert (np.isfinite(found) == np.isfinite(wanted)).all(), graph
+        for name in wanted:
+            interpreted.view(result, buffers[name])[tuple(box)] = np.nan
+    mended = interpreter(mending_kernel(graph, merged_groups), buffers)
     error = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}[graph.dtype]
-    np.testing.assert_allclose(*(each[np.isfinite(wanted)] for each in (found, wanted)), error, error, err_msg=graph)
+    for name, values in wanted.items():
+        found, is_finite = interpreted.view(result, mended[name]).astype(float), np.isfinite(values)
+        assert (np.isfinite(found) == is_finite).all(), graph
+        np.testing.assert_allclose(found[is_finite], values[is_finite], error, error, err_msg=graph)
 
 
 @pytest.mark.parametrize("seed", range(32))

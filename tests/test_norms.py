@@ -44,8 +44,7 @@ def test_the_reference_is_the_definition_and_sees_another_groups_statistics():
     random = Random(0)
     for _ in range(40):
         memory = solved(graph := random_norm(random))
-        [expected] = reference(graph, memory, tf32=False)
-        assert expected.error(memory) < 1e-9, graph
+        assert max(expected.error(memory) for expected in reference(graph, memory, tf32=False)) < 1e-9, graph
     graph = fe_tuner.group_norm((1, 8, 64, 64), groups=4, affine=False)
     memory = solved(graph)
     memory.arrays["y"] = solved(fe_tuner.group_norm(graph.x, groups=2, affine=False), x=memory.arrays["x"]).arrays["y"]

@@ -51,5 +51,5 @@ def test_its_error_is_like_eagers(trained, dtype, constant):
     x, model = functional.interpolate(blobs, 96, mode="bicubic"), copy.deepcopy(trained).to(dtype)
     session, exact = ByDefinition(constant), copy.deepcopy(trained).double()(x.double())
     found, eager = session.compile(model)(x.to(dtype)), model(x.to(dtype))
-    assert session.calls == 20 and all(graph.epilogue.bias for graph in session.graphs)
+    assert session.calls == 20 and all(graph.arguments["bias"] for graph in session.graphs)
     assert (found - exact).norm() <= 1.5 * (eager - exact).norm()

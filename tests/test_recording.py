@@ -92,7 +92,7 @@ def test_a_model_under_the_backend_records_its_fused_graphs_each_time(cache):
         with recording() as recorded:
             outputs = [fast(x) for _ in range(calls)]
         attention, layer = recorded.graphs.values()
-        assert [layer] == session.graphs and layer.epilogue.residual and attention.q == (2, 1, 16, 8)
+        assert [layer] == session.graphs and layer.arguments["residual"] and attention.q == (2, 1, 16, 8)
         assert list(recorded.counts.values()) == [calls, calls] and not recorded.skipped
         assert '"constant_weights": true' in repr(recorded)
         torch.testing.assert_close(outputs[0], model(x), atol=0.02, rtol=0.02)

@@ -44,9 +44,8 @@ def _random_values(tensor, random, generator):
 def random_inputs(graph, seed=0, exact_in_tf32=False):
     random, generator = Random(seed), torch.Generator("cuda").manual_seed(seed)
     inputs = {t.name: empty(t).copy_(torch.as_tensor(_random_values(t, random, generator))) for t in graph.inputs}
-    if graph.op != "group_norm" and graph.arguments.get(
-        "activation"
-    ):  # sums of about 2, where activations differ from each other
+    if graph.op != "group_norm" and {"activation", "epilogue"} & graph.arguments.keys():
+        # Sums of about 2, where activations differ from each other.
         second = f"descale_{graph.inputs[1].name}"
         inputs.get(second, inputs[graph.inputs[1].name]).mul_(2 / math.sqrt(graph.sum_length))
     if exact_in_tf32:
@@ -91,18 +90,27 @@ def activated(arguments, y):
     return getattr(functional, name)(y) if name else y
 
 
-def epilogue(arguments, y, inputs, channel_axis):
-    y = (y.movedim(channel_axis, -1) * inputs.get("channel_scale", 1) + inputs.get("bias", 0)).movedim(-1, channel_axis)
-    if "sample_bias" in inputs:
-        y = y + inputs["sample_bias"][(..., *[None] * (y.ndim - 2))]
+def epilogue(graph, y, inputs):
+    """Each output. Python itself evaluates an expression."""
+    arguments, pixels = graph.arguments, (..., *[None] * (0 if graph.op == "matmul" else y.ndim - 2))
+    values = [
+        inputs[t.name] if o.kind == "element" else inputs[t.name][pixels]
+        for o, t in zip(graph.epilogue.operands, graph.operands)
+    ]
+    if "epilogue" in arguments:
+        names = vars(torch) | vars(torch.nn.functional) | dict(zip(arguments.get("operands", ()), values))
+        own = {
+            "gelu_tanh": lambda x: activated({"activation": "gelu_tanh"}, x),
+            "leaky_relu": lambda x, slope: torch.where(x < 0, x * slope, x),
+            "minimum": lambda *both: torch.minimum(*(y.new_zeros(()) + each for each in both)),
+            "maximum": lambda *both: torch.maximum(*(y.new_zeros(()) + each for each in both)),
+        }
+        return list(eval(f"{arguments['epilogue']},", names | own | {"y": y}))
+    terms = {tensor.name: value for tensor, value in zip(graph.anonymous.operands, values)}
+    y = y * terms.get("channel_scale", 1) + terms.get("bias", 0) + terms.get("sample_bias", 0)
     if arguments.get("residual_last"):
-        return activated(arguments, y) + inputs["residual"]
-    return activated(arguments, y + inputs.get("residual", 0))
-
-
-def group_norm(arguments, x, weight=None, bias=None):
-    y = torch.group_norm(x, arguments["groups"], weight, bias, arguments.get("eps", 1e-5))
-    return activated(arguments, y)
+        return [activated(arguments, y) + terms["residual"]]
+    return [activated(arguments, y + terms.get("residual", 0))]
 
 
 def alibi_slopes(heads):
@@ -168,11 +176,12 @@ def expected(graph, inputs):
     # Autograd's own thread can abort a process that ends just after it has run (pytorch/pytorch#190489).
     with torch.backends.cudnn.flags(enabled=False), torch.autograd.set_multithreading_enabled(False):
         if graph.op in ("conv", "conv_transpose"):
-            return [epilogue(arguments, convolution(arguments, real["x"], real["w"], graph.op != "conv"), real, 1)]
+            return epilogue(graph, convolution(arguments, real["x"], real["w"], graph.op != "conv"), real)
         if graph.op == "matmul":
-            return [epilogue(arguments, real["a"] @ real["b"], real, -1)]
+            return epilogue(graph, real["a"] @ real["b"], real)
         if graph.op == "group_norm":
-            return [group_norm(arguments, **real)]
+            affine = (real["weight"], real["bias"]) if graph.affine else (None, None)
+            return epilogue(graph, torch.group_norm(real["x"], graph.groups, *affine, graph.eps), real)
         if graph.op == "sdpa":
             return list(attention_of(graph, real))[: len(graph.outputs)]
         if graph.op == "sdpa_backward":

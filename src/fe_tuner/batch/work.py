@@ -52,7 +52,7 @@ class Job(NamedTuple):
 def jobs_for(items: Iterable[Item]) -> list[Job]:
     requests: dict[tuple[Graph, Options], list[Item]] = {}
     for item in items:
-        requests.setdefault((item.graph, item.options.applied_to(item.graph)), []).append(item)
+        requests.setdefault((item.graph.anonymous, item.options.applied_to(item.graph)), []).append(item)
     return [Job(*request, equal) for request, equal in requests.items()]
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .common import await_previous_kernel, is_finite
-from .epilogue import activated
+from .epilogue import finish
 
 _SEARCHED = tl.constexpr(256)  # outputs at a time, for the next one that is not finite
 
@@ -66,11 +66,7 @@ def _elements(numbers: tl.tensor, origin: tl.tuple, extents: tl.tuple, strides: 
 def mend_nonfinite(
     data: tl.tensor,
     weights: tl.tensor,
-    result: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    channel_scale: tl.tensor,
-    sample_bias: tl.tensor,
+    tensors: tl.tuple,
     tiling: tl.tuple,
     shape: tl.tuple,
     strides: tl.tuple,
@@ -80,9 +76,8 @@ def mend_nonfinite(
     weight_strides: tl.tuple,
     axes: tl.tuple,
     TRANSPOSED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    NEGATIVE_SLOPE: tl.constexpr,
-    RESIDUAL_LAST: tl.constexpr,
+    KINDS: tl.constexpr,
+    COMPUTE: tl.constexpr,
     SENTINELS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TERMS: tl.constexpr,
@@ -93,7 +88,7 @@ def mend_nonfinite(
     `tiling` has the axes in the order of memory, each with its size and stride, a tile's extent, the distance between
     sentinels, the bits that number them, and the count of tiles, with a multiplier and a shift that divide by it.
     """
-    tile, rest = tl.program_id(0), tl.arange(0, SENTINELS)
+    result, tile, rest = tensors[len(KINDS)], tl.program_id(0), tl.arange(0, SENTINELS)
     sentinels = tl.zeros([SENTINELS], tl.int64)
     origin, extents, steps = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for axis in tl.static_range(4, -1, -1):
@@ -119,17 +114,6 @@ def mend_nonfinite(
                 y = _sums(
                     data, weights, place, wanted, members, terms, data_strides, weight_strides, axes, TRANSPOSED, TERMS
                 )
-                if channel_scale is not None:
-                    y *= tl.load(channel_scale + place[1], wanted)
-                if bias is not None:
-                    y += tl.load(bias + place[1], wanted).to(tl.float32)
-                if sample_bias is not None:
-                    y += tl.load(sample_bias + place[0].to(tl.int64) * shape[1] + place[1], wanted).to(tl.float32)
-                added = 0.0 if residual is None else tl.load(residual + at, wanted).to(tl.float32)
-                if RESIDUAL_LAST:
-                    y = activated(y, ACTIVATION, NEGATIVE_SLOPE) + added
-                else:
-                    y = activated(y + added, ACTIVATION, NEGATIVE_SLOPE)
                 tl.debug_barrier()  # several threads hold each output, and all must have seen it spoilt
-                tl.store(result + at, y, wanted)
+                finish(y, tensors, at, place[0].to(tl.int64) * shape[1], place[1], wanted, KINDS, COMPUTE)
                 start += OUTPUTS

@@ -10,6 +10,8 @@ from .graph import Graph
 from .references import reference
 from .sampling import SAMPLE_ELEMENTS, Axis, Expected, Memory, Region, blocks, whole
 
+_ENOUGH_FOR_A_MEDIAN = 1000
+
 
 def is_complete(sample: Sequence[Expected]) -> bool:
     """Whether the sample has every element of every output. One of ragged tokens may name some twice, or none."""
@@ -24,7 +26,7 @@ def disputed(
 ) -> Iterator[Expected]:
     """The float64 reference for each region of the outputs in which the two differ. With no second, for all."""
     for sampled in sample:
-        floor = float((sampled.scale - abs(_finite(ours, sampled.values)) * (sampled.tensor.role == "data")).mean())
+        floor = _floor(sampled, ours)
 
         def differ(axes: list[Axis], sampled: Expected = sampled, floor: float = floor) -> bool:
             if theirs is None:
@@ -38,6 +40,16 @@ def disputed(
         for coarse in filter(differ, blocks(whole(sampled.tensor.shape), max(SAMPLE_ELEMENTS, sampled.values.size))):
             for axes in filter(differ, blocks(coarse, max(sampled.values.size, sampled.tensor.shape[-1]))):
                 yield from reference(graph, ours, tf32, Region(sampled.tensor.name, axes))
+
+
+def _floor(sampled: Expected, memory: Memory) -> float:
+    """The part of the scale that does not follow the value."""
+    excess = sampled.scale - abs(_finite(memory, sampled.values)) * (sampled.tensor.role == "data")
+    if sampled.is_checked is None:
+        return float(excess.mean())
+    # Near a pole a few scales are huge, and their mean would hide every difference.
+    some = np.array(excess.reshape(-1)[:: 1 + excess.size // _ENOUGH_FOR_A_MEDIAN].tolist())
+    return float(np.median(np.append(some[np.isfinite(some)], 0.0)))
 
 
 def _finite(memory: Memory, values: Any) -> Any:

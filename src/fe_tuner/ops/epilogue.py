@@ -1,108 +1,66 @@
-"""What may follow a convolution or a matrix product: scales, biases, a residual and an activation."""
+"""Checks the builders' arguments for an epilogue, which are an expression or a short form of one."""
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import keyword
+import reprlib
+from collections.abc import Mapping
+from typing import Any, get_args
 
 from .. import arguments
 from ..errors import ArgumentError
+from ..fusion import functions
+from ..fusion.epilogue import (
+    CORE,
+    MOST_OPERANDS,
+    MOST_OUTPUTS,
+    Epilogue,
+    Kind,
+    Operand,
+    ShortForm,
+    as_short_form,
+    expanded,
+)
+from ..fusion.expression import parts, text
+from ..fusion.syntax import DEFAULT_SLOPE, OTHER_NAMES, contracted, parse
 from .tensor import dtype_name, is_fp8
 
-ACTIVATIONS = {
-    **{name: name for name in ("relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")},
-    **{name: name for name in ("hardswish", "hardsigmoid", "elu", "mish")},
-    "leakyrelu": "leaky_relu",
-    "swish": "silu",
-}
-DEFAULT_SLOPE = 0.01
-TERMS = ("bias", "residual", "channel_scale", "sample_bias")  # in the order in which a plan takes them
-_FLAGS = ("bias", "residual", "residual_last", "channel_scale", "sample_bias")
+ACTIVATIONS = {name: name for name in functions.ACTIVATIONS}
+ACTIVATIONS |= {other: name for other, name in OTHER_NAMES.items() if name in ACTIVATIONS}
+ARGUMENTS = (*ShortForm._fields, "out_dtype", "epilogue", "operands")
+
+_FLAGS = [name for name, default in ShortForm._field_defaults.items() if default is False]
+_KINDS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
 
 
-class Epilogue(NamedTuple):
-    """activation(product * channel_scale + bias + sample_bias + residual), or with the residual added last."""
-
-    bias: bool = False
-    residual: bool = False
-    activation: str | None = None
-    negative_slope: float = DEFAULT_SLOPE
-    out_dtype: str | None = None  # of an FP8 product, if it is not that of the operands
-    residual_last: bool = False
-    channel_scale: bool = False
-    sample_bias: bool = False
-    bias_dtype: str | None = None  # "float32", if the result is narrower
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
-
-    @property
-    def is_classic(self) -> bool:
-        """Whether cuDNN has precompiled convolutions that end with it."""
-        plain = not (self.residual_last or self.channel_scale or self.sample_bias or self.bias_dtype)
-        return plain and self.bias and self.activation in (None, "relu")
-
-    def lower_activation(self, pygraph: Any, value: Any) -> Any:
-        if self.activation in ("relu6", "sigmoid", "tanh", "elu"):
-            # Directly after a bias, these would be taken for the classic fusion, and get only its slowest engines.
-            value = pygraph.identity(value)
-        if self.activation == "relu6":
-            return pygraph.relu(value, lower_clip=0.0, upper_clip=6.0)
-        if self.activation == "leaky_relu":
-            return pygraph.relu(value, negative_slope=self.negative_slope)
-        if self.activation == "mish":
-            return pygraph.mul(value, pygraph.tanh(pygraph.softplus(value)))
-        if self.activation in ("hardsigmoid", "hardswish"):
-            # Clipping from both sides makes a constant. With scalar operands, several engines give wrong values.
-            sixth, half = (pygraph.relu(value, lower_clip=each, upper_clip=each) for each in (1 / 6, 0.5))
-            gate = pygraph.relu(pygraph.add(pygraph.mul(value, sixth), half), lower_clip=0.0, upper_clip=1.0)
-            return pygraph.mul(value, gate) if self.activation == "hardswish" else gate
-        names = {"gelu_tanh": "gelu_approx_tanh", "silu": "swish"}
-        return getattr(pygraph, names.get(self.activation, self.activation))(value) if self.activation else value
-
-    def activate(self, xp: Any, x: Any) -> Any:
-        """Apply the activation to a float64 array."""
-        functions: dict[str | None, Callable[[], Any]] = {
-            None: lambda: x,
-            "relu": lambda: xp.maximum(x, 0.0),
-            "relu6": lambda: xp.minimum(xp.maximum(x, 0.0), 6.0),
-            "leaky_relu": lambda: xp.maximum(x, x * self.negative_slope),
-            "gelu": lambda: 0.5 * x * (1.0 + _erf(xp, x * math.sqrt(0.5))),
-            "gelu_tanh": lambda: 0.5 * x * (1.0 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
-            "silu": lambda: 0.5 * x * (1.0 + xp.tanh(0.5 * x)),
-            "sigmoid": lambda: 0.5 * (1.0 + xp.tanh(0.5 * x)),
-            "tanh": lambda: xp.tanh(x),
-            "hardsigmoid": lambda: xp.minimum(xp.maximum(x / 6.0 + 0.5, 0.0), 1.0),
-            "hardswish": lambda: x * xp.minimum(xp.maximum(x / 6.0 + 0.5, 0.0), 1.0),
-            "elu": lambda: xp.maximum(x, 0.0) + xp.exp(xp.minimum(x, 0.0)) - 1.0,
-            "mish": lambda: x * xp.tanh(xp.log(1.0 + xp.exp(xp.minimum(x, 40.0)))),
-        }
-        return functions[self.activation]()
-
-    @property
-    def is_bounded(self) -> bool:
-        """Whether the activation makes a number of Inf."""
-        return self.activation in ("relu6", "sigmoid", "hardsigmoid", "tanh")
-
-    @property
-    def lifts_small_values(self) -> bool:
-        """Whether the activation turns small sums into large values, whose own rounding then counts."""
-        return self.activation in ("sigmoid", "hardsigmoid")
+def checked_out_dtype(dtype: str, out_dtype: Any) -> str | None:
+    """The result's dtype, or None if it is that of the operands."""
+    out_dtype = dtype if out_dtype is None else dtype_name(out_dtype, "out_dtype")
+    if out_dtype != dtype and not is_fp8(dtype):
+        raise ArgumentError(f"out_dtype can differ from dtype only for FP8 operands, not for {dtype}")
+    return None if out_dtype == dtype else out_dtype
 
 
-def _erf(xp: Any, x: Any) -> Any:
-    """The error function, which NumPy lacks, by a series of positive terms. Past 5 it is within 2e-12 of 1."""
-    x = xp.minimum(xp.maximum(x, -5.0), 5.0)
-    square, total = x * x, 1.0
-    for n in range(80, 0, -1):
-        total = 1.0 + total * square * (2 / (2 * n + 1))
-    return 2 / math.sqrt(math.pi) * x * total * xp.exp(square * -1.0)
+def checked_epilogue(given: Mapping[str, Any]) -> Epilogue:
+    """The epilogue for all of a builder's arguments. Only those that the builder has can make a short form."""
+    dtype = dtype_name(given["dtype"])
+    out_dtype = checked_out_dtype(dtype, given.get("out_dtype")) or dtype
+    vector_dtype = "float32" if is_fp8(out_dtype) else out_dtype
+    short = _checked_short_form(given, vector_dtype)
+    if given["epilogue"] is None:
+        if given["operands"]:
+            raise ArgumentError("operands needs an epilogue that reads them")
+        epilogue = expanded(short)
+    elif others := expanded(short).arguments:
+        raise ArgumentError(f"epilogue cannot be given with {next(iter(others))}; write that into the expression")
+    else:
+        epilogue = _checked_expression(given, vector_dtype)
+    if is_fp8(dtype):
+        _check_for_fp8(epilogue.short_form, out_dtype)
+    return epilogue
 
 
-def checked_epilogue(dtype: str, **given: Any) -> Epilogue:
-    """The epilogue for a builder's arguments, which are named like its fields."""
-    flags = {name: arguments.flag(name, given[name]) for name in _FLAGS if name in given}
-    activation, out_dtype = given.get("activation"), given.get("out_dtype")
+def _checked_short_form(given: Mapping[str, Any], vector_dtype: str) -> ShortForm:
+    flags: Any = {name: arguments.flag(name, given[name]) for name in _FLAGS if name in given}
+    activation = given["activation"]
     if activation is not None:
         activation = arguments.choice("activation", activation, ACTIVATIONS)
     slope = arguments.number("negative_slope", given["negative_slope"])
@@ -110,20 +68,84 @@ def checked_epilogue(dtype: str, **given: Any) -> Epilogue:
         raise ArgumentError("negative_slope needs activation='leaky_relu'")
     if not 0 <= slope <= 1:
         raise ArgumentError(f"negative_slope must lie between 0 and 1, not {given['negative_slope']!r}")
-    out_dtype = dtype if out_dtype is None else dtype_name(out_dtype, "out_dtype")
-    if out_dtype != dtype and not is_fp8(dtype):
-        raise ArgumentError(f"out_dtype can differ from dtype only for FP8 operands, not for {dtype}")
-    epilogue = Epilogue(activation=activation, negative_slope=slope)._replace(**flags)  # type: ignore[arg-type]
-    if epilogue.residual and is_fp8(out_dtype):
-        raise ArgumentError("residual has the output's dtype, so with FP8 it needs an out_dtype such as bfloat16")
-    if epilogue.residual_last and not (epilogue.residual and activation):
+    bias_dtype = wider_dtype("bias_dtype", given.get("bias_dtype"), vector_dtype)
+    short = ShortForm(activation=activation, negative_slope=slope, bias_dtype=bias_dtype, **flags)
+    if short.residual_last and not (short.residual and activation):
         raise ArgumentError("residual_last needs residual=True and an activation")
-    if is_fp8(dtype) and (epilogue.channel_scale or epilogue.sample_bias):
+    if given.get("bias_dtype") is not None and not short.bias:
+        raise ArgumentError("bias_dtype needs bias=True; with an epilogue, give an operand the kind 'float32 channel'")
+    return short
+
+
+def _check_for_fp8(short: ShortForm | None, out_dtype: str) -> None:
+    if not short:
+        raise ArgumentError("epilogue can have only a bias, a residual and an activation when dtype is FP8")
+    if short.residual and is_fp8(out_dtype):
+        raise ArgumentError("residual has the output's dtype, so with FP8 it needs an out_dtype such as bfloat16")
+    if short.channel_scale or short.sample_bias:
         raise ArgumentError("dtype cannot be FP8 with channel_scale or sample_bias")
-    bias_dtype = wider_dtype("bias_dtype", given.get("bias_dtype"), "float32" if is_fp8(out_dtype) else out_dtype)
-    if given.get("bias_dtype") is not None and not epilogue.bias:
-        raise ArgumentError("bias_dtype needs bias=True")
-    return epilogue._replace(out_dtype=None if out_dtype == dtype else out_dtype, bias_dtype=bias_dtype)
+
+
+def _checked_expression(given: Mapping[str, Any], vector_dtype: str) -> Epilogue:
+    source, operands = given["epilogue"], _checked_operands(given["operands"], vector_dtype)
+    if not isinstance(source, str):
+        raise ArgumentError(f"epilogue must be text such as 'relu(y + b)', not {reprlib.repr(source)}")
+    try:
+        outputs = tuple(map(contracted, parse(source, [CORE, *(operand.name for operand in operands)])))
+    except ArgumentError as error:
+        raise ArgumentError(f"epilogue {error}") from None
+    if not 1 <= len(outputs) <= MOST_OUTPUTS:
+        raise ArgumentError(f"epilogue must have 1 to {MOST_OUTPUTS} outputs, not {len(outputs)}")
+    for output in outputs:
+        if CORE not in parts(output):
+            raise ArgumentError(f"epilogue must use {CORE} in each output, and {text(output)!r} does not")
+    for operand in operands:
+        if not any(operand.name in parts(output) for output in outputs):
+            raise ArgumentError(f"operands has {operand.name!r}, which the epilogue does not use")
+    short = as_short_form(outputs[0], operands) if len(outputs) == 1 else None
+    if short and short.arguments.keys() <= given.keys() and not _would_swap(short, operands, vector_dtype):
+        return short
+    return Epilogue(outputs, operands, None)
+
+
+def _would_swap(short: Epilogue, listed: tuple[Operand, ...], vector_dtype: str) -> bool:
+    """Whether the short form takes two operands in another order than is listed, and no check of a call could tell."""
+    alike = [
+        each.name
+        for each in short.operands
+        if each.kind == "channel" and (each.is_float32 or vector_dtype == "float32")
+    ]
+    return alike != [operand.name for operand in listed if operand.name in alike]
+
+
+def _checked_operands(given: Any, vector_dtype: str) -> tuple[Operand, ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, Mapping):
+        raise ArgumentError(f"operands must map names to kinds, as {{'b': 'channel'}} does, not {reprlib.repr(given)}")
+    if len(given) > MOST_OPERANDS:
+        raise ArgumentError(f"operands has {len(given)} names, which is over the limit of {MOST_OPERANDS}")
+    return tuple(_checked_operand(name, kind, vector_dtype) for name, kind in given.items())
+
+
+def _checked_operand(name: Any, kind: Any, vector_dtype: str) -> Operand:
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+        raise ArgumentError(f"operands has {reprlib.repr(name)}, which Python would not take for a name")
+    if name == CORE:
+        raise ArgumentError(f"operands cannot have {CORE!r}, which names the result that the epilogue starts from")
+    if not isinstance(kind, str):
+        raise ArgumentError(
+            f"operands must give {name} a kind, one of {', '.join(_KINDS)}, not a {type(kind).__name__}"
+        )
+    *dtype, word = kind.split(maxsplit=1) or [kind]
+    if dtype and dtype[0].lower() in _KINDS:
+        dtype, word = [word], dtype[0]
+    kind = arguments.choice(f"operands: the kind of {name}", word, _KINDS)
+    usual = "float32" if kind == "scalar" else vector_dtype
+    is_wider = bool(dtype and wider_dtype(f"operands: the dtype of {name}", dtype[0], usual))
+    if is_wider and kind == "element":
+        raise ArgumentError(f"operands: {name} has a value for each element, so it has the result's dtype")
+    return Operand(name, kind, is_wider)
 
 
 def wider_dtype(name: str, value: Any, usual: str) -> str | None:

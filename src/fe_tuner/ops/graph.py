@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..gpu.system.loader import frontend
 from ..gpu.system.versions import release
@@ -67,6 +67,11 @@ class Computation(ABC):
     def can_use_tf32(self) -> bool: ...
 
     @property
+    def anonymous(self) -> Self:
+        """The same computation without the names that a user gave to its operands. Searches and stored plans use it."""
+        return self
+
+    @property
     def has_weights(self) -> bool:
         return False
 
@@ -114,6 +119,11 @@ class Graph(Computation):
         return self.dtype == "float32"
 
     @property
+    def has_finite_results(self) -> bool:
+        """Whether that is sure on the inputs that a search draws. A logarithm, for one, gives NaN for some."""
+        return True
+
+    @property
     def needs(self) -> list[Need]:
         return []
 
@@ -146,8 +156,9 @@ class Graph(Computation):
 
     @property
     def problem(self) -> dict[str, Any]:
-        tensors = {t.name: [list(t.shape), list(t.strides), t.dtype] for t in self.inputs + self.outputs}
-        return {"op": self.op, "arguments": self.arguments, "tensors": tensors}
+        graph = self.anonymous
+        tensors = {t.name: [list(t.shape), list(t.strides), t.dtype] for t in graph.inputs + graph.outputs}
+        return {"op": self.op, "arguments": graph.arguments, "tensors": tensors}
 
     def to_cudnn(self, handle: Any = None, *, deterministic: bool = False, **settings: Any) -> Any:
         """Make a fresh `cudnn.pygraph`. Tensors carry their names, and uids from 1: inputs first, then outputs.

@@ -1,4 +1,4 @@
-"""Small inputs that may be given as Python numbers: lengths, offsets, page tables, seeds and FP8's scales."""
+"""Small inputs that may be given as Python numbers: lengths, offsets, page tables, seeds, scales and scalars."""
 
 import itertools
 import struct
@@ -53,6 +53,13 @@ def _scale(tensor: Tensor, value: Any) -> list[float]:
     return [scale]
 
 
+def _number(tensor: Tensor, value: Any) -> list[float]:
+    number = arguments.number(tensor.name, _single(value))
+    if abs(number) > _FLOAT32_RANGE[1]:
+        raise ArgumentError(f"{tensor.name} must fit a float32, not be {number!r}")
+    return [number]
+
+
 def _single(value: Any) -> Any:
     return value[0] if arguments.is_sequence(value) and len(value) == 1 else value
 
@@ -64,6 +71,7 @@ HOST_ROLES: dict[str, tuple[Callable[[Tensor, Any], list[Any]], str]] = {
     "pages": (_pages, "i"),
     "seed": (_seed, "Q"),
     "scale": (_scale, "f"),
+    "number": (_number, "f"),
 }
 
 

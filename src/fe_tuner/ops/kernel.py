@@ -4,11 +4,10 @@ import functools
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from .epilogue import Epilogue
 from .tensor import DTYPES
 
 HEADERS = Path(__file__).parent
-ACTIVATIONS = HEADERS / "activations.cuh"
+QUICK_MATH = HEADERS / "quick_math.cuh"
 BITS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}  # a type for each size in bytes
 
 
@@ -31,11 +30,13 @@ class Kernel(NamedTuple):
         return self.name.replace("_", " ")
 
 
-def cuda_source(*paths: Path, **constants: object) -> str:
-    """The files' text, after the constants and the element accessors that they may use."""
+def cuda_source(*parts: Path | str, **constants: object) -> str:
+    """The files' text and the other parts, after the constants and the element accessors that they may use."""
     codes = {name.upper(): code for code, name in enumerate(DTYPES)}
     defines = "".join(f"#define {name} {value}\n" for name, value in (codes | constants).items())
-    return defines + "".join(map(_text, (HEADERS / "elements.cuh", *paths)))
+    return defines + "".join(
+        part if isinstance(part, str) else _text(part) for part in (HEADERS / "elements.cuh", *parts)
+    )
 
 
 _text = functools.cache(Path.read_text)
@@ -45,13 +46,6 @@ def dtype_code(dtype: str) -> int:
     return list(DTYPES).index(dtype)
 
 
-def element_constants(dtype: str, epilogue: Epilogue) -> dict[str, object]:
-    """What activations.cuh and vectors.cuh need."""
-    return {
-        "DTYPE": dtype_code(dtype),
-        "ITEM": BITS[DTYPES[dtype].itemsize],
-        "BIAS_DTYPE": dtype_code(epilogue.bias_dtype or dtype),
-        "BIAS_ITEM": "float" if epilogue.bias_dtype else "ITEM",
-        "ACTIVATION": "tanhf" if epilogue.activation == "tanh" else epilogue.activation or "",
-        "NEGATIVE_SLOPE": f"(float){epilogue.negative_slope!r}",
-    }
+def element_constants(dtype: str) -> dict[str, object]:
+    """What vectors.cuh needs."""
+    return {"DTYPE": dtype_code(dtype), "ITEM": BITS[DTYPES[dtype].itemsize]}

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..fusion.epilogue import Epilogue
+from ..fusion.to_float64 import keeps_an_infinity
 from .attention.graph import Attention
 from .conv import reference as conv
 from .conv.graph import Convolution
-from .epilogue import Epilogue
 from .graph import Graph
 from .matmul.graph import Matmul
 from .sampling import Axis, Memory, read_integers, whole
@@ -19,7 +20,7 @@ _MANY = 32  # outputs, of which an Inf is sure to make one positive
 
 
 class Gap(NamedTuple):
-    """A value at every combination of `axes` in an input. In the first output, those of `reached` depend on it."""
+    """A value at every combination of `axes` in an input. In each output, those of `reached` depend on it."""
 
     value: float
     tensor: Tensor
@@ -33,10 +34,10 @@ class Gap(NamedTuple):
 
     @property
     def fewest(self) -> int:
-        """How many of them cannot be finite. An activation may make a number of -Inf, and a bounded one of Inf too."""
-        if math.isnan(self.value) or not self.epilogue.activation:
+        """How many of them cannot be finite in the first output. A function may make a number of either Inf."""
+        if math.isnan(self.value) or self.epilogue.is_linear:
             return self.dependents
-        return int(self.dependents >= _MANY and not self.epilogue.is_bounded)
+        return int(self.dependents >= _MANY and keeps_an_infinity(self.epilogue))
 
 
 def gaps(graph: Graph, memory: Memory) -> Iterator[Gap]:

@@ -9,6 +9,7 @@ from .attention import reference as attention
 from .attention.graph import Attention
 from .conv import reference as conv
 from .conv.graph import Convolution
+from .finished import finished
 from .graph import Computation, Graph
 from .matmul import reference as matmul
 from .matmul.graph import Matmul
@@ -41,14 +42,14 @@ def reference(graph: Graph, memory: Memory, tf32: bool, region: Region | None = 
     if isinstance(graph, Attention):
         return (attention.backward if graph.backward else attention.forward)(graph, memory, tf32, region)
     if isinstance(graph, GroupNorm):
-        return [norm.expected(graph, memory, region)]
+        return norm.expected(graph, memory, region)
     assert isinstance(graph, Convolution | Matmul)
-    return [_product(graph, memory, tf32, region)]
+    return _product(graph, memory, tf32, region)
 
 
 def _fill_product(graph: Product, memory: Memory) -> None:
     # Sums of about 1 stay clear of float16's limits. An activation that clips needs some past its corners.
-    clips = graph.epilogue.activation in ("relu6", "hardsigmoid", "hardswish")
+    clips = any(name in graph.epilogue.text for name in ("relu6", "hardsigmoid", "hardswish"))
     deviation = graph.sum_length**-0.25 * (2 if clips else 1)
     for tensor in graph.inputs:
         if tensor in graph.factors:
@@ -60,8 +61,8 @@ def _fill_product(graph: Product, memory: Memory) -> None:
             memory.randomize(tensor)
 
 
-def _product(graph: Convolution | Matmul, memory: Memory, tf32: bool, region: Region | None) -> Expected:
-    xp, [result], tensors = memory.xp, graph.outputs, {tensor.name: tensor for tensor in graph.inputs}
+def _product(graph: Convolution | Matmul, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
+    result, tensors = graph.result, {tensor.name: tensor for tensor in graph.inputs}
     sampled_sums: Any = matmul.sampled_sums if isinstance(graph, Matmul) else conv.sampled_sums
     indices, (sums, squares) = sampled_sums(graph, memory, region)
     allowed = tolerance(result.dtype, graph.sum_length, tf32)
@@ -69,24 +70,5 @@ def _product(graph: Convolution | Matmul, memory: Memory, tf32: bool, region: Re
         descale = np.prod([read_scale(memory, tensors[f"descale_{factor.name}"]) for factor in graph.factors]).item()
         sums, squares = sums * descale, squares * descale**2
         allowed = _FP8_SUM_ERROR + (DTYPES[result.dtype].rounding if is_fp8(result.dtype) else allowed)
-    scale = expected_sums(result, indices, sums, squares, allowed).scale
-
-    sampled, channel = np.broadcast_shapes(*map(np.shape, indices)), indices[graph.channel_axis]
-    places = {"bias": [channel], "channel_scale": [channel], "sample_bias": [indices[0], channel], "residual": indices}
-    terms = {
-        name: (memory.read(tensors[name], *index) + xp.zeros(sampled)).reshape(sums.shape)
-        for name, index in places.items()
-        if name in tensors
-    }
-    if "channel_scale" in terms:
-        factor = terms.pop("channel_scale")
-        sums, scale = sums * factor, scale * abs(factor) + DTYPES[result.dtype].smallest_normal
-    scale = scale + sum(map(abs, terms.values()))
-    last = terms.pop("residual") if graph.epilogue.residual_last else 0.0
-    # No activation has a slope much above 1, so an error before it is no larger after it.
-    values = graph.epilogue.activate(xp, sums + sum(terms.values()))
-    if graph.epilogue.lifts_small_values:
-        scale = scale + values
-    values = values + last
-    expected = Expected(result, indices, values, scale, allowed)
-    return expected.quantized(memory, tensors[f"scale_{result.name}"]) if is_fp8(result.dtype) else expected
+    found = finished(graph, memory, expected_sums(result, indices, sums, squares, allowed))
+    return [found[0].quantized(memory, tensors[f"scale_{result.name}"])] if is_fp8(result.dtype) else found

@@ -73,13 +73,16 @@ class Expected(NamedTuple):
     values: Any
     scale: Any
     tolerance: float
+    is_checked: Any = None  # if given, false where the value overflows, or is not well inside a function's domain
 
+    @np.errstate(invalid="ignore")
     def error(self, memory: Memory) -> float:
         """The largest difference from the tensor's present contents, relative to the scale."""
         xp = memory.xp
         found = memory.read(self.tensor, *self.indices).reshape(self.values.shape)
         # Equal infinities are no error.
-        return float(xp.where(found == self.values, 0.0, abs(found - self.values) / self.scale).max())
+        errors = xp.where(found == self.values, 0.0, abs(found - self.values) / self.scale)
+        return float((errors if self.is_checked is None else xp.where(self.is_checked, errors, 0.0)).max())
 
     def quantized(self, memory: Memory, scale: Tensor) -> "Expected":
         """The values as an FP8 output holds them: scaled, and saturated."""

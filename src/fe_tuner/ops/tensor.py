@@ -13,15 +13,15 @@ class DType(NamedTuple):
     cudnn_name: str
     rounding: float = 0.0  # the largest relative error of rounding to this type
     smallest_normal: float = 0.0
-    largest: float = math.inf  # FP8 saturates there
+    largest: float = 3.38e38  # FP8 saturates there
 
 
 DTYPES = {
-    "float16": DType(2, "HALF", 2.0**-11, 2.0**-14),
+    "float16": DType(2, "HALF", 2.0**-11, 2.0**-14, 65504.0),
     "bfloat16": DType(2, "BFLOAT16", 2.0**-8, 2.0**-126),
     "float32": DType(4, "FLOAT", 2.0**-24, 2.0**-126),
     "int32": DType(4, "INT32"),
-    "float64": DType(8, "DOUBLE", 2.0**-53, 2.0**-1022),
+    "float64": DType(8, "DOUBLE", 2.0**-53, 2.0**-1022, math.inf),
     "float8_e4m3fn": DType(1, "FP8_E4M3", 2.0**-4, 2.0**-6, 448.0),
     "float8_e5m2": DType(1, "FP8_E5M2", 2.0**-3, 2.0**-14, 57344.0),
     "int64": DType(8, "INT64"),
@@ -51,7 +51,7 @@ def is_fp8(dtype: str) -> bool:
     return dtype.startswith("float8")
 
 
-Role = Literal["data", "statistics", "lengths", "offsets", "pages", "seed", "scale", "scalar", "opaque"]
+Role = Literal["data", "statistics", "lengths", "offsets", "pages", "seed", "scale", "number", "scalar", "opaque"]
 
 
 class Tensor(NamedTuple):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..fusion.epilogue import Epilogue
 from .kernel import Kernel
 from .tensor import Tensor
 
@@ -21,39 +22,47 @@ class Constant(NamedTuple):
     value: Any
 
 
+def epilogue_constants(epilogue: Epilogue) -> dict[str, Constant]:
+    """What `kernels.epilogue.finish` needs. The compiler turns the expression into a function."""
+    epilogue = epilogue.renamed(names := [f"a{place}" for place in range(len(epilogue.operands))])
+    kinds = tuple(operand.kind for operand in epilogue.operands)
+    return {"KINDS": Constant(kinds), "COMPUTE": Constant({"expression": epilogue.text, "operands": names})}
+
+
 def triton_kernel(function: str, blocks: int, arguments: Mapping[str, Any], registers: int | None = None) -> Kernel:
     """A step that runs `function`, which is named as "module:function" within `fe_tuner.kernels`.
 
-    `arguments` are in the function's order: tensors or None, then integers and tuples of them, or constants. Integers
-    are passed at run time, so one compilation serves all sizes. `registers` is the most that a thread may have.
+    `arguments` are in the function's order: tensors, tuples of them or None, then integers and tuples of them, or
+    constants. Integers are passed at run time, so one compilation serves all sizes.
+    `registers` is the most that a thread may have.
     """
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     constants = {name: value and value.value for name, value in arguments.items() if isinstance(value, Constant | None)}
-    sizes = {name: value for name, value in arguments.items() if name not in tensors and name not in constants}
-    types = {name: f"*{_ELEMENTS[tensor.dtype]}" for name, tensor in tensors.items()}
-    types |= {name: _type_of(value) for name, value in sizes.items()}
+    passed = {name: value for name, value in arguments.items() if name not in constants}
+    types, words = {name: _type_of(value) for name, value in passed.items()}, list(_flat(tuple(passed.values())))
     source = {"function": function, "types": types, "constants": constants, "warps": _WARPS, "registers": registers}
     return Kernel(
         function.partition(":")[2],
         json.dumps(source),
-        tuple(tensor.name for tensor in tensors.values()),
+        tuple(word.name for word in words if isinstance(word, Tensor)),
         blocks,
         32 * _WARPS,
         may_start_early=True,
         language="triton",
-        arguments=tuple(_flat(tuple(sizes.values()))),
+        arguments=tuple(int(word) for word in words if not isinstance(word, Tensor)),
     )
 
 
 def _type_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return f"*{_ELEMENTS[value.dtype]}"
     if isinstance(value, tuple):
         return list(map(_type_of, value))
     return "i64" if isinstance(value, Wide) else "i32"
 
 
-def _flat(value: Any) -> Iterator[int]:
-    if isinstance(value, tuple):
+def _flat(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple) and not isinstance(value, Tensor):
         for item in value:
             yield from _flat(item)
     else:
-        yield int(value)
+        yield value

@@ -37,7 +37,8 @@ class Request:
     def __init__(
         self, graph: Any, options: Options, device: Device, store: Store, on_miss: str = "heuristic", name: str = ""
     ) -> None:
-        self.graph, self.options, self.device, self.store = graph, options.applied_to(graph), device, store
+        self.graph, self._as_given = graph.anonymous, graph
+        self.options, self.device, self.store = options.applied_to(graph), device, store
         self.on_miss, self.name = on_miss, name
 
     @property
@@ -114,7 +115,7 @@ class Request:
     def _given(self, inputs: Any) -> Mapping[str, Any]:
         from ..gpu.measure.inputs import graph_inputs
 
-        return graph_inputs(self.graph, {} if inputs is None else inputs, self.device)
+        return graph_inputs(self._as_given, {} if inputs is None else inputs, self.device)
 
     def _open_bench(self, options: Options, inputs: Any, in_worker: bool) -> contextlib.AbstractContextManager[Bench]:
         from ..workers.remote_gpu import open_gpu_bench
@@ -127,7 +128,7 @@ class Request:
     def _plan(self, program: Program, executable: Executable, origin: Origin, entry: Entry | None) -> Plan:
         def on_other_gpu(ordinal: int) -> Plan:
             options = self.options._replace(force=False)
-            there = Request(self.graph, options, open_device(ordinal), self.store, self.on_miss, self.name)
+            there = Request(self._as_given, options, open_device(ordinal), self.store, self.on_miss, self.name)
             alike = there.device.platform == self.device.platform
             found = there.load(entry, origin) if entry and alike else there.load(there.look_up())
             if isinstance(found, Plan):
@@ -136,7 +137,7 @@ class Request:
             return there.fallback()
 
         executable.warm_up()
-        return GraphPlan(self.graph, program, executable, origin, entry, on_other_gpu)
+        return GraphPlan(self._as_given, program, executable, origin, entry, on_other_gpu)
 
 
 class PygraphRequest(Request):

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..ops.epilogue import Epilogue
+from ..fusion.epilogue import CORE
+from ..fusion.evaluation import evaluate
+from ..fusion.functions import FUNCTIONS as POINTWISE
+from ..fusion.functions import OPERATORS
 from .aten import FUNCTIONS
 
 
@@ -49,35 +52,36 @@ def layer(graph: Any, *inputs: torch.Tensor) -> Any:
     if graph.op.startswith("sdpa"):
         with torch.set_grad_enabled(graph.backward):
             return prepared_call(graph, [tensor.detach() for tensor in inputs])()
-    if graph.op.startswith("conv") and graph.epilogue in (Epilogue(), Epilogue(bias=True)):
+    if graph.op.startswith("conv") and graph.epilogue.arguments.keys() <= {"bias"}:
         return convolution(graph, *inputs)
     return _with_epilogue(graph, *inputs)
 
 
-def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> torch.Tensor:
+def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> Any:
     """Run a fused product or a group norm, rounding once after the product and once at the end."""
-    skipped = 1 if graph.op == "group_norm" else 2
-    terms = {tensor.name: given.float() for tensor, given in list(zip(graph.inputs, inputs))[skipped:]}
+    core, operands = inputs[: len(graph.core_inputs)], inputs[len(graph.core_inputs) :]
     if graph.op == "group_norm":
-        y = torch.group_norm(inputs[0].float(), graph.groups, terms.get("weight"), terms.get("bias"), graph.eps)
-        return _activated(graph.epilogue, y).to(inputs[0].dtype)
-    y = product(graph, *inputs[:2]).float()
-    pixels = (..., *[None] * (y.ndim - 2))
-    if "channel_scale" in terms:
-        y = y * terms["channel_scale"][pixels]
-    for name in filter(terms.__contains__, ("bias", "sample_bias")):
-        y = y + terms[name][pixels]
-    if graph.epilogue.residual_last:
-        return (_activated(graph.epilogue, y) + terms["residual"]).to(inputs[0].dtype)
-    return _activated(graph.epilogue, y + terms["residual"] if "residual" in terms else y).to(inputs[0].dtype)
+        x, *affine = (tensor.float() for tensor in core)
+        y = torch.group_norm(x, graph.groups, *affine or (None, None), graph.eps)
+    else:
+        y = product(graph, *core).float()
+    values, pixels = {CORE: y}, (..., *[None] * (y.ndim - 1 - graph.channel_axis % y.ndim))
+    for operand, tensor in zip(graph.epilogue.operands, operands, strict=True):
+        values[operand.name] = tensor.float() if operand.kind == "element" else tensor.float()[pixels]
+    outputs = evaluate(graph.epilogue.outputs, values, functools.partial(_pointwise, y))
+    first, *others = (output.to(inputs[0].dtype, copy=place > 0) for place, output in enumerate(outputs))
+    return (first, *others) if others else first
 
 
-def _activated(epilogue: Epilogue, y: torch.Tensor) -> torch.Tensor:
-    if epilogue.activation == "leaky_relu":
-        return functional.leaky_relu(y, epilogue.negative_slope)
-    if epilogue.activation == "gelu_tanh":
-        return functional.gelu(y, approximate="tanh")
-    return getattr(functional, epilogue.activation)(y) if epilogue.activation else y
+def _pointwise(like: torch.Tensor, function: str, arguments: list[Any]) -> torch.Tensor | None:
+    row = POINTWISE[function]
+    given = dict(zip(row.parameters, arguments))
+    if not row.aten or isinstance(given.get("slope"), torch.Tensor):
+        return None
+    for place, (name, value) in enumerate(given.items()):
+        if isinstance(value, float) and name != "slope" and not (place and function in OPERATORS):
+            given[name] = like.new_full((), value)
+    return getattr(torch.ops.aten, row.aten)(*given.values(), **row.aten_settings)
 
 
 def prepared_call(graph: Any, inputs: list[torch.Tensor]) -> Callable[[], Any]:

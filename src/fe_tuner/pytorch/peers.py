@@ -68,8 +68,8 @@ class Peer(NamedTuple):
             return native.prepared_call(theirs, list(map(laid_out, inputs, theirs.inputs)))
         x, w = inputs[0], empty(theirs.inputs[1], inputs[0].device).fill_(1 / graph.sum_length)
         x = x.contiguous() if theirs.layout == "nchw" else x
-        named = {tensor.name: given for tensor, given in zip(graph.inputs, inputs)}
-        residual = laid_out(named["residual"], theirs.outputs[0]) if "residual" in named else None
+        whole = (given for operand, given in zip(graph.epilogue.operands, inputs[2:]) if operand.kind == "element")
+        residual = next((laid_out(given, theirs.outputs[0]) for given in whole), None)
         if w.shape == inputs[1].shape:
             w.copy_(inputs[1])
 

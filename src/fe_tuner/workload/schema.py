@@ -31,6 +31,8 @@ Integer = Annotated[int, BeforeValidator(numbers.whole), Field(description="an i
 Number = Annotated[float, Field(description="a number")]
 Flag = Annotated[bool, Field(description="true or false")]
 Word = Annotated[str, Field(description="a single value")]
+Expression = Annotated[str, Field(description='an expression such as "relu(y + b)", in quotes')]
+Operands = Annotated[dict[str, str], Field(description="a mapping of names to kinds, such as {b: channel}")]
 Time = Annotated[str, Field(description="a time such as 30s")]
 Size = Annotated[str, BeforeValidator(numbers.whole), Field(description="a size such as 2GiB")]
 
@@ -77,6 +79,8 @@ class Settings(BaseModel):
     residual_last: Flag = False
     channel_scale: Flag = False
     sample_bias: Flag = False
+    epilogue: Expression = ""
+    operands: Operands = _NOT_GIVEN
     eps: Number = 1e-5
     affine: Flag = True
     activation: Word = ""
@@ -108,7 +112,7 @@ AXES_ONLY = ("batch", "seq_len", "q_len", "kv_len", "pass")
 _FIELDS = {field.alias or name: (name, field.description) for name, field in Settings.model_fields.items()}
 # A null is the same as the builder's or `tune`'s default.
 NULLABLE = (
-    *("k", "v", "scale", "page_size", "pages", "window", "activation"),
+    *("k", "v", "scale", "page_size", "pages", "window", "activation", "epilogue", "operands"),
     *("out_dtype", "bias_dtype", "affine_dtype", "budget", "max_workspace"),
 )
 # Names that layers have in frameworks, for what is part of a shape here.

@@ -6,15 +6,14 @@ from pathlib import Path
 
 from ...ops.attention import kernels
 from ...ops.attention.spec import AttentionSpec
-from ...ops.epilogue import Epilogue
-from ...ops.kernel import ACTIVATIONS, HEADERS, Kernel, cuda_source, element_constants
+from ...ops.kernel import HEADERS, QUICK_MATH, Kernel, cuda_source, element_constants
 from ...ops.tensor import Tensor, packed
 from ...program import Program
 from .tiling import Launch, Problem
 
 NAME = "attention"
 _HERE = Path(__file__).parent
-_ELEMENTS = (ACTIVATIONS, HEADERS / "vectors.cuh")
+_ELEMENTS = (QUICK_MATH, HEADERS / "vectors.cuh")
 _TEAM = (*_ELEMENTS, HEADERS / "warps.cuh", HEADERS / "fragments.cuh", _HERE / "tiles.cuh", _HERE / "team.cuh")
 _MERGE_THREADS, _SPLITS_FOR_A_THREAD = 128, 8
 
@@ -51,7 +50,7 @@ def _term_rows(graph: AttentionSpec) -> int:
 
 def _constants(graph: AttentionSpec, tensors: tuple[Tensor, ...]) -> dict[str, object]:
     own = {"GROUPS": graph.groups, "BACKWARD": int(graph.backward), "RAGGED": int(bool(graph.ragged))}
-    return kernels.constants_for(graph, tensors) | element_constants(graph.dtype, Epilogue()) | own
+    return kernels.constants_for(graph, tensors) | element_constants(graph.dtype) | own
 
 
 def _team_kernel(problem: Problem, launch: Launch, tensors: tuple[Tensor, ...]) -> Kernel:

@@ -4,13 +4,13 @@ import itertools
 from pathlib import Path
 from typing import NamedTuple
 
+from ...fusion.epilogue import Epilogue
 from ...ops.attention.spec import AttentionSpec
-from ...ops.epilogue import Epilogue
-from ...ops.kernel import ACTIVATIONS, HEADERS, Kernel, cuda_source, element_constants
+from ...ops.kernel import HEADERS, QUICK_MATH, Kernel, cuda_source, element_constants
 from ...ops.matmul.graph import Matmul
 from ...program import CudnnStep, Program
 
-_SOFTMAX = (ACTIVATIONS, HEADERS / "vectors.cuh", Path(__file__).with_name("softmax.cu"))
+_SOFTMAX = (QUICK_MATH, HEADERS / "vectors.cuh", Path(__file__).with_name("softmax.cu"))
 _SCORE_BYTES = 6  # in float32, and as a probability
 _FEWEST_ROWS, _MOST_BLOCKS = 128, 64
 # A row must fit a block's registers, and a typical probability must be a normal number.
@@ -69,7 +69,7 @@ def program(graph: AttentionSpec, most_bytes: int) -> Program | None:
     threads = -(-pitch // 1024) * 32
     source = cuda_source(
         *_SOFTMAX,
-        **element_constants(graph.dtype, Epilogue()),
+        **element_constants(graph.dtype),
         THREADS=threads,
         KEYS=graph.k[2],
         PITCH=pitch,

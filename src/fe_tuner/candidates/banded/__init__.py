@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeGuard
 from ...hardware import Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
-from ...ops.kernel import HEADERS, Kernel, cuda_source
+from ...ops.cuda_epilogue import fused_source
+from ...ops.kernel import HEADERS, Kernel
 from ...ops.tensor import is_fp8
 from ...program import Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
-from ..forms.remap_kernel import EPILOGUE, epilogue_constants
 
-_CONVOLVE = (*EPILOGUE, HEADERS / "vectors.cuh", HEADERS / "warps.cuh", Path(__file__).with_name("convolve.cu"))
+_CONVOLVE = (HEADERS / "warps.cuh", Path(__file__).with_name("convolve.cu"))
 _MOST_CANDIDATES, _PROMISE, _EACH_PLACE = 8, 2.1, 0.85
 _NARROWEST, _WIDEST = 5, 130  # of a filter's row, in pixels
 _FEWEST_TAPS_IF_LAST = 81  # a channel of a channels-last tensor is slow to gather
@@ -111,7 +111,7 @@ def _program(graph: Convolution, launch: Launch) -> Program:
     constants |= {name: int(flag) for name, flag in flags.items()}
     kernel = Kernel(
         "banded_filter",
-        cuda_source(*_CONVOLVE, **epilogue_constants(graph) | constants),
+        fused_source(graph, *_CONVOLVE, **constants),
         tuple(tensor.name for tensor in graph.inputs + graph.outputs),
         launch.row_blocks * launch.column_blocks * graph.image_shape[0] * graph.groups,
         32 * tiling.row_warps * tiling.column_warps,

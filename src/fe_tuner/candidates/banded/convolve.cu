@@ -57,7 +57,7 @@ __device__ inline void add_filter_row(float (&sums)[COLUMN_TILES][4], unsigned r
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) banded_filter(const ITEM* image, const ITEM* filters, EPILOGUE_PARAMETERS ITEM* result) {
+extern "C" __global__ void __launch_bounds__(THREADS) banded_filter(const ITEM* image, const ITEM* filters, EPILOGUE_PARAMETERS) {
     // Neighbouring channels share sectors of memory if they are last, so then they go to neighbouring blocks.
     constexpr int BOXES = ROW_BLOCKS * COLUMN_BLOCKS, PIXEL = CHANNELS_LAST ? CHANNELS : 1;
     const unsigned channel = blockIdx.x / (CHANNELS_LAST ? 1 : BOXES) % CHANNELS, sample = blockIdx.x / BOXES / CHANNELS;
@@ -84,9 +84,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) banded_filter(const ITEM* 
     for (int row = 0; row < TAP_ROWS; row++) add_filter_row(sums, rows + row * ROW_DILATION * PITCH, band + row * 4 * BAND_WORDS);
 
     constexpr int RUN = PIXEL == 1 && OUTPUT_WIDTH % 2 == 0 ? 2 : 1;
-    const float scale = CHANNEL_SCALE ? channel_scale[channel] : 1;
-    float shift = BIAS ? (float)load(bias, BIAS_DTYPE, channel) : 0;
-    if (SAMPLE_BIAS) shift += (float)load(sample_bias, DTYPE, sample * CHANNELS + channel);
+    const Epilogue epilogue = EPILOGUE;
+    const Coefficients<1> coefficients = epilogue.coefficients<1>(sample, channel);
 #pragma unroll
     for (int i = 0; i < 2; i++)
 #pragma unroll
@@ -96,10 +95,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) banded_filter(const ITEM* 
             if (h >= OUTPUT_HEIGHT || w >= OUTPUT_WIDTH) continue;
             const i64 start = plane(OUTPUT_HEIGHT * OUTPUT_WIDTH);
             const unsigned run = (h * OUTPUT_WIDTH + w) * PIXEL / RUN;
-            Vector<float, RUN> values, added{};
-            if (RESIDUAL) added = read_floats<RUN>(vector_at<RUN>(residual + start, run));
+            Vector<float, RUN> values;
 #pragma unroll
-            for (int k = 0; k < RUN; k++) values.items[k] = finished(sums[j / 2][2 * i + j % 2 + k], scale, shift, added.items[k]);
-            write_floats(vector_at<RUN>(result + start, run), values);
+            for (int k = 0; k < RUN; k++) values.items[k] = sums[j / 2][2 * i + j % 2 + k];
+            epilogue.write(values, coefficients, epilogue.elements<RUN>(start, run), start, run);
         }
 }

@@ -14,15 +14,14 @@ __device__ inline void keep_filters(float* weights, const ITEM* filters) {
 // A forward pass or, TRANSPOSED, a data gradient. A block takes LANES vectors of channels, and keeps their filters.
 // Promising only RESIDENT blocks on an SM lets the compiler spend registers on loads in flight.
 extern "C" __global__ void __launch_bounds__(LANES * SLOTS, RESIDENT) depthwise(
-    const Items* input, const ITEM* filter, EPILOGUE_PARAMETERS ITEM* output
+    const Items* input, const ITEM* filter, EPILOGUE_PARAMETERS
 ) {
     __shared__ Floats weights[TAPS][LANES + 1];  // one more, to spread the writes over the banks
     const int lane = threadIdx.x % LANES, first = blockIdx.x % GROUPS * LANES, vector = first + lane;
     await_previous_kernel();
     keep_filters(weights[0][0].items, filter + (i64)first * WIDTH * TAPS);
-    Floats scales{}, biases{};
-    if (CHANNEL_SCALE) scales = ((const Floats*)channel_scale)[vector];
-    if (BIAS) biases = read_floats<WIDTH>(bias + vector * WIDTH);
+    const Epilogue epilogue = EPILOGUE;
+    const Coefficients<WIDTH> of_channels = epilogue.of_channels<WIDTH>(vector * WIDTH);
     __syncthreads();
 
 #pragma unroll 1
@@ -30,10 +29,8 @@ extern "C" __global__ void __launch_bounds__(LANES * SLOTS, RESIDENT) depthwise(
         const unsigned number = (blockIdx.x / GROUPS * TURNS + turn) * SLOTS + threadIdx.x / LANES;
         if (number >= STRIPS) return;
         const Strip strip(number);
-        Floats sums[LENGTH] = {}, shifts = biases;
-#pragma unroll
-        for (int c = 0; c < WIDTH * SAMPLE_BIAS; c++)
-            shifts.items[c] += (float)load(sample_bias, DTYPE, strip.sample * CHANNELS + vector * WIDTH + c);
+        const Coefficients<WIDTH> coefficients = epilogue.in_sample(of_channels, strip.sample, vector * WIDTH);
+        Floats sums[LENGTH] = {};
 #pragma unroll(ALL_ROWS_AT_ONCE ? TAP_ROWS : 1)
         for (int tap_row = 0; tap_row < TAP_ROWS; tap_row++) {
             const bool live = strip.reads(tap_row);
@@ -46,11 +43,7 @@ extern "C" __global__ void __launch_bounds__(LANES * SLOTS, RESIDENT) depthwise(
         for (int i = 0; i < LENGTH; i++) {
             if (!strip.has(i)) continue;
             const i64 at = (strip.start() + vector + (i64)i * VECTORS) * WIDTH;
-            const Floats added = RESIDUAL ? read_floats<WIDTH>(residual + at) : Floats{};
-#pragma unroll
-            for (int c = 0; c < WIDTH; c++)
-                sums[i].items[c] = finished(sums[i].items[c], scales.items[c], shifts.items[c], added.items[c]);
-            write_floats(output + at, sums[i]);
+            epilogue.write(sums[i], coefficients, epilogue.elements<WIDTH>(at), at);
         }
     }
 }

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ...hardware import SM_REGISTERS
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
-from ...ops.kernel import HEADERS, Kernel, cuda_source, dtype_code
+from ...ops.cuda_epilogue import fused_source
+from ...ops.kernel import Kernel, cuda_source, dtype_code
 from ...program import Program
-from ..forms.remap_kernel import EPILOGUE, epilogue_constants
 
 _STRIPS, _CONVOLVE, _WGRAD, _SUM = (
     Path(__file__).with_name(name) for name in ("strips.cuh", "convolve.cu", "wgrad.cu", "sum_parts.cu")
@@ -80,12 +80,11 @@ class Tiling(NamedTuple):
     def source(self, kernel: Path, **constants: int) -> str:
         stride = self.axes[-1].stride
         axes = zip(("DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS"), (", ".join(map(str, axis)) for axis in self.axes))
-        return cuda_source(
-            *EPILOGUE,
-            HEADERS / "vectors.cuh",
+        return fused_source(
+            self.graph,
             _STRIPS,
             kernel,
-            **epilogue_constants(self.graph) | dict(axes) | constants | {"CHANNELS": self.graph.groups},
+            **dict(axes) | constants | {"CHANNELS": self.graph.groups},
             BATCH=self.graph.image_shape[0],
             TRANSPOSED=int(self.transposed),
             WIDTH=self.width,
@@ -129,7 +128,7 @@ def _filled(threads: int) -> float:
 
 
 def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
-    (x, dy, dw), row, [result] = operands, tiling.axes[-1], tiling.graph.outputs
+    (x, dy, dw), row, result = operands, tiling.axes[-1], tiling.graph.result
     threads_in_part = tiling.vectors * tiling.taps // row.taps
     turns = min(tiling.strips, -(-tiling.strips * threads_in_part // threads))
     parts = -(-tiling.strips // turns)

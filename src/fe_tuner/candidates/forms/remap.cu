@@ -1,12 +1,12 @@
 // Fills a ROWS x COLUMNS target with M::value(source, row, column). M describes one remap.
-// `finish` gets each vector, with its position in the target, before it is stored.
-struct Unchanged {
+// `finish` stores each vector at its position in the target.
+struct Store {
     template <typename V, typename U>
-    __device__ void operator()(V&, U) const {}
+    __device__ void operator()(const V& vector, V* target, U position) const { target[position] = vector; }
 };
 
-template <typename M, typename Finish>
-__device__ inline void remap(const void* from, void* to, unsigned block, Finish finish) {
+template <typename M, typename Last>
+__device__ inline void remap(const void* from, void* to, unsigned block, Last finish) {
     typedef typename M::T T;
     typedef typename M::Unsigned U;
     typedef Vector<T, M::VECTOR> V;
@@ -19,8 +19,7 @@ __device__ inline void remap(const void* from, void* to, unsigned block, Finish 
 #pragma unroll
         for (int i = 0; i < M::VECTOR; i++)
             vector.items[i] = M::value(source, at / VECTORS, at % VECTORS * M::VECTOR + i).items[0];
-        finish(vector, at);
-        ((V*)to)[at] = vector;
+        finish(vector, (V*)to, at);
     } else {
         // The source is contiguous from row to row, so read down the tile, RUN rows at once, and write across it.
         const int TILE = M::TILE, DOWN = TILE / M::RUN, ACROSS = TILE / M::VECTOR;
@@ -42,8 +41,7 @@ __device__ inline void remap(const void* from, void* to, unsigned block, Finish 
 #pragma unroll
             for (int i = 0; i < M::VECTOR; i++) vector.items[i] = tile[row][column + i];
             const U at = (top + row) * VECTORS + (left + column) / M::VECTOR;
-            finish(vector, at);
-            ((V*)to)[at] = vector;
+            finish(vector, (V*)to, at);
         }
     }
 }

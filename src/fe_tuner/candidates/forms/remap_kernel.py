@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...ops.epilogue import TERMS
-from ...ops.kernel import ACTIVATIONS, BITS, Kernel, cuda_source, dtype_code, element_constants
+from ...ops.cuda_epilogue import fused_source
+from ...ops.kernel import BITS, Kernel, cuda_source, dtype_code
 from ...ops.product import Product
 from .remap import Remap
 
 _REMAP = Path(__file__).with_name("remap.cu")
-EPILOGUE = (ACTIVATIONS, Path(__file__).with_name("epilogue.cu"))
+_FINISH = Path(__file__).with_name("finish.cu")
 _THREADS = 256
 # Below these many elements, more threads help more than wide stores or large tiles do.
 _FEW_FOR_VECTORS, _FEW_FOR_LARGE_TILES = 2**16, 2**21
@@ -89,34 +89,23 @@ struct {name} {{
 """
 
 
-def epilogue_constants(graph: Product) -> dict[str, object]:
-    epilogue, [result], axis = graph.epilogue, graph.outputs, graph.channel_axis
-    flags = {name.upper(): int(getattr(epilogue, name)) for name in (*TERMS, "residual_last")}
-    sizes = {"CHANNELS": result.shape[axis], "CHANNEL_STRIDE": result.strides[axis], "SAMPLE": result.strides[0]}
-    return element_constants(result.dtype, epilogue) | flags | sizes
-
-
-def _source(epilogue_of: Product | None) -> str:
-    if epilogue_of is None:
-        return cuda_source(_REMAP, THREADS=_THREADS)
-    return cuda_source(_REMAP, *EPILOGUE, THREADS=_THREADS, **epilogue_constants(epilogue_of))
-
-
 def remap_kernel(steps: Sequence[Remap], weights_only: bool = False, epilogue_of: Product | None = None) -> Kernel:
-    """One kernel for independent remaps. With `epilogue_of`, it also applies that graph's epilogue."""
-    added = [tensor.name for tensor in epilogue_of.inputs[2:]] if epilogue_of else []
-    operands = (*dict.fromkeys(name for step in steps for name in (step.source, step.target)), *added)
-    terms = (f"buffer{operands.index(name)}" if name in added else "nullptr" for name in TERMS)
-    finish = f"Epilogue{{{', '.join(terms)}}}" if epilogue_of else "Unchanged()"
-    source, blocks, name = _source(epilogue_of), 0, "epilogue" if epilogue_of else "rearrange"
-    branches = ["    await_previous_kernel();\n"]
+    """One kernel for independent remaps. With `epilogue_of`, it applies that graph's epilogue to its only target."""
+    added = [tensor.name for tensor in epilogue_of.operands + epilogue_of.outputs] if epilogue_of else []
+    operands = tuple(dict.fromkeys([*(name for step in steps for name in (step.source, step.target)), *added]))
+    buffers = {name: f"buffer{position}" for position, name in enumerate(operands)}
+    if epilogue_of:
+        name, source = "epilogue", fused_source(epilogue_of, _REMAP, _FINISH, THREADS=_THREADS)
+        finish = "Finish{Epilogue{{" + ", ".join(map(buffers.__getitem__, added)) + "}}}"
+    else:
+        name, source, finish = "rearrange", cuda_source(_REMAP, THREADS=_THREADS), "Store()"
+    blocks, branches = 0, ["    await_previous_kernel();\n"]
     for number, step in enumerate(steps):
         layout = _layout(step)
         source += _struct(f"Remap{number}", step, layout)
-        buffers = f"buffer{operands.index(step.source)}, buffer{operands.index(step.target)}"
-        call = f"remap<Remap{number}>({buffers}, blockIdx.x - {blocks}, {finish})"
+        call = f"remap<Remap{number}>({buffers[step.source]}, {buffers[step.target]}, blockIdx.x - {blocks}, {finish})"
         blocks += layout.blocks
         branches.append(f"    if (blockIdx.x < {blocks}) return {call};\n")
-    parameters = ", ".join(f"void* buffer{position}" for position in range(len(operands)))
+    parameters = ", ".join(f"void* {buffer}" for buffer in buffers.values())
     source += f'extern "C" __global__ void __launch_bounds__(THREADS) {name}({parameters}) {{\n{"".join(branches)}}}\n'
     return Kernel(name, source, operands, blocks, _THREADS, weights_only, may_start_early=True)

@@ -7,7 +7,8 @@ from typing import TypeGuard
 from ...hardware import Gpu
 from ...ops import BUILDERS, Graph
 from ...ops.conv.graph import Convolution
-from ...ops.kernel import HEADERS, Kernel, cuda_source
+from ...ops.cuda_epilogue import fused_source
+from ...ops.kernel import HEADERS, Kernel
 from ...ops.matmul.graph import Matmul
 from ...ops.product import Product
 from ...program import Program
@@ -15,13 +16,12 @@ from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 from ..forms.form import Form
 from ..forms.fusion import fused
-from ..forms.remap_kernel import EPILOGUE, epilogue_constants
 from ..forms.rules import all_forms
 from . import warpgroups
 from .tiling import Axes, Box, Launch, axes_of, cudnn_estimate_us, launches
 
 BOXES = Path(__file__).with_name("boxes.cuh")
-_SHARED = (*EPILOGUE, HEADERS / "vectors.cuh", HEADERS / "warps.cuh", BOXES, BOXES.with_name("block.cuh"))
+_SHARED = (HEADERS / "warps.cuh", BOXES, BOXES.with_name("block.cuh"))
 _BY_WARPS: tuple[Path, ...] = (*_SHARED, BOXES.with_name("convolve.cu"))
 _BY_WARPGROUPS: tuple[Path, ...] = (*_SHARED, BOXES.with_name("warpgroups.cuh"), BOXES.with_name("by_warpgroups.cu"))
 _AXES = ("BATCH_AXIS", "DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS")
@@ -43,8 +43,7 @@ def _as_convolution(graph: Graph) -> Convolution | None:
     """The graph as the kernel sees it, if it can run it on the same memory."""
     if isinstance(graph, Matmul):
         rows, columns, depth = graph.product_sizes
-        settings = graph.epilogue.arguments | {"dtype": graph.dtype, "layout": "nhwc"}
-        graph = BUILDERS["conv"]((1, depth, rows), (columns, depth, 1), **settings)
+        graph = BUILDERS["conv"]((1, depth, rows), (columns, depth, 1), **graph.shared_arguments | {"layout": "nhwc"})
     if not isinstance(graph, Convolution) or graph.op != "conv" or graph.layout != "nhwc":
         return None
     fits = max(tensor.span for tensor in graph.tensors) < 2**31
@@ -59,7 +58,7 @@ def axis_constants(axes: Axes, box: Box) -> dict[str, object]:
 def kernel_program(graph: Convolution, launch: Launch, operands: tuple[str, ...]) -> Program:
     tiling, constants = launch.tiling, axis_constants(axes_of(graph), launch.box)
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
-    constants |= epilogue_constants(graph) | {"GROUPS": graph.groups, "INPUT_CHANNELS": graph.channels}
+    constants |= {"GROUPS": graph.groups, "INPUT_CHANNELS": graph.channels}
     constants["RESIDENT"] = launch.resident
     tile = f"tile={tiling.rows}x{tiling.columns}x{8 * tiling.split * tiling.pieces}"
     if tiling.teams:
@@ -70,7 +69,7 @@ def kernel_program(graph: Convolution, launch: Launch, operands: tuple[str, ...]
         name, files, threads = "implicit_gemm", _BY_WARPS, 32 * tiling.warps
         warps = f"{tiling.row_warps}x{tiling.column_warps}x{tiling.split}"
         words = f"implicit GEMM ({tile}, warps={warps}, groups={tiling.side}, stages={tiling.stages})"
-    source, sizes = cuda_source(*files, **constants), (launch.blocks, threads)
+    source, sizes = fused_source(graph, *files, **constants), (launch.blocks, threads)
     kernel = Kernel(name, source, operands, *sizes, shared_bytes=launch.shared_bytes, may_start_early=True)
     return Program((kernel,), form=words)
 

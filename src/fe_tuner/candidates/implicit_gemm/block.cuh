@@ -85,51 +85,45 @@ struct Block {
     }
 };
 
-// A thread's outputs: two rows of each row tile, in RUNS runs. Their residual is fetched first, while it waits.
+// A thread's outputs: two rows of each row tile, in RUNS runs. Operands by element are fetched first, while it waits.
 // The loops `continue`: with `break`, a long epilogue can stop them unrolling, which puts the sums in local memory.
 struct Outputs {
     const Block& block;
     const Thread& thread;
+    const Epilogue epilogue;
     unsigned filter, channel;
-    Packed<RUN> residuals[2 * ROW_TILES][RUNS] = {};
+    Elements<RUN> elements[2 * ROW_TILES][RUNS] = {};
 
     __device__ bool has_run(int run) const { return FILTERS % COLUMNS == 0 || filter + run * 4 * RUN < FILTERS; }
     __device__ bool locate(int i, unsigned& at) const { return block.locate(thread.first_row + 8 * i + thread.lane / 4, at); }
 
-    __device__ Outputs(const Block& block, const Thread& thread, const ITEM* residual) : block(block), thread(thread) {
+    __device__ Outputs(const Block& block, const Thread& thread, const Epilogue& epilogue) : block(block), thread(thread), epilogue(epilogue) {
         filter = block.first_filter + thread.first_column + thread.lane % 4 * RUN;
         channel = (block.first_group + thread.side) * FILTERS + filter;
 #pragma unroll
-        for (int i = 0; i < 2 * ROW_TILES * RESIDUAL; i++) {
+        for (int i = 0; i < 2 * ROW_TILES * (ELEMENT_OPERANDS > 0); i++) {
             unsigned at;
             if (!locate(i, at) || thread.slice != thread.side) continue;
 #pragma unroll
             for (int run = 0; run < RUNS; run++)
-                if (has_run(run)) residuals[i][run] = *(const Packed<RUN>*)(residual + at + channel + run * 4 * RUN);
+                if (has_run(run)) elements[i][run] = epilogue.elements<RUN>((u64)at + channel + run * 4 * RUN);
         }
     }
 
-    __device__ void write(const Sums& sums, const BIAS_ITEM* bias, const float* channel_scale, const ITEM* sample_bias, ITEM* result) const {
+    __device__ void write(const Sums& sums) const {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             if (thread.slice != thread.side || !has_run(run)) continue;
             const unsigned first = channel + run * 4 * RUN;
-            Vector<float, RUN> scales{}, biases{};
-            if (CHANNEL_SCALE) scales = *(const Vector<float, RUN>*)(channel_scale + first);
-            if (BIAS) biases = read_floats<RUN>(bias + first);
+            const Coefficients<RUN> coefficients = epilogue.of_channels<RUN>(first);
 #pragma unroll
             for (int i = 0; i < 2 * ROW_TILES; i++) {
                 unsigned at;
                 if (!locate(i, at)) continue;
-                Vector<float, RUN> values, own{}, added = widened(residuals[i][run]);
-                if (SAMPLE_BIAS) own = read_floats<RUN>(sample_bias + at / SAMPLE * CHANNELS + first);
+                Vector<float, RUN> values;
 #pragma unroll
-                for (int k = 0; k < RUN; k++) {
-                    const float sum = sums[i / 2][run * RUN / 2 + k / 2][i % 2 * 2 + k % 2];
-                    const float shift = SAMPLE_BIAS ? biases.items[k] + own.items[k] : biases.items[k];
-                    values.items[k] = finished(sum, scales.items[k], shift, added.items[k]);
-                }
-                write_floats(result + at + first, values);
+                for (int k = 0; k < RUN; k++) values.items[k] = sums[i / 2][run * RUN / 2 + k / 2][i % 2 * 2 + k % 2];
+                epilogue.write(values, epilogue.in_sample(coefficients, at / SAMPLE, first), elements[i][run], (u64)at + first);
             }
         }
     }

@@ -46,7 +46,7 @@ __device__ inline void add_chunk(Sums& sums, const Thread& thread, unsigned patc
 }
 
 extern "C" __global__ void __launch_bounds__(TEAMS * THREADS, RESIDENT) warpgroup_gemm(
-    const ITEM* image, const ITEM* filters, EPILOGUE_PARAMETERS ITEM* result
+    const ITEM* image, const ITEM* filters, EPILOGUE_PARAMETERS
 ) {
     const Thread thread(threadIdx.x % THREADS);
     const unsigned team = threadIdx.x / THREADS, patches = FILTER_STAGES * FILTER_STAGE + team * STAGES * PATCH_STAGE;
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(TEAMS * THREADS, RESIDENT) warpgrou
 #pragma unroll 1
     while (index < WORK) {
         const Block block(index);
-        const Outputs outputs(block, thread, residual);
+        const Outputs outputs(block, thread, EPILOGUE);
         Sums sums = {};
 #pragma unroll 1
         for (int chunk = 0; chunk < CHUNKS; chunk++) {
@@ -95,6 +95,6 @@ extern "C" __global__ void __launch_bounds__(TEAMS * THREADS, RESIDENT) warpgrou
             await_team<THREADS>(team);
             copy_first_chunks(index);
         }
-        outputs.write(sums, bias, channel_scale, sample_bias, result);
+        outputs.write(sums);
     }
 }

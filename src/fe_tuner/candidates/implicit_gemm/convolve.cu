@@ -44,7 +44,7 @@ __device__ inline void add_chunk(Sums& sums, const unsigned (&rows)[ROW_TILES], 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) implicit_gemm(
-    const ITEM* image, const ITEM* filters, EPILOGUE_PARAMETERS ITEM* result
+    const ITEM* image, const ITEM* filters, EPILOGUE_PARAMETERS
 ) {
     const Block block(blockIdx.x);
     const Thread thread(threadIdx.x);
@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) implicit_gemm(
 #pragma unroll 1
     for (int chunk = 0; chunk < AHEAD; chunk++) copy_chunk(chunk);
 
-    const Outputs outputs(block, thread, residual);
+    const Outputs outputs(block, thread, EPILOGUE);
     Sums sums = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < CHUNKS; chunk++) {
@@ -72,5 +72,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) implicit_gemm(
         add_chunk(sums, thread.rows, columns, chunk % STAGES * STAGE);
     }
     if (SPLIT > 1) add_slices<ROW_TILES, COLUMN_TILES, THREADS / SLICES, SPLIT>(sums, thread.slice);
-    outputs.write(sums, bias, channel_scale, sample_bias, result);
+    outputs.write(sums);
 }

@@ -123,7 +123,7 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box, chunks: int)
     copies = box.patch * across + filters * taps * split * pieces
     stage = 16 * (box.patch * (across | 1) + filters * (taps * split * pieces | 1))
     shared_bytes = max(stages * stage, 4 * (split - 1) * tiling.rows * tiling.columns)
-    registers = 44 + 4 * row_tiles + tiles * (6 if graph.epilogue.residual else 4)
+    registers = 44 + 4 * row_tiles + tiles * (4 + 2 * graph.epilogue.count("element"))
     registers += 2 * copies // threads if chunks > 1 else 0  # the addresses are kept from chunk to chunk
     resident = min(gpu.resident_blocks(shared_bytes, registers * threads), _MOST_THREADS // threads, _MOST_BLOCKS)
     if not resident or steps * tiles > _MOST_PRODUCTS or copies > _MOST_COPIES * threads or registers > _MOST_REGISTERS:
@@ -135,7 +135,7 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box, chunks: int)
     units = (
         0.7 * chunks * steps * tiles * tiling.warps,
         2.0 * chunks * steps * (row_tiles + -(-column_tiles // 2)) * tiling.warps,
-        0.4 * chunks * copies * (1 + 1.2 / across) + 0.1 * tiling.rows * filters * (1 + graph.epilogue.residual),
+        0.4 * chunks * copies * (1 + 1.2 / across) + 0.1 * tiling.rows * filters * _passes(graph),
     )
     alone = tiles * (220 + 11 * chunks * steps + 13 * (split - 1))
     on_an_sm = -(-blocks // gpu.sm_count)
@@ -148,6 +148,11 @@ def memory_us(graph: Convolution) -> float:
     return bytes_moved(graph) / _BYTES_PER_US
 
 
+def _passes(graph: Convolution) -> int:
+    """How many tensors of the result's size the epilogue reads or writes."""
+    return len(graph.outputs) + graph.epilogue.count("element")
+
+
 def cudnn_estimate_us(graph: Convolution) -> float:
     """What cuDNN should take on the same scale. It fills whole tiles, and has few epilogues for nothing."""
     rows, _, depth = graph.product_sizes
@@ -156,5 +161,5 @@ def cudnn_estimate_us(graph: Convolution) -> float:
     else:
         tile = -(-graph.filters // 64) * 64 * -(-graph.channels // 32) * 32
     multiplies = rows * math.prod(graph.filter_shape[2:]) * graph.groups * tile
-    epilogue_us = graph.outputs[0].nbytes / _BYTES_PER_US if graph.compiles_every_plan else 0
+    epilogue_us = graph.result.nbytes / _BYTES_PER_US if graph.compiles_every_plan else 0
     return 3.3 + depth / 900 + math.hypot(memory_us(graph), multiplies / _MULTIPLIES_PER_US) + epilogue_us

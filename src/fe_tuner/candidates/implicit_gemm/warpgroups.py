@@ -47,7 +47,7 @@ def _launch(graph: Convolution, gpu: Gpu, tiling: Tiling, box: Box) -> Launch | 
     patch_copies, filter_copies = box.patch * pieces, tiling.columns * taps * pieces
     filter_bytes = 16 * filter_copies * (chunks if teams > 1 else stages)
     shared_bytes = filter_bytes + teams * stages * 16 * box.patch * (pieces | 1)
-    registers = 34 + 8 * row_tiles * steps_at_once(tiling) + tiles * (6 if graph.epilogue.residual else 4)
+    registers = 34 + 8 * row_tiles * steps_at_once(tiling) + tiles * (4 + 2 * graph.epilogue.count("element"))
     registers += (2 * (teams > 1) + (chunks > 1)) * patch_copies // threads  # addresses are kept from copy to copy
     room = gpu.resident_blocks(shared_bytes, -(-registers // 8) * 8 * threads * teams)
     resident = min(room, 1 if teams > 1 else 8)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...hardware import Gpu
-from ...ops.kernel import ACTIVATIONS, HEADERS, Kernel, cuda_source, element_constants
+from ...ops.cuda_epilogue import fused_source
+from ...ops.kernel import Kernel
 from ...ops.norm.graph import MOST_LANES, GroupNorm
 from ...program import Program
 from ...search.options import Options
@@ -88,7 +89,7 @@ def tilings(graph: GroupNorm, gpu: Gpu) -> list[Tiling]:
         fewest = -(-whole.turns // _MOST_TURNS)
         wanted = (gpu.sm_count * on_an_sm // (whole.threads * whole.blocks) for on_an_sm in (0, 512, 1024, 2048, 8192))
         found += [whole._replace(parts=max(fewest, min(parts, whole.turns // 2))) for parts in wanted]
-    itemsize = graph.outputs[0].itemsize
+    itemsize = graph.result.itemsize
     ranked = sorted(dict.fromkeys(found), key=lambda tiling: tiling.estimated_us(itemsize, gpu.sm_count))
     leaders = {(tiling.parts == 1, tiling.merged): tiling for tiling in reversed(ranked[: 4 * _MOST_CANDIDATES])}
     return list(dict.fromkeys([ranked[0], *leaders.values(), *ranked]))[:_MOST_CANDIDATES]
@@ -99,12 +100,12 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
     constants |= {"UNIT": tiling.unit, "NORM_GROUPS": graph.groups, "GROUP_CHANNELS": graph.group_channels}
     flags = {"AFFINE": graph.affine, "CHANNELS_LAST": graph.layout == "nhwc", "MERGED": tiling.merged}
     constants |= {name: int(flag) for name, flag in flags.items()}
+    constants |= {"EPS": f"(float){graph.eps!r}", "AFFINE_ITEM": "float" if graph.affine_dtype else "ITEM"}
 
     def kernel(name: str, step: str, operands: tuple[str, ...], blocks: int, threads: int) -> Kernel:
-        epilogue = graph.epilogue._replace(bias_dtype=graph.affine_dtype)
-        own = element_constants(graph.dtype, epilogue) | {"STEP": step, "EPS": f"(float){graph.eps!r}"}
-        source = cuda_source(ACTIVATIONS, HEADERS / "vectors.cuh", _SOURCE, **constants | own)
-        return Kernel(name, source, operands, blocks, threads, may_start_early=True)
+        return Kernel(
+            name, fused_source(graph, _SOURCE, STEP=step, **constants), operands, blocks, threads, may_start_early=True
+        )
 
     groups, steps, temporaries = graph.x[0] * graph.groups, [], []
     if tiling.parts > 1:
@@ -113,7 +114,8 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
     if tiling.merged:
         temporaries.append(("statistics'", 8 * groups))
         steps.append(kernel("norm_statistics", "MERGES", ("sums'", "statistics'"), groups, 32))
-    operands = (*(tensor.name for tensor in graph.inputs), *(name for name, _ in temporaries[-1:]), "y")
+    core, others = ([tensor.name for tensor in each] for each in (graph.core_inputs, graph.operands + graph.outputs))
+    operands = (*core, *(name for name, _ in temporaries[-1:]), *others)
     steps.append(kernel("group_norm", "NORMALIZES", operands, tiling.blocks, tiling.threads))
     words = f"norm kernel (width={tiling.lanes * tiling.vector}, threads={tiling.threads}, parts={tiling.parts})"
     return Program(tuple(steps), tuple(temporaries), words, source=_NAME)

@@ -18,7 +18,7 @@ __device__ inline Statistics statistics_of(Sums sums) {
     constexpr double SHARE = 1.0 / ((double)ROWS * GROUP_WIDTH);
     const double mean = sums.values * SHARE;
     const float variance = sums.squares * SHARE - mean * mean;
-    return {(float)mean, 1 / sqrtf(relu(variance) + EPS)};
+    return {(float)mean, 1 / sqrtf(at_least_zero(variance) + EPS)};
 }
 
 // The total of `count` terms, for each of LENGTH neighbouring threads. The whole warp must call it.
@@ -110,25 +110,32 @@ __device__ inline void add_up(const Place& place, const ITEM* x, Use use) {
 }
 
 __device__ inline void normalize(
-    const Place& place, const Statistics* statistics, const ITEM* x, const BIAS_ITEM* weight, const BIAS_ITEM* bias, ITEM* y
+    const Place& place, const Statistics* statistics, const ITEM* x, const AFFINE_ITEM* weight, const AFFINE_ITEM* bias, const Epilogue& epilogue
 ) {
     Floats weights, biases{};
     Statistics own[UNITS];
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) own[unit] = statistics[(place.lane * VECTOR + unit * UNIT) / GROUP_WIDTH];
     if (AFFINE && CHANNELS_LAST) weights = read_floats<VECTOR>(weight + place.column()), biases = read_floats<VECTOR>(bias + place.column());
+    Coefficients<CHANNELS_LAST ? VECTOR : 1> coefficients;
+#if CHANNELS_LAST
+    coefficients = epilogue.coefficients<VECTOR>(place.sample, place.column());
+#endif
     place.for_each_row(x, [&](unsigned row, Floats values, bool) {
-        if (AFFINE && !CHANNELS_LAST) {
-            const unsigned channel = place.sample % NORM_GROUPS * GROUP_CHANNELS + row / (ROWS / GROUP_CHANNELS);
+#if !CHANNELS_LAST
+        const unsigned channel = place.sample % NORM_GROUPS * GROUP_CHANNELS + row / (ROWS / GROUP_CHANNELS);
+        coefficients = epilogue.coefficients<1>(place.sample / NORM_GROUPS, channel);
 #pragma unroll
-            for (int i = 0; i < VECTOR; i++) weights.items[i] = load(weight, BIAS_DTYPE, channel), biases.items[i] = load(bias, BIAS_DTYPE, channel);
-        }
+        for (int i = 0; i < VECTOR * AFFINE; i++)
+            weights.items[i] = read_floats<1>(weight + channel).items[0], biases.items[i] = read_floats<1>(bias + channel).items[0];
+#endif
 #pragma unroll
         for (int i = 0; i < VECTOR; i++) {
             const float factor = own[i / UNIT].inverse_deviation * (AFFINE ? weights.items[i] : 1);
-            values.items[i] = ACTIVATION((values.items[i] - own[i / UNIT].mean) * factor + biases.items[i]);
+            values.items[i] = (values.items[i] - own[i / UNIT].mean) * factor + biases.items[i];
         }
-        write_floats(vector_at<VECTOR>(y + place.start(), row * (WIDTH / VECTOR)), values);
+        const unsigned number = row * (WIDTH / VECTOR);
+        epilogue.write(values, coefficients, epilogue.elements<VECTOR>(place.start(), number), place.start(), number);
     });
 }
 
@@ -149,12 +156,12 @@ extern "C" __global__ void norm_statistics(const Sums* parts, Statistics* statis
 extern "C" __global__ void __launch_bounds__(THREADS) group_norm(
     const ITEM* x,
 #if AFFINE
-    const BIAS_ITEM* weight, const BIAS_ITEM* bias,
+    const AFFINE_ITEM* weight, const AFFINE_ITEM* bias,
 #endif
 #if PARTS > 1
     const void* earlier,  // what the kernel before has left
 #endif
-    ITEM* y
+    EPILOGUE_PARAMETERS
 ) {
     __shared__ Statistics statistics[OWN_GROUPS];
     const Place place(SAMPLES * SPANS * PARTS - 1 - blockIdx.x);  // backwards, since the last rows are still in the cache
@@ -170,9 +177,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm(
 #endif
     __syncthreads();
 #if AFFINE
-    normalize(place, statistics, x, weight, bias, y);
+    normalize(place, statistics, x, weight, bias, EPILOGUE);
 #else
-    normalize(place, statistics, x, nullptr, nullptr, y);
+    normalize(place, statistics, x, nullptr, nullptr, EPILOGUE);
 #endif
 }
 #endif

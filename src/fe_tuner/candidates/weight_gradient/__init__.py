@@ -32,7 +32,7 @@ def _has_kernels(graph: object) -> TypeGuard[Convolution]:
 
 def _program(launch: Launch) -> Program:
     (graph, swapped, merged), tiling = launch.problem, launch.tiling
-    constants = element_constants(graph.dtype, graph.epilogue) | axis_constants(launch.problem.axes, launch.box)
+    constants = element_constants(graph.dtype) | axis_constants(launch.problem.axes, launch.box)
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
     constants |= {name.upper(): getattr(launch, name) for name in ("chunks", "column_blocks", "all_row_tiles")}
     constants |= zip(("SHIFTED", "STILL"), launch.problem.channels)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -78,7 +78,7 @@ class ReferenceChecker:
 
     def verify(self, executable: Executable, watch: Watch) -> float:
         for tensor, bad in zip(self._outputs, guarded_run(executable, self._memory, self._outputs, watch)):
-            if bad:
+            if bad and self._graph.has_finite_results:
                 raise Failure(
                     "wrong", f"{bad} of the {tensor.span} elements of {tensor.name} are unwritten or not finite"
                 )
@@ -120,34 +120,42 @@ class MissingDataChecker:
 
     def __init__(self, graph: Graph, memory: GpuMemory) -> None:
         self._outputs, self._memory, self._gaps = graph.outputs, memory, list(gaps(graph, memory))
+        self._is_finite_otherwise = graph.has_finite_results
 
     def verify(self, executable: Executable, watch: Watch) -> None:
         """Raises Spread only if nothing else is wrong, since mending cannot bring back what a plan has lost."""
         spread = None
         for gap in self._gaps:
             subject = f"{'a NaN' if math.isnan(gap.value) else 'an Inf'} in {gap.tensor.name}"
-            bad, own = self._run(gap, executable, watch)
+            anyway = 0 if self._is_finite_otherwise else self._count(gap, executable, watch)[0]
+            with self._planted(gap):
+                others, own = self._count(gap, executable, watch)
             if own < gap.fewest:
                 lost = gap.dependents - own
                 raise Failure("wrong", f"{subject} leaves a number in {lost} of the outputs that depend on it")
-            if bad > own:
-                spread = Spread("wrong", f"{subject} reaches {bad - own} outputs that do not depend on it")
+            if others > anyway:
+                spread = Spread("wrong", f"{subject} reaches {others - anyway} outputs that do not depend on it")
         if spread:
             raise spread
 
-    def _run(self, gap: Gap, executable: Executable, watch: Watch) -> tuple[int, int]:
-        """How many outputs are not finite, and how many of those that depend on the gap."""
+    @contextlib.contextmanager
+    def _planted(self, gap: Gap) -> Iterator[None]:
         memory, index = self._memory, np.ix_(*gap.axes)
         before = memory.read(gap.tensor, *index)
         memory.write(gap.tensor, before * 0.0 + gap.value, *index)
         try:
-            bad = sum(guarded_run(executable, memory, self._outputs, watch))
+            yield
         finally:
             memory.write(gap.tensor, before, *index)
-        if not gap.dependents:
-            return bad, 0
-        zeros = memory.read(self._outputs[0], *np.ix_(*gap.reached)) * 0.0
-        return bad, int(memory.xp.where(zeros == 0.0, 0.0, 1.0).sum())
+
+    def _count(self, gap: Gap, executable: Executable, watch: Watch) -> tuple[int, int]:
+        """Run it, and count what is not finite: all that is outside the gap's reach, and the first output's within."""
+        memory, within = self._memory, []
+        bad = sum(guarded_run(executable, memory, self._outputs, watch))
+        for output in self._outputs if gap.dependents else ():
+            zeros = memory.read(output, *np.ix_(*gap.reached)) * 0.0
+            within.append(int(memory.xp.where(zeros == 0.0, 0.0, 1.0).sum()))
+        return bad - sum(within), sum(within[:1])
 
 
 class _Snapshot(NamedTuple):

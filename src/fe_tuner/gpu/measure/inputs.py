@@ -46,6 +46,7 @@ def _require_mapping(inputs: Any) -> None:
 def graph_inputs(graph: Graph, inputs: Any, device: Device) -> Given:
     _require_mapping(inputs)
     tensors, given = {tensor.name: tensor for tensor in graph.inputs}, Given()
+    in_a_search = {tensor.name: other.name for tensor, other in zip(graph.inputs, graph.anonymous.inputs)}
     for name in inputs.keys():  # noqa: SIM118  (example_inputs() has keys, and iterates over its arrays)
         if name not in tensors:
             raise ArgumentError(f"inputs has {name!r}, and the graph's inputs are {', '.join(tensors)}")
@@ -57,6 +58,9 @@ def graph_inputs(graph: Graph, inputs: Any, device: Device) -> Given:
         given.add(tensor, array, device)
         if tensor.role in HOST_ROLES:  # a bad length or page would take the GPU's context down
             host_bytes(tensor, given.arrays[-1].tolist())
+    addresses = {in_a_search[name]: address for name, address in given.items()}
+    given.clear()
+    given.update(addresses)
     return given
 
 

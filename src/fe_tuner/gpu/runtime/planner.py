@@ -124,7 +124,7 @@ class GraphPlanner(Planner):
         if not split:
             return self._with_each_plan(plain)
         bare, fused = self._with_each_plan(split), []
-        if isinstance(self.graph, Product) and self.graph.epilogue.sample_bias:
+        if isinstance(self.graph, Product) and self.graph.epilogue.count("sample"):
             return bare  # cuDNN 9.19's fused plans for it end in a misaligned access, which breaks the context
         with contextlib.suppress(NoPlanError):
             fused = self._with_each_plan(plain)

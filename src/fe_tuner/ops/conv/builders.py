@@ -1,11 +1,13 @@
 """The convolution builders and their shape rules. Geometry means what it means in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ... import arguments
 from ...errors import ArgumentError
-from ..epilogue import DEFAULT_SLOPE, Epilogue, checked_epilogue
+from ...fusion.epilogue import Epilogue
+from ...fusion.syntax import DEFAULT_SLOPE
+from ..epilogue import checked_epilogue, checked_out_dtype
 from ..graph import Graph
 from ..tensor import dtype_name, is_fp8
 from .graph import Convolution
@@ -39,25 +41,18 @@ def conv(
     channel_scale: bool = False,
     sample_bias: bool = False,
     bias_dtype: Any = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, str] | None = None,
 ) -> Graph:
     """A convolution of x (N, C, *spatial) with w (K, C/groups, *filter). Its plan maps `x, w` to `y`.
 
-    Fused, it is `activation(conv * channel_scale + bias + sample_bias + residual)`, and the plan also takes those that
-    are switched on. With `residual_last`, the residual is added after the activation.
+    `epilogue` is pointwise work on `y`, such as "relu(y + b)". `operands` says how each of its other names varies:
+    "scalar", "channel", "sample" or "element". The plan takes those too.
+
+    The flags are short for `activation(y * channel_scale + bias + sample_bias + residual)`. With `residual_last`, the
+    residual is added after the activation.
     """
-    epilogue = checked_epilogue(
-        dtype_name(dtype),
-        bias=bias,
-        residual=residual,
-        activation=activation,
-        negative_slope=negative_slope,
-        residual_last=residual_last,
-        channel_scale=channel_scale,
-        sample_bias=sample_bias,
-        bias_dtype=bias_dtype,
-        out_dtype=out_dtype,
-    )
-    return _build("conv", x, w, (stride, padding, dilation, groups, dtype, layout), epilogue)
+    return _build("conv", locals())
 
 
 def conv_dgrad(
@@ -72,7 +67,7 @@ def conv_dgrad(
     layout: Any = "nchw",
 ) -> Graph:
     """The gradient of `conv` with respect to x, described by the forward arguments. Maps `dy, w` to `dx`."""
-    return _build("conv_dgrad", x, w, (stride, padding, dilation, groups, dtype, layout))
+    return _build("conv_dgrad", locals())
 
 
 def conv_wgrad(
@@ -87,7 +82,7 @@ def conv_wgrad(
     layout: Any = "nchw",
 ) -> Graph:
     """The gradient of `conv` with respect to w, described by the forward arguments. Maps `x, dy` to `dw`."""
-    return _build("conv_wgrad", x, w, (stride, padding, dilation, groups, dtype, layout))
+    return _build("conv_wgrad", locals())
 
 
 def conv_transpose(
@@ -109,32 +104,24 @@ def conv_transpose(
     channel_scale: bool = False,
     sample_bias: bool = False,
     bias_dtype: Any = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, str] | None = None,
 ) -> Graph:
     """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Its plan is like `conv`'s."""
-    epilogue = checked_epilogue(
-        dtype_name(dtype),
-        bias=bias,
-        residual=residual,
-        activation=activation,
-        negative_slope=negative_slope,
-        residual_last=residual_last,
-        channel_scale=channel_scale,
-        sample_bias=sample_bias,
-        bias_dtype=bias_dtype,
-    )
-    return _build("conv_transpose", x, w, (stride, padding, dilation, groups, dtype, layout), epilogue, output_padding)
+    return _build("conv_transpose", locals())
 
 
-def _build(op: str, x: Any, w: Any, settings: Any, epilogue: Epilogue | None = None, output_padding: Any = 0) -> Graph:
-    stride, padding, dilation, groups, dtype, layout = settings
-    transposed = op == "conv_transpose"
+def _build(op: str, given: Mapping[str, Any]) -> Graph:
+    """`given` has all of the builder's arguments."""
+    x, w, stride, padding, dilation, groups = map(given.get, ("x", "w", "stride", "padding", "dilation", "groups"))
+    epilogue, transposed = checked_epilogue(given) if "epilogue" in given else Epilogue(), op == "conv_transpose"
     x = arguments.shape("x", x, (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
     form = "(C, K/groups, *filter)" if transposed else "(K, C/groups, *filter)"
     w = arguments.shape("w", w, (len(x),), f"{form} with {len(x)} dimensions, like x")
     rank = len(x) - 2
     stride = _integers("stride", stride, rank, 1)
     dilation = _integers("dilation", dilation, rank, 1)
-    output_padding = _integers("output_padding", output_padding, rank, 0)
+    output_padding = _integers("output_padding", given.get("output_padding", 0), rank, 0)
     groups = arguments.integer("groups", groups, 1)
     extents = [(size - 1) * gap + 1 for size, gap in zip(w[2:], dilation)]
     padding = _padding(padding, extents, stride, transposed)
@@ -145,13 +132,13 @@ def _build(op: str, x: Any, w: Any, settings: Any, epilogue: Epilogue | None = N
         image, response = (x[0], w[1] * groups, *sizes), x
     else:
         image, response = x, (x[0], w[0], *_response_sizes(x[2:], extents, stride, padding))
-    dtype, layout = dtype_name(dtype), arguments.choice("layout", layout, LAYOUTS)
+    dtype, layout = dtype_name(given["dtype"]), arguments.choice("layout", given["layout"], LAYOUTS)
     if is_fp8(dtype) and op != "conv":
         raise ArgumentError(f"dtype cannot be FP8 for {op}: cuDNN has FP8 for the forward convolution only")
     if is_fp8(dtype) and (layout != "nhwc" or (groups > 1 and w[1] == 1)):
         raise ArgumentError("dtype can be FP8 only with layout='nhwc', and not for a depthwise convolution")
-    geometry = (stride, padding, dilation, groups)
-    graph = Convolution(op, image, w, response, *geometry, dtype, layout, output_padding, epilogue or Epilogue())
+    geometry, out_dtype = (stride, padding, dilation, groups), checked_out_dtype(dtype, given.get("out_dtype"))
+    graph = Convolution(op, image, w, response, *geometry, dtype, layout, output_padding, epilogue, out_dtype)
     for tensor in graph.tensors:
         arguments.integer(f"the largest dimension of {tensor.name}", max(tensor.shape), 1)
     return graph

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..epilogue import Epilogue
+from ...fusion.epilogue import Epilogue
 from ..product import Product
 from ..tensor import Tensor, is_fp8, packed
 
@@ -17,6 +17,12 @@ _TENSORS = {
     "conv_wgrad": (("x", "dw", "dy"), (0, 2, 1)),
     "conv_transpose": (("y", "w", "x"), (2, 1, 0)),
 }
+
+
+def is_classic(epilogue: Epilogue) -> bool:
+    """Whether cuDNN has precompiled convolutions that end with it."""
+    given = epilogue.arguments
+    return {"bias"} <= given.keys() <= {"bias", "residual", "activation"} and given.get("activation") in (None, "relu")
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +39,7 @@ class Convolution(Product):
     layout: str
     output_padding: tuple[int, ...]
     epilogue: Epilogue
+    out_dtype: str | None = None
 
     channel_axis = 1
 
@@ -42,14 +49,13 @@ class Convolution(Product):
         order = (0, *range(2, len(self.image_shape)), 1) if self.layout == "nhwc" else None
         shapes = (self.image_shape, self.filter_shape, self.response_shape)
         return tuple(
-            packed(name, shape, self.out_dtype if name == "y" else self.dtype, order)
+            packed(name, shape, (name == "y" and self.out_dtype) or self.dtype, order)
             for name, shape in zip(_TENSORS[self.op][0], shapes)
         )
 
     @property
     def compiles_every_plan(self) -> bool:
-        classic = self.op == "conv" and self.epilogue.is_classic
-        return is_fp8(self.dtype) or not (classic or self.epilogue == Epilogue())
+        return is_fp8(self.dtype) or not (self.epilogue.is_empty or (self.op == "conv" and is_classic(self.epilogue)))
 
     @property
     def has_weights(self) -> bool:
@@ -71,7 +77,7 @@ class Convolution(Product):
 
     @property
     def product_sizes(self) -> tuple[int, int, int]:
-        taps, (first, second, *rest) = math.prod(self.filter_shape[2:]), self.outputs[0].shape
+        taps, (first, second, *rest) = math.prod(self.filter_shape[2:]), self.result.shape
         if self.op == "conv_wgrad":
             return first, second * taps, math.prod(self.response_shape) // first
         return first * math.prod(rest), second, taps * (self.channels if self.op == "conv" else self.filters)
@@ -81,8 +87,8 @@ class Convolution(Product):
         return tuple(self.tensors[position] for position in _TENSORS[self.op][1][:2])
 
     @property
-    def outputs(self) -> tuple[Tensor, ...]:
-        return (self.tensors[_TENSORS[self.op][1][2]],)
+    def result(self) -> Tensor:
+        return self.tensors[_TENSORS[self.op][1][2]]
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -98,7 +104,7 @@ class Convolution(Product):
             values["output_padding"] = list(self.output_padding)
         if self.groups != 1:
             values["groups"] = self.groups
-        return values | self.epilogue.arguments | {"dtype": self.dtype, "layout": self.layout}
+        return values | self.shared_arguments
 
     def operand_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         shape, strides = list(tensor.shape), list(tensor.strides)

@@ -8,10 +8,9 @@ can miss.
 import math
 from typing import Any, NamedTuple
 
-from ..epilogue import TERMS
 from ..kernel import Kernel
 from ..tensor import Tensor
-from ..triton_kernel import Constant, Wide, triton_kernel
+from ..triton_kernel import Constant, Wide, epilogue_constants, triton_kernel
 from .axis import spatial_axes
 from .graph import Convolution
 
@@ -54,10 +53,10 @@ def least_box(graph: Convolution, merged_groups: int) -> list[int]:
     A group's channels always do. With `merged_groups`, so does all that one pixel reaches in so many groups, unless an
     activation makes numbers of some.
     """
-    members = graph.outputs[0].shape[1] // graph.groups
+    members = graph.result.shape[1] // graph.groups
     if graph.op == "conv_wgrad":
         return [1, 1, 1, 1]
-    if not merged_groups or graph.epilogue.activation:
+    if not merged_groups or not graph.epilogue.is_linear:
         return [members, 1, 1, 1]
     axes, is_forward = spatial_axes(graph), graph.op == "conv"
     spans = (1 if axis.dilation > 1 else max(1, axis.taps // (axis.stride if is_forward else 1)) for axis in axes)
@@ -66,7 +65,7 @@ def least_box(graph: Convolution, merged_groups: int) -> list[int]:
 
 def _grids(graph: Convolution, merged_groups: int) -> list[Grid]:
     """One for each axis, in the order of memory."""
-    [result], distances = graph.outputs, (1, *least_box(graph, merged_groups))
+    result, distances = graph.result, (1, *least_box(graph, merged_groups))
     grids = list(map(Grid, *_five(result), distances, (True, True, False, False, False)))
     grids.sort(key=lambda grid: (grid.size > 1, -grid.stride))
     for _ in range(_SENTINEL_BITS):
@@ -88,7 +87,7 @@ def _five(tensor: Tensor) -> tuple[list[int], list[int]]:
 
 def _geometry(graph: Convolution) -> dict[str, Any]:
     """Every pass as one sum. An output is a row, a member of a group, and a place. A term is a channel and a place."""
-    (shape, strides), (_, data), (weights_shape, weights) = map(_five, (*graph.outputs, *graph.factors))
+    (shape, strides), (_, data), (weights_shape, weights) = map(_five, (graph.result, *graph.factors))
     channels, filters, axes = graph.channels, graph.filters, spatial_axes(graph)
     if graph.op == "conv":
         members, depth = filters, channels
@@ -116,17 +115,14 @@ def _geometry(graph: Convolution) -> dict[str, Any]:
 
 def mending_kernel(graph: Convolution, merged_groups: int) -> Kernel:
     """`merged_groups` is how many groups the plan takes as one, or 0 if it is unknown how the plan spreads a NaN."""
-    grids, epilogue, tensors = _grids(graph, merged_groups), graph.epilogue, {t.name: t for t in graph.inputs[2:]}
-    outputs = 4 if graph.op == "conv_wgrad" else 16
+    grids, outputs = _grids(graph, merged_groups), 4 if graph.op == "conv_wgrad" else 16
     arguments = {
-        **dict(zip(("data", "weights", "result"), (*graph.factors, *graph.outputs))),
-        **{name: tensors.get(name) for name in TERMS},
+        **dict(zip(("data", "weights"), graph.factors)),
+        "tensors": graph.operands + graph.outputs,
         "tiling": tuple(grid.arguments for grid in grids),
         **_geometry(graph),
         "TRANSPOSED": Constant(graph.op in ("conv_dgrad", "conv_transpose")),
-        "ACTIVATION": Constant(epilogue.activation or ""),
-        "NEGATIVE_SLOPE": Constant(epilogue.negative_slope),
-        "RESIDUAL_LAST": Constant(epilogue.residual_last),
+        **epilogue_constants(graph.epilogue),
         "SENTINELS": Constant(2**_SENTINEL_BITS),
         "OUTPUTS": Constant(outputs),
         "TERMS": Constant(256 // outputs),

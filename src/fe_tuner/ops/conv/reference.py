@@ -48,7 +48,7 @@ def _dimensions(graph: Convolution) -> list[_Dimension]:
 
 def reached(graph: Convolution, place: Sequence[int]) -> list[Axis]:
     """The outputs that depend on one element of the first input, as indices along each of their dimensions."""
-    (sample, channel, *spatial), [result] = place, graph.outputs
+    (sample, channel, *spatial), result = place, graph.result
     group, own = divmod(channel, graph.factors[0].shape[1] // graph.groups)
     members = graph.filters if graph.op in ("conv", "conv_wgrad") else graph.channels
     found = [np.array([sample]), group * members + np.arange(members)]
@@ -71,7 +71,7 @@ def sampled_sums(graph: Convolution, memory: Memory, region: Region | None) -> t
 
 def _filtered(graph: Convolution, memory: Memory, region: Region | None) -> tuple[tuple[Axis, ...], Any]:
     """The forward pass, or its transpose: every output channel, at a sample of places."""
-    (source, weights), [result] = graph.factors, graph.outputs
+    (source, weights), result = graph.factors, graph.result
     forward, dimensions = graph.op == "conv", _dimensions(graph)
     summed, produced = source.shape[1] // graph.groups, result.shape[1] // graph.groups
     most_borders = int((_MOST_BORDER_TERMS / graph.sum_length) ** (1 / len(dimensions)))

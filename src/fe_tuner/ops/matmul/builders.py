@@ -1,11 +1,12 @@
 """The matrix product's builder and its shape rules."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ... import arguments
 from ...errors import ArgumentError
-from ..epilogue import DEFAULT_SLOPE, checked_epilogue
+from ...fusion.syntax import DEFAULT_SLOPE
+from ..epilogue import checked_epilogue, checked_out_dtype
 from ..graph import Graph
 from ..tensor import dtype_name
 from .graph import Matmul
@@ -27,6 +28,8 @@ def matmul(
     residual_last: bool = False,
     channel_scale: bool = False,
     bias_dtype: Any = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, str] | None = None,
 ) -> Graph:
     """`a @ b` for a ([B,] M, K) and b ([B,] K, N), with an epilogue like `conv`'s. Its plan maps `a, b` to `c`.
 
@@ -40,19 +43,10 @@ def matmul(
         )
     if len(b) == 3 and b[0] != a[0]:
         raise ArgumentError(f"b[0], the batch, must equal that of a ({a[0]}), not {b[0]}; leave it out to share one b")
-    dtype = dtype_name(dtype)
-    epilogue = checked_epilogue(
-        dtype,
-        bias=bias,
-        residual=residual,
-        activation=activation,
-        negative_slope=negative_slope,
-        residual_last=residual_last,
-        channel_scale=channel_scale,
-        bias_dtype=bias_dtype,
-        out_dtype=out_dtype,
-    )
-    graph = Matmul(a, b, dtype, arguments.choice("layout", layout, LAYOUTS), epilogue)
+    checked, dtype, layout = checked_epilogue(locals()), dtype_name(dtype), arguments.choice("layout", layout, LAYOUTS)
+    if checked.count("sample"):
+        raise ArgumentError("operands cannot vary by sample in a matmul; its channels are the columns of b")
+    graph = Matmul(a, b, dtype, layout, checked, out_dtype=checked_out_dtype(dtype, out_dtype))
     arguments.integer("the rows of a, over the whole batch,", graph.product_sizes[0], 1)
     _ = graph.inputs  # refuses tensors that are too large
     return graph

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..epilogue import Epilogue
+from ...fusion.epilogue import Epilogue
 from ..product import Product
 from ..tensor import Tensor, packed
 
@@ -19,6 +19,7 @@ class Matmul(Product):
     epilogue: Epilogue
     outer_strides: tuple[int, ...] = ()  # for a form: the two of each of a, b and c that are not 1
     float32_result: bool = False  # for a form
+    out_dtype: str | None = None
 
     op = "matmul"
     channel_axis = -1
@@ -29,9 +30,9 @@ class Matmul(Product):
         return self._strided(packed("a", self.a, self.dtype)), self._strided(packed("b", self.b, self.dtype, order))
 
     @cached_property
-    def outputs(self) -> tuple[Tensor, ...]:
-        dtype = "float32" if self.float32_result else self.out_dtype
-        return (self._strided(packed("c", (*self.a[:-1], self.b[-1]), dtype)),)
+    def result(self) -> Tensor:
+        dtype = "float32" if self.float32_result else self.out_dtype or self.dtype
+        return self._strided(packed("c", (*self.a[:-1], self.b[-1]), dtype))
 
     def _strided(self, tensor: Tensor) -> Tensor:
         if not self.outer_strides:
@@ -51,8 +52,7 @@ class Matmul(Product):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        shapes = {"a": list(self.a), "b": list(self.b)}
-        return shapes | self.epilogue.arguments | {"dtype": self.dtype, "layout": self.layout}
+        return {"a": list(self.a), "b": list(self.b)} | self.shared_arguments
 
     def operand_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         if len(self.b) == 3:

@@ -1,1 +1,1 @@
-"""Group norm, with its activation."""
+"""Group norm, with its epilogue."""

@@ -1,12 +1,13 @@
 """The group norm's builder and its shape rules."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ... import arguments
 from ...errors import ArgumentError
+from ...fusion.syntax import DEFAULT_SLOPE
 from ..conv.builders import LAYOUTS
-from ..epilogue import DEFAULT_SLOPE, checked_epilogue, wider_dtype
+from ..epilogue import checked_epilogue, wider_dtype
 from ..graph import Graph
 from ..tensor import dtype_name, is_fp8
 from .graph import DEFAULT_EPS, MOST_LANES, GroupNorm
@@ -25,10 +26,13 @@ def group_norm(
     dtype: Any = "float16",
     layout: Any = "nchw",
     affine_dtype: Any = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, str] | None = None,
 ) -> Graph:
     """`activation(group_norm(x) * weight + bias)` for x (N, C, *spatial). Its plan maps `x, weight, bias` to `y`.
 
-    With `affine=False` the plan takes only x. Instance norm is `groups=C`.
+    With `affine=False` the plan takes only x. Instance norm is `groups=C`. An `epilogue` is like `conv`'s, and its `y`
+    has had the weight and the bias.
     """
     x = arguments.shape("x", x, (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
     groups, eps, dtype = arguments.integer("groups", groups, 1), arguments.number("eps", eps), dtype_name(dtype)
@@ -38,13 +42,13 @@ def group_norm(
         raise ArgumentError(f"eps must be above 0 and at most 1, not {eps!r}")
     if is_fp8(dtype):
         raise ArgumentError("dtype cannot be FP8 for group_norm")
-    epilogue = checked_epilogue(dtype, activation=activation, negative_slope=negative_slope)
+    checked = checked_epilogue(locals())
     layout = arguments.choice("layout", layout, LAYOUTS)
     if not arguments.flag("affine", affine) and affine_dtype is not None:
         raise ArgumentError("affine_dtype needs affine=True")
     affine_dtype = wider_dtype("affine_dtype", affine_dtype, dtype)
-    graph = GroupNorm(x, groups, eps, bool(affine), epilogue, dtype, layout, affine_dtype)
+    graph = GroupNorm(x, groups, eps, bool(affine), checked, dtype, layout, affine_dtype)
     if layout == "nhwc" and graph.group_channels > MOST_LANES * graph.widest_vector(graph.group_channels):
         raise ArgumentError(f"a group of {graph.group_channels} channels is too wide for layout='nhwc'; use 'nchw'")
-    arguments.integer("the elements of one sample of x", graph.outputs[0].span // x[0], 1)
+    arguments.integer("the elements of one sample of x", graph.result.span // x[0], 1)
     return graph

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..epilogue import Epilogue
-from ..graph import Graph
+from ...fusion.epilogue import Epilogue
+from ..fused import Fused
 from ..tensor import DTYPES, Tensor, packed
 
 DEFAULT_EPS = 1e-5
@@ -15,17 +15,18 @@ _PAST_ALL_OPERANDS = 100
 
 
 @dataclass(frozen=True, repr=False)
-class GroupNorm(Graph):
+class GroupNorm(Fused):
     x: tuple[int, ...]
     groups: int
     eps: float
     affine: bool
-    epilogue: Epilogue  # only its activation
+    epilogue: Epilogue
     dtype: str
     layout: str
     affine_dtype: str | None = None  # "float32", if the result is narrower
 
     op = "group_norm"
+    channel_axis = 1
 
     @property
     def has_forms(self) -> bool:
@@ -48,16 +49,16 @@ class GroupNorm(Graph):
         return math.gcd(16 // DTYPES[self.dtype].itemsize, run)
 
     @cached_property
-    def outputs(self) -> tuple[Tensor, ...]:
+    def result(self) -> Tensor:
         order = (0, *range(2, len(self.x)), 1) if self.layout == "nhwc" else None
-        return (packed("y", self.x, self.dtype, order),)
+        return packed("y", self.x, self.dtype, order)
 
     @cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
+    def core_inputs(self) -> tuple[Tensor, ...]:
         affine = [
             packed(name, self.x[1:2], self.affine_dtype or self.dtype) for name in ("weight", "bias") if self.affine
         ]
-        return (self.outputs[0]._replace(name="x"), *affine)
+        return (self.result._replace(name="x"), *affine)
 
     @property
     def product_sizes(self) -> tuple[int, int, int]:
@@ -77,7 +78,7 @@ class GroupNorm(Graph):
     @property
     def is_in_cudnn(self) -> bool:
         """Whether cuDNN has it, as its instance norm."""
-        return self.group_channels == 1 and self.affine and not self.epilogue.activation
+        return self.group_channels == 1 and self.affine and self.epilogue.is_empty
 
     def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         batch, channels, pixels = (*self.x[:2], self.pixels) if len(tensor.shape) > 1 else (1, self.x[1], 1)
@@ -86,7 +87,7 @@ class GroupNorm(Graph):
 
     def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
         if not self.is_in_cudnn:
-            raise ValueError("cuDNN has only an affine instance norm with no activation")
+            raise ValueError("cuDNN has only an affine instance norm with no epilogue")
         eps = pygraph.tensor_scalar(self.eps, cudnn.scalar_type.RUNTIME_PARAM).set_uid(_PAST_ALL_OPERANDS)
         y, _, _ = pygraph.instancenorm(
             norm_forward_phase=cudnn.norm_forward_phase.INFERENCE,

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..finished import finished
 from ..sampling import (
     BLOCK_ELEMENTS,
     SAMPLE_ELEMENTS,
@@ -25,7 +26,7 @@ _MOST_READ = 2**25
 
 
 def fill_inputs(graph: GroupNorm, memory: Memory) -> None:
-    x, *affine = graph.inputs
+    x, *affine = graph.core_inputs
     memory.randomize(x, mean=_MEANS[graph.dtype])
     # One outlier makes each group's statistics its own.
     samples, groups = np.ix_(*whole([graph.x[0], graph.groups]))
@@ -36,10 +37,12 @@ def fill_inputs(graph: GroupNorm, memory: Memory) -> None:
     memory.write(x, memory.xp.asarray(_MEANS[graph.dtype] + outliers), samples, groups * graph.group_channels, *corner)
     for tensor in affine:
         memory.randomize(tensor, deviation=2.0)
+    for tensor in graph.operands:
+        memory.randomize(tensor)
 
 
-def expected(graph: GroupNorm, memory: Memory, region: Region | None) -> Expected:
-    (x, *affine), xp, length = graph.inputs, memory.xp, graph.product_sizes[2]
+def expected(graph: GroupNorm, memory: Memory, region: Region | None) -> list[Expected]:
+    (x, *affine), length = graph.core_inputs, graph.product_sizes[2]
     samples, groups = sample([graph.x[0], graph.groups], _MOST_READ // length)
     chosen = sample([graph.group_channels, *graph.x[2:]], SAMPLE_ELEMENTS // (len(samples) * len(groups)))
     if region:
@@ -60,10 +63,9 @@ def expected(graph: GroupNorm, memory: Memory, region: Region | None) -> Expecte
     places = indices(chosen)
     weight, bias = (memory.read(tensor, places[1]) for tensor in affine) if affine else (1.0, 0.0)
     normal = (memory.read(x, *places) - mean) / deviation
-    values = graph.epilogue.activate(xp, normal * weight + bias)
     # The mean is itself rounded to float32.
     rounded_mean = abs(mean) / deviation * DTYPES["float32"].rounding / tolerance(graph.dtype, 1) * 8
     scale = (abs(normal) + 1.0 + rounded_mean) * abs(weight) + abs(bias) + DTYPES[graph.dtype].smallest_normal
-    if graph.epilogue.lifts_small_values:
-        scale = scale + values
-    return Expected(graph.outputs[0], places, values, scale, tolerance(graph.dtype, 1))
+    return finished(
+        graph, memory, Expected(graph.result, places, normal * weight + bias, scale, tolerance(graph.dtype, 1))
+    )

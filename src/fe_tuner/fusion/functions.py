@@ -1,0 +1,171 @@
+"""The table of pointwise functions. A row is all that the syntax, the emitters and the backend know of one."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+
+class Function(NamedTuple):
+    """A function, and how each target computes it. A target with no entry computes the `definition`.
+
+    Every way must keep a NaN, which `fmaxf` and its like do not.
+    """
+
+    definition: str = ""  # an expression of the parameters
+    parameters: tuple[str, ...] = ("x",)
+    float64: Callable[..., Any] | None = None  # takes NumPy or CuPy, and then the arguments
+    cuda: str = ""  # the last of these statements is the result; ops/quick_math.cuh is at hand
+    triton: str = ""  # the same, with `tl`
+    cudnn: str | Callable[..., Any] = ""  # a method of the pygraph, or a function of it and the arguments
+    aten: str = ""  # PyTorch's operator, which runs it there and by which the backend recognizes it
+    aten_settings: Mapping[str, Any] = {}  # those of the operator's arguments that are not at their defaults
+    is_steep: bool = False  # whether its slope can be well above 1, so that it magnifies errors
+
+
+def _operator(symbol: str, name: str, float64: Callable[..., Any], is_steep: bool = False) -> Function:
+    return Function("", ("a", "b"), float64, f"a {symbol} b", f"a {symbol} b", name, name, is_steep=is_steep)
+
+
+def _elementary(name: str, cuda: str = "", is_steep: bool = False) -> Function:
+    """One that has the same name everywhere."""
+    code = cuda or f"{name}f(x)", f"tl.{name}(x)"
+    return Function("", ("x",), lambda xp, x: getattr(xp, name)(x), *code, name, name, is_steep=is_steep)
+
+
+def _extreme(name: str, comparison: str) -> Function:
+    test = f"(a {comparison} b) | (a != a)"
+    code = f"{test} ? a : b", f"tl.where({test}, a, b)"
+    return Function("", ("a", "b"), lambda xp, a, b: getattr(xp, name)(a, b), *code, name[:3], name)
+
+
+def _apart(method: str, **settings: float) -> Callable[[Any, Any], Any]:
+    """Directly after a bias, cuDNN would take these for its classic fusion, and offer only its slowest engines."""
+    return lambda pygraph, x: getattr(pygraph, method)(pygraph.identity(x), **settings)
+
+
+def _hardsigmoid_in_cudnn(pygraph: Any, x: Any) -> Any:
+    sixth, half = cudnn_constant(pygraph, x, 1 / 6), cudnn_constant(pygraph, x, 0.5)
+    return pygraph.relu(pygraph.add(pygraph.mul(x, sixth), half), lower_clip=0.0, upper_clip=1.0)
+
+
+def cudnn_constant(pygraph: Any, like: Any, number: float) -> Any:
+    """A number, made by clipping a tensor from both sides. With scalar operands, several engines give wrong values."""
+    return pygraph.relu(like, lower_clip=number, upper_clip=number)
+
+
+def _erf(xp: Any, x: Any) -> Any:
+    """The error function, which NumPy lacks, by a series of positive terms. Past 5 it is within 2e-12 of 1."""
+    x = xp.minimum(xp.maximum(x, -5.0), 5.0)
+    square, total = x * x, 1.0
+    for n in range(80, 0, -1):
+        total = 1.0 + total * square * (2 / (2 * n + 1))
+    return 2 / math.sqrt(math.pi) * x * total * xp.exp(square * -1.0)
+
+
+OPERATORS = {
+    "+": _operator("+", "add", lambda xp, a, b: a + b),
+    "-": _operator("-", "sub", lambda xp, a, b: a - b),
+    "*": _operator("*", "mul", lambda xp, a, b: a * b, is_steep=True),
+    "/": _operator("/", "div", lambda xp, a, b: a / b, is_steep=True),
+    "**": Function(
+        parameters=("a", "b"),
+        float64=lambda xp, a, b: xp.power(a, b),
+        cuda="powf(a, b)",
+        triton="size = tl.where(b == 0, 1.0, tl.exp2(b * tl.log2(tl.abs(a))));"
+        "sign = tl.where(tl.floor(b) != b, float('nan'), 1 - 2 * (b - 2 * tl.floor(b / 2)));"
+        "tl.where(a < 0, size * sign, size)",
+        cudnn="pow",
+        aten="pow",
+        is_steep=True,
+    ),
+}
+
+ACTIVATIONS = {
+    "relu": Function(
+        float64=lambda xp, x: xp.maximum(x, 0.0),
+        cuda="at_least_zero(x)",
+        triton="tl.where(x < 0, 0.0, x)",
+        cudnn="relu",
+        aten="relu",
+    ),
+    "relu6": Function(
+        "minimum(relu(x), 6)",
+        cuda="x > 6 ? 6 : at_least_zero(x)",
+        cudnn=_apart("relu", lower_clip=0.0, upper_clip=6.0),
+        aten="hardtanh",
+        aten_settings={"min_val": 0, "max_val": 6},
+    ),
+    "leaky_relu": Function(
+        "relu(x) + slope * minimum(x, 0)",
+        ("x", "slope"),
+        cuda="x < 0 ? x * slope : x",
+        triton="tl.where(x < 0, x * slope, x)",
+        cudnn=lambda pygraph, x, slope: pygraph.relu(x, negative_slope=slope),
+        aten="leaky_relu",
+        is_steep=True,
+    ),
+    "gelu": Function(
+        f"0.5 * x * (1 + erf(x * {0.5**0.5}))",
+        # A minimax fit to log2 of the normal law's tail, within 2e-7. `kept` is NaN for -Inf, as in the definition.
+        cuda="const float a = fminf(fabsf(x), 12), kept = x * (x > 0 ? 1.f : 0.f);"
+        "const float higher = -0.0530955278f + a * (0.0078875388f + a * (-0.000717747161f + a * 2.85097485e-05f));"
+        "kept - a * quick_exp2(-0.999999537f + a * (-1.1511296f + a * (-0.459006453f + a * higher)))",
+        cudnn="gelu",
+        aten="gelu",
+    ),
+    "gelu_tanh": Function(
+        f"x * sigmoid({(8 / math.pi) ** 0.5} * x * (1 + 0.044715 * x * x))",
+        cudnn="gelu_approx_tanh",
+        aten="gelu",
+        aten_settings={"approximate": "tanh"},
+    ),
+    "silu": Function("x * sigmoid(x)", cudnn="swish", aten="silu"),
+    "sigmoid": Function(
+        "0.5 * (1 + tanh(0.5 * x))",
+        cuda="quick_inverse(1 + quick_exp(-x))",
+        triton="tl.sigmoid(x)",
+        cudnn=_apart("sigmoid"),
+        aten="sigmoid",
+    ),
+    "tanh": _elementary("tanh")._replace(
+        triton="tl.where(tl.abs(x) < 0.02, x - x * x * x / 3, 2 * tl.sigmoid(2 * x) - 1)", cudnn=_apart("tanh")
+    ),
+    "hardswish": Function("x * hardsigmoid(x)", aten="hardswish"),
+    "hardsigmoid": Function("relu6(x + 3) * (1 / 6)", cudnn=_hardsigmoid_in_cudnn, aten="hardsigmoid"),
+    "elu": Function(
+        "relu(x) + (exp(minimum(x, 0)) - 1)",
+        cuda="x < 0 ? expm1f(x) : x",
+        triton="tl.where(x < 0, tl.where(x > -0.01, x + x * x * (0.5 + x / 6), tl.exp(x) - 1), x)",
+        cudnn=_apart("elu"),
+        aten="elu",
+    ),
+    "mish": Function(
+        "x * tanh(softplus(x))",
+        cuda="const float grown = quick_exp(x), squared = grown * (grown + 2);"
+        "x > 20 ? x : x * squared * quick_inverse(squared + 2)",
+        triton="squared = tl.exp(x) * (tl.exp(x) + 2); tl.where(x > 20, x, x * squared / (squared + 2))",
+        cudnn=lambda pygraph, x: pygraph.mul(x, pygraph.tanh(pygraph.softplus(x))),
+        aten="mish",
+    ),
+}
+
+FUNCTIONS = {
+    **OPERATORS,
+    **ACTIVATIONS,
+    "abs": _elementary("abs", "fabsf(x)"),
+    "cos": _elementary("cos"),
+    "erf": _elementary("erf")._replace(float64=_erf),
+    "exp": _elementary("exp", "quick_exp(x)", is_steep=True),
+    "log": _elementary("log", is_steep=True),
+    "maximum": _extreme("maximum", ">"),
+    "minimum": _extreme("minimum", "<"),
+    "sin": _elementary("sin"),
+    "softplus": Function(
+        "relu(x) + log(1 + exp(-abs(x)))",
+        cuda="x > 20 ? x : log1pf(quick_exp(x))",
+        triton="e = tl.exp(x); tl.where(x > 20, x, tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e)))",
+        cudnn="softplus",
+        aten="softplus",
+    ),
+    "sqrt": _elementary("sqrt", is_steep=True),
+}

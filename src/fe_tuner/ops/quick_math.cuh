@@ -1,0 +1,28 @@
+// With no care for denormal numbers, these two are one instruction each.
+__device__ inline float quick_exp2(float x) {
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+    return x;
+#else
+    return exp2f(x);
+#endif
+}
+__device__ inline float quick_inverse(float x) {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+    return x;
+#else
+    return 1 / x;
+#endif
+}
+__device__ inline float quick_exp(float x, float factor = 1) { return quick_exp2(x * (factor * 1.44269504f)); }
+
+// It keeps a NaN, which fmaxf would not.
+__device__ inline float at_least_zero(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(x) : "f"(x));
+    return x;
+#else
+    return x < 0 ? 0 : x;
+#endif
+}
