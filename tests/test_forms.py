@@ -21,6 +21,7 @@ from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.gpu.runtime.compiler import compile_cubin
 from fe_tuner.ops.conv.mending import least_box
 from fe_tuner.program import Program
+from fe_tuner.program.choice import in_words
 
 RULES = sorted(module.name for module in pkgutil.iter_modules(rules.__path__))
 
@@ -110,14 +111,18 @@ def test_a_form_equals_its_original(rule):
         for form in importlib.import_module(f"{rules.__name__}.{rule}").forms(graph):
             assert form.inner.dtype == graph.dtype
             for name, values in run_form(graph, form, arrays).items():
-                np.testing.assert_allclose(values, arrays[name], atol=1e-9, err_msg=f"{form.words}: {graph}")
+                np.testing.assert_allclose(
+                    values, arrays[name], atol=1e-9, err_msg=f"{in_words(form.choices)}: {graph}"
+                )
             wanted = evaluate(graph, spoilt)
             for name, values in run_form(graph, form, spoilt).items():
                 spread = np.isnan(values) & ~np.isnan(wanted[name])
-                assert not spread.any() or form.spreads_nonfinite, f"{form.words}: {graph}"
+                assert not spread.any() or form.spreads_nonfinite, f"{in_words(form.choices)}: {graph}"
                 if spread.any():
-                    assert in_boxes(np.isnan(values), least_box(graph, form.merged_groups))[spread].all(), form.words
-            proved.append(form.words)
+                    assert in_boxes(np.isnan(values), least_box(graph, form.merged_groups))[spread].all(), in_words(
+                        form.choices
+                    )
+            proved.append(in_words(form.choices))
 
     prove()
     assert len(proved) >= 15
@@ -133,7 +138,7 @@ def test_a_forms_program_compiles_and_survives_storage(rule):
         assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
     kernels = [kernel for form in forms for kernel in form.program(constant_weights=False).kernels]
     assert all(compile_cubin(kernel.source, "9.0") for kernel in kernels[:3]) and kernels
-    assert all(len({form.words for form in all_forms(graph)}) == len(all_forms(graph)) for graph in graphs)
+    assert all(len({in_words(form.choices) for form in all_forms(graph)}) == len(all_forms(graph)) for graph in graphs)
 
 
 def test_the_forms_of_a_fused_graph_equal_it():
@@ -166,7 +171,7 @@ def test_a_split_program_is_no_form_and_compiles():
 
 
 def by_words(graph):
-    return {form.words: form for form in all_forms(graph)}
+    return {in_words(form.choices): form for form in all_forms(graph)}
 
 
 def test_a_patch_embedding_folds_with_no_copy():

@@ -16,6 +16,7 @@ ORDER = [
     "files",
     "hardware",
     "gpu.system",
+    "fusion",
     "kernels",
     "ops",
     "program",

@@ -29,7 +29,7 @@ def layer(batch=1, size=32, filters=8, **more):
 
 def won_by(engine, graph, **fields):
     found = entry(graph, **fields)
-    return found._replace(result=found.result._replace(recipe=Recipe("listed", 1, "", engine, {}, True)))
+    return found._replace(result=found.result._replace(recipe=Recipe("listed", 1, (), engine, {}, True)))
 
 
 def engines(store, graph):

@@ -3,14 +3,24 @@
 import hashlib
 import json
 import shutil
+from itertools import islice
+from random import Random
 
 import pytest
 from entries import cli_json, snapshot
+from feature_cases import for_own_attention, random_norm
+from form_cases import CASES, for_tensor_cores, large_filter, narrow_weight_gradient
 from support import ROOT
 
-from fe_tuner.cache import open_store
+import fe_tuner
+from fe_tuner.cache import labels, open_store
 from fe_tuner.cache.choose import look_up
 from fe_tuner.cache.entry import decode
+from fe_tuner.candidates import attention, banded, depthwise, implicit_gemm, norms, weight_gradient
+from fe_tuner.candidates.attention import wide_heads
+from fe_tuner.candidates.forms.exact_product import exact_program
+from fe_tuner.candidates.forms.rules import all_forms
+from fe_tuner.hardware import Gpu
 from fe_tuner.ops import rebuild
 from fe_tuner.program import CudnnStep
 from fe_tuner.workload.reader import read_workloads
@@ -80,3 +90,22 @@ def test_a_bundle_merges_into_the_cache_and_leaves_its_entry_alone(kept, added, 
     before = snapshot(cache)
     assert cli_json("cache", "import", kept / "bundle.zip") == {"added": added, "already_present": present}
     assert before.items() <= snapshot(cache).items()
+
+
+def test_a_label_of_format_1_gives_the_choices_that_its_source_makes_today():
+    random, gpu, programs = Random(0), Gpu("H100", "9.0", 132), []
+    for _ in range(12):
+        for case in CASES.values():
+            programs += [form.program(False) for form in all_forms(case(random))]
+        programs += [each.program for each in implicit_gemm.candidates(for_tensor_cores(random), gpu)]
+        programs += [*banded.programs(large_filter(random), gpu), norms.first_guess(random_norm(random), gpu)]
+        programs += islice(weight_gradient.programs(narrow_weight_gradient(random), gpu), 9)
+        programs += islice(attention.programs(for_own_attention(random, "sdpa_backward"), gpu), 1)
+    programs += depthwise.direct_programs(fe_tuner.conv((64, 64, 56, 56), (64, 1, 3, 3), groups=64))
+    programs += [
+        exact_program(fe_tuner.matmul((4, 4), (4, 4))),
+        wide_heads.program(fe_tuner.sdpa((1, 1, 1024, 512)), 2**29),
+    ]
+    for program in programs:
+        assert labels.choices_of(program.form) == program.choices
+    assert {choice.kind for program in programs for choice in program.choices} == labels._TEMPLATES.keys()

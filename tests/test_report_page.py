@@ -13,6 +13,7 @@ from report_entries import ODD_NAMES, WINNER, changed, cold, effort, timed
 from support import ROOT
 
 import fe_tuner
+from fe_tuner.candidates.forms.reindexing import folding
 from fe_tuner.search.bench import Trial
 from fe_tuner.search.options import Restrictions
 
@@ -51,7 +52,7 @@ def test_opening_a_graph_draws_its_candidates(show):
     deep = searched(search="deep", budget=3.0)._replace(name="deep")
     result = deep.result
     trials = (*result.trials, Trial("engine 98", "wrong", "off by 0.5"), Trial("engine 99", "wrong", "off by 0.7"))
-    program = result.program._replace(form="width folded by 2")
+    program = result.program._replace(choices=(folding(2),))
     folded = changed(timed(0, "folded", 5.0, 5.0), program=program, caveats=("a weakness",))
     page = show(cold(changed(deep, trials=trials))._replace(platform=deep.platform._replace(kind="replay")), folded)
     assert texts(page, "#replay")[0].startswith("REPLAY 1 of 2 results")

@@ -12,7 +12,7 @@ from fe_tuner.batch.replay import ReplayBench
 from fe_tuner.cache import open_store
 from fe_tuner.candidates import all_sources, knobs
 from fe_tuner.plans import tuning
-from fe_tuner.program import CudnnStep, Program
+from fe_tuner.program import Choice, CudnnStep, Program
 from fe_tuner.search.bench import Knob, Trial
 from fe_tuner.search.options import Options
 from fe_tuner.search.race import ranking
@@ -119,7 +119,9 @@ def test_a_lucky_figure_is_not_what_is_reported():
 
 
 def test_a_tie_goes_to_the_first_guess_then_to_no_form_then_to_the_smaller_workspace():
-    first, big, small, form, slow = (Program((CudnnStep(n),), form="folded" * (n == 3)) for n in range(5))
+    first, big, small, form, slow = (
+        Program((CudnnStep(n),), choices=(Choice.of("fold", "folded"),) * (n == 3)) for n in range(5)
+    )
     workspace = {first: 9, big: 5, small: 1, form: 0, slow: 0}
     times = {first: 100.9, big: 100.0, small: 100.5, form: 100.0, slow: 102.0}
     assert ranking(times, workspace, first) == [first, small, big, form, slow]

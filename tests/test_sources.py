@@ -18,13 +18,13 @@ from fe_tuner.candidates import forms
 from fe_tuner.errors import SetupError
 from fe_tuner.ops import rebuild
 from fe_tuner.plans.tuning import stored_or_searched
-from fe_tuner.program import Recipe
+from fe_tuner.program import Choice, Recipe
 from fe_tuner.search.bench import Trial
 from fe_tuner.search.options import Options, Restrictions
 
 TOY = """
 from fe_tuner.ops.kernel import Kernel
-from fe_tuner.program import Program
+from fe_tuner.program import Choice, Program
 from fe_tuner.search.source import Candidate, Source
 
 
@@ -34,7 +34,7 @@ class Toy(Source):
 
     def candidates(self, context):
         kernel = Kernel("toy", self.text, ("x", "w", "y"), blocks=1, threads=32, shared_bytes=512)
-        return [Candidate(Program((kernel,), form="a toy kernel"), promise=5.0)]
+        return [Candidate(Program((kernel,), choices=(Choice.of("toy", "a toy kernel"),)), promise=5.0)]
 
 
 SOURCE = Toy()
@@ -90,7 +90,10 @@ def test_a_source_in_one_new_file_is_timed_stored_and_loaded(add_toy, cache):
     assert [trial.samples > 0 for trial in searched.trials if trial.candidate == "a toy kernel"] == [True]
     loaded = served(cache).result
     assert loaded.program == searched.program and loaded.program.kernels[0].shared_bytes == 512
-    assert loaded.recipe == Recipe("toy", 1, "a toy kernel", None, {}, True) and loaded.sources["toy"] == 1
+    assert (
+        loaded.recipe == Recipe("toy", 1, (Choice.of("toy", "a toy kernel"),), None, {}, True)
+        and loaded.sources["toy"] == 1
+    )
 
 
 def test_a_new_source_reaches_a_cache_that_is_served_meanwhile(add_toy, cache):

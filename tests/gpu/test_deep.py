@@ -16,7 +16,7 @@ from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.ops.kernel import Kernel
 from fe_tuner.plans.tuning import stored_or_searched
-from fe_tuner.program import Program
+from fe_tuner.program import Choice, Program
 from fe_tuner.search.options import Options
 
 from . import oracle
@@ -87,7 +87,7 @@ def test_each_forms_winner_agrees_with_pytorch_in_a_new_process(rule, cache):
         for number, (graph, form) in enumerate(test_deep.cases(sys.argv[1])):
             plan = fe_tuner.load(graph, on_miss="error", cache=f"{os.environ['FE_TUNER_CACHE']}/{number}")
             oracle.assert_right(plan)
-            print(form.words in str(plan), ("Inf and NaN" in str(plan)) >= form.spreads_nonfinite)
+            print(form.program(False).form in str(plan), ("Inf and NaN" in str(plan)) >= form.spreads_nonfinite)
         """,
         rule,
     )
@@ -188,7 +188,7 @@ extern "C" __global__ void toy(const float* x, const float* w, float* y) {
 def test_a_kernel_gets_the_dynamic_shared_memory_that_it_asks_for(cache):
     graph = fe_tuner.conv((1, 1, 32), (1, 1, 1), dtype="float32")
     kernel = Kernel("toy", THROUGH_SHARED_MEMORY, ("x", "w", "y"), blocks=1, threads=32, shared_bytes=2**16)
-    store_programs(graph, lambda _: [Program((kernel,), form="toy")], cache, Options())
+    store_programs(graph, lambda _: [Program((kernel,), choices=(Choice.of("toy", "toy"),))], cache, Options())
     plan = fe_tuner.load(graph, on_miss="error")
     assert "toy" in str(plan)
     oracle.assert_right(plan)

@@ -34,7 +34,7 @@ def test_a_bundles_winner_is_tried_and_checked_at_another_size(cache, tmp_path, 
 
 def test_an_unlisted_setting_is_tried_in_a_worker_and_a_bad_one_costs_only_itself(cache):
     fe_tuner.tune(patches(224), limit=1)
-    bad = Recipe("listed", 1, "", 9999, {}, listed=False)
+    bad = Recipe("listed", 1, (), 9999, {}, listed=False)
     rewrite_entries(cache, lambda entry: entry._replace(result=entry.result._replace(recipe=bad)))
     printed = run_python(
         """

@@ -133,7 +133,7 @@ def _from_json(data: dict[str, Any]) -> Entry:
     program, blobs = Program.from_json(data["program"]), tuple(map(base64.b64decode, data["blobs"]))
     result = Result(
         program=program,
-        recipe=Recipe(**data["recipe"]),
+        recipe=Recipe.from_json(data["recipe"]),
         built=Built(blobs, Restrictions(**data["needs"]), data["check"], is_mended=bool(program.mending)),
         **{name: data[name] for name in (*_PLAIN_FIELDS, "trials", "sources")},
         effort=Effort(**data["effort"]),

@@ -5,6 +5,7 @@ from typing import Any
 from ..ops import rebuild
 from ..ops.attention.graph import Attention
 from ..program import CudnnStep, Program, Recipe
+from .labels import choices_of
 
 Fields = dict[str, Any]
 
@@ -14,12 +15,8 @@ _WRONG_ON_HARD_INPUTS = "no plan is right on very negative attention scores"
 def from_format_1(data: Fields) -> Fields:
     """Fills in the fields that its first release lacked, and adds the kernels that today's plans would have."""
     program = _program(data["program"])
-    defaults = {
-        "recipe": Recipe.of(program, 0, listed=data["effort"]["search"] != "deep")._asdict(),
-        "sources": {},
-        "comparisons": [],
-        "other_names": [],
-    }
+    recipe = data.get("recipe") or Recipe.of(program, 0, listed=data["effort"]["search"] != "deep")._asdict()
+    defaults: Fields = {"sources": {}, "comparisons": [], "other_names": []}
     compiled = dict(zip(program.steps, data["blobs"], strict=True))
     updated = _with_todays_kernels(program, data["problem"])
     # cuDNN's graph is the same, though it may now read copies. A kernel with no blob is compiled when it is loaded.
@@ -29,6 +26,7 @@ def from_format_1(data: Fields) -> Fields:
     ]
     return (defaults | data) | {
         "effort": {"timer": 1, "gave_up": False} | data["effort"],
+        "recipe": recipe | {"variant": program.variant},
         "program": updated.to_json(),
         "blobs": blobs,
         "withdrawn": next((each for each in data["caveats"] if each.startswith(_WRONG_ON_HARD_INPUTS)), ""),
@@ -40,7 +38,9 @@ def _program(data: Fields) -> Program:
         {"may_start_early": "await_previous_kernel();" in step["source"]} | step if step["kind"] == "kernel" else step
         for step in data["steps"]
     ]
-    program = Program.from_json(data | {"steps": steps})
+    fields = data | {"steps": steps, "choices": choices_of(data["form"])}
+    del fields["form"]
+    program = Program.from_json(fields)
     if "source" not in data and program.form:  # only these two sources made forms
         return program._replace(source="forms" if program.uses_cudnn else "depthwise")
     return program

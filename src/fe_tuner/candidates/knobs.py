@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from ..ops import Graph
-from ..program import CudnnStep, Program
+from ..program import Choice, CudnnStep, Program
 from ..search.bench import Engine, Knob
 from ..search.options import Options
 from ..search.source import Context, Source
@@ -16,7 +16,7 @@ _GAIN = 0.99  # a smaller one is noise
 
 Moves = Callable[[Engine, CudnnStep], list[list[CudnnStep]]]
 Batches = Iterator[list[Program]]
-Lane = tuple[str, int | None]  # a variant, and one engine or all
+Lane = tuple[tuple[Choice, ...], int | None]  # a variant, and one engine or all
 
 
 def is_count(knob: Knob) -> bool:

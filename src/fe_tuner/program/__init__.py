@@ -1,6 +1,7 @@
 """What every candidate is: steps and temporaries, and the recipe for them."""
 
+from .choice import Choice
 from .recipe import Recipe
 from .steps import CudnnStep, Program
 
-__all__ = ["CudnnStep", "Program", "Recipe"]
+__all__ = ["Choice", "CudnnStep", "Program", "Recipe"]

@@ -1,18 +1,16 @@
 """A recipe: a Program without its shapes, from which its source can make it again."""
 
 import math
-import re
 from typing import Any, NamedTuple
 
+from .choice import Choice, choices_from_json
 from .steps import CudnnStep, Program
-
-_NUMBER = re.compile(r"\d+")
 
 
 class Recipe(NamedTuple):
     source: str
     version: int  # of the source
-    variant: str
+    variant: tuple[Choice, ...]
     engine: int | None  # None if the program has no step of cuDNN's
     knobs: dict[str, Any]
     listed: bool = False  # whether cuDNN listed these engine and knobs, or there are none. Others may crash elsewhere
@@ -22,15 +20,16 @@ class Recipe(NamedTuple):
         engine, knobs = program.cudnn_step[:2] if program.uses_cudnn else (None, ())
         return cls(program.source, version, program.variant, engine, dict(knobs), listed or engine is None)
 
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Recipe":
+        return cls(**data)._replace(variant=choices_from_json(data["variant"]))
+
     def is_like(self, other: "Recipe") -> bool:
         return self._replace(version=0, listed=False) == other._replace(version=0, listed=False)
 
-    def distance(self, variant: str) -> float:
-        """How far a variant is from this one. Its numbers may follow the sizes, but its words must be the same."""
-        if _NUMBER.sub("", variant) != _NUMBER.sub("", self.variant):
-            return math.inf
-        pairs = zip(_NUMBER.findall(variant), _NUMBER.findall(self.variant))
-        return sum(abs(math.log((1 + int(one)) / (1 + int(other)))) for one, other in pairs)
+    def distance(self, variant: tuple[Choice, ...]) -> float:
+        """How far a variant's parameters are from this one's. Its choices must be of the same kinds."""
+        return sum(map(Choice.distance, self.variant, variant)) if len(variant) == len(self.variant) else math.inf
 
     def applied_to(self, program: Program) -> Program:
         """The program, on this recipe's engine and knobs."""

@@ -10,8 +10,10 @@ from ..ops.conv.mending import mending_kernel
 from ..ops.graph import SAFE_COPY
 from ..ops.kernel import Kernel
 from ..ops.tensor import is_fp8
+from .choice import Choice, choices_from_json, in_words
 
 _ALIGNMENT = 256  # of temporaries
+_SEPARATE_EPILOGUE = Choice.of("separate_epilogue", "separate epilogue")
 
 
 class CudnnStep(NamedTuple):
@@ -36,7 +38,7 @@ class CudnnStep(NamedTuple):
 class Program(NamedTuple):
     steps: tuple[CudnnStep | Kernel, ...]
     temporaries: tuple[tuple[str, int], ...] = ()  # names and bytes; they count as workspace
-    form: str = ""  # in words
+    choices: tuple[Choice, ...] = ()  # its forms and tilings
     spreads_nonfinite: bool = False  # whether its steps are known to let an Inf or NaN reach other outputs than its own
     source: str = "listed"  # the name of the source that made its steps
     merged_groups: int = 1  # how many of the graph's groups its steps take as one
@@ -73,11 +75,15 @@ class Program(NamedTuple):
         return [step for step in self.steps if isinstance(step, Kernel)]
 
     @property
-    def variant(self) -> str:
-        """Words that tell it from its source's other programs for the graph, whatever the engine and knobs."""
-        if not self.form and self.uses_cudnn and self.cudnn_step.graph:
-            return "separate epilogue"
-        return self.form
+    def form(self) -> str:
+        """Its choices in words. It is empty for a plan of cuDNN's for the graph as it is."""
+        return in_words(self.choices)
+
+    @property
+    def variant(self) -> tuple[Choice, ...]:
+        """Its choices, with a separate epilogue as one. With the engine and knobs, they identify it in its source."""
+        is_split = not self.choices and self.uses_cudnn and self.cudnn_step.graph
+        return (_SEPARATE_EPILOGUE,) if is_split else self.choices
 
     def with_plan(self, plan: CudnnStep, inner: Graph | None = None) -> "Program":
         """The same program with another engine or other knobs for an inner graph: by default, the first."""
@@ -93,9 +99,8 @@ class Program(NamedTuple):
     def with_kernels(self, own: "Program") -> "Program":
         """The same program with another's steps in the place of cuDNN's."""
         steps = (part for step in self.steps for part in (own.steps if isinstance(step, CudnnStep) else [step]))
-        words = ", ".join(filter(None, (self.form, own.form)))
         spreads, temporaries = self.spreads_nonfinite or own.spreads_nonfinite, self.temporaries + own.temporaries
-        return Program(tuple(steps), temporaries, words, spreads, merged_groups=self.merged_groups)
+        return Program(tuple(steps), temporaries, self.choices + own.choices, spreads, merged_groups=self.merged_groups)
 
     def workspace_layout(self, cudnn_bytes: int) -> tuple[list[int], int]:
         """Each temporary's offset in the workspace, after cuDNN's part, and the workspace's size."""
@@ -120,7 +125,8 @@ class Program(NamedTuple):
         steps = tuple(_step_from_json(**step) for step in data["steps"])
         mending: Any = program.mending and _step_from_json(**data["mending"])
         temporaries = tuple((name, size) for name, size in program.temporaries)
-        return program._replace(steps=steps, temporaries=temporaries, mending=mending)
+        choices = choices_from_json(program.choices)
+        return program._replace(steps=steps, temporaries=temporaries, mending=mending, choices=choices)
 
 
 def _makes_safe_copies(step: CudnnStep | Kernel) -> bool:

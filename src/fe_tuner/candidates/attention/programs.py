@@ -35,12 +35,12 @@ def program(problem: Problem, launch: Launch, key_launch: Launch | None = None) 
     tensors = (*graph.inputs, *graph.outputs, *made)
 
     steps = [_team_kernel(problem, launch, tensors), *([_merge(graph, splits, tensors)] if splits > 1 else [])]
-    words = f"attention kernel ({launch.tiling})"
+    choices = [launch.tiling.choice("attention", "attention kernel")]
     if key_launch:
         steps.append(_team_kernel(problem._replace(kind="key_gradients"), key_launch, tensors))
-        words += f", for keys ({key_launch.tiling})"
+        choices.append(key_launch.tiling.choice("key_gradients", "for keys"))
     temporaries = tuple((tensor.name, tensor.nbytes) for tensor in made)
-    return Program((*first, *steps, *last), temporaries, words, source=NAME)
+    return Program((*first, *steps, *last), temporaries, tuple(choices), source=NAME)
 
 
 def _term_rows(graph: AttentionSpec) -> int:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ...hardware import Gpu
 from ...ops.attention.spec import AttentionSpec
 from ...ops.limits import bytes_moved
+from ...program import Choice
 
 Pass = Literal["forward", "query_gradient", "key_gradients"]
 
@@ -36,9 +37,10 @@ class Tiling(NamedTuple):
     def warps(self) -> int:
         return self.row_warps * self.parts
 
-    def __str__(self) -> str:
-        sizes = f"tile={self.own}x{self.step}, warps={self.row_warps}x{self.parts}"
-        return f"{sizes}, stages={self.stages}, splits={self.splits}"
+    def choice(self, kind: str, name: str) -> Choice:
+        parameters = {each: getattr(self, each) for each in ("own", "step", "row_warps", "parts", "stages", "splits")}
+        template = " (tile={own}x{step}, warps={row_warps}x{parts}, stages={stages}, splits={splits})"
+        return Choice.of(kind, name + template, **parameters)
 
 
 class Launch(NamedTuple):

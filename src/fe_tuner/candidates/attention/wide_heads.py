@@ -8,7 +8,7 @@ from ...fusion.epilogue import Epilogue
 from ...ops.attention.spec import AttentionSpec
 from ...ops.kernel import HEADERS, QUICK_MATH, Kernel, cuda_source, element_constants
 from ...ops.matmul.graph import Matmul
-from ...program import CudnnStep, Program
+from ...program import Choice, CudnnStep, Program
 
 _SOFTMAX = (QUICK_MATH, HEADERS / "vectors.cuh", Path(__file__).with_name("softmax.cu"))
 _SCORE_BYTES = 6  # in float32, and as a probability
@@ -87,7 +87,8 @@ def program(graph: AttentionSpec, most_bytes: int) -> Program | None:
         steps.append(Kernel("attention_softmax", source, operands, rows, threads, may_start_early=True))
         steps.append(CudnnStep(0, (), second, ("probabilities'", v, o)))
     temporaries = (("scores'", 4 * rows * pitch), ("probabilities'", 2 * rows * pitch))
-    return Program(tuple(steps), temporaries, f"two matrix products, in {len(steps) // 3} block(s)")
+    choice = Choice.of("two_products", "two matrix products, in {blocks} block(s)", blocks=len(steps) // 3)
+    return Program(tuple(steps), temporaries, (choice,))
 
 
 def _view(graph: AttentionSpec, name: str, start: tuple[int, ...]) -> str:

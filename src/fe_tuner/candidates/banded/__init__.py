@@ -12,7 +12,7 @@ from ...ops.conv.graph import Convolution
 from ...ops.cuda_epilogue import fused_source
 from ...ops.kernel import HEADERS, Kernel
 from ...ops.tensor import is_fp8
-from ...program import Program
+from ...program import Choice, Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 
@@ -119,8 +119,9 @@ def _program(graph: Convolution, launch: Launch) -> Program:
         may_start_early=True,
         tf32=graph.dtype == "float32",
     )
-    words = f"banded matrix (tile={tiling.rows}x{tiling.columns}, warps={tiling.row_warps}x{tiling.column_warps})"
-    return Program((kernel,), form=words, spreads_nonfinite=True)
+    sizes = {name: getattr(tiling, name) for name in ("rows", "columns", "row_warps", "column_warps")}
+    choice = Choice.of("banded", "banded matrix (tile={rows}x{columns}, warps={row_warps}x{column_warps})", **sizes)
+    return Program((kernel,), choices=(choice,), spreads_nonfinite=True)
 
 
 def programs(graph: object, gpu: Gpu) -> Iterator[Program]:

@@ -23,7 +23,7 @@ def direct_programs(graph: Graph, constant_weights: bool = False) -> Iterator[Pr
     """A program for each tiling. For `nchw`, the kernel runs between copies to channels last and back."""
     if not _has_kernels(graph):
         return
-    form = Form("", graph, tuple(tensor.name for tensor in graph.inputs + graph.outputs), (), ())
+    form = Form((), graph, tuple(tensor.name for tensor in graph.inputs + graph.outputs), (), ())
     if graph.layout != "nhwc":
         if not (repacked := next(repack.forms(graph.bare or graph), None)):
             return

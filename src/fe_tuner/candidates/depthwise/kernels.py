@@ -10,7 +10,7 @@ from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
 from ...ops.cuda_epilogue import fused_source
 from ...ops.kernel import Kernel, cuda_source, dtype_code
-from ...program import Program
+from ...program import Choice, Program
 
 _STRIPS, _CONVOLVE, _WGRAD, _SUM = (
     Path(__file__).with_name(name) for name in ("strips.cuh", "convolve.cu", "wgrad.cu", "sum_parts.cu")
@@ -92,8 +92,9 @@ class Tiling(NamedTuple):
             STEP=self.length // stride if self.transposed else self.length * stride,
         )
 
-    def words(self, turns: int) -> str:
-        return f"depthwise kernel (channels={self.width}, strip={self.length}, turns={turns})"
+    def choices(self, kind: str, name: str, value: int) -> tuple[Choice]:
+        words = f"depthwise kernel (channels={{channels}}, strip={{strip}}, {name}={{{name}}})"
+        return (Choice.of(kind, words, channels=self.width, strip=self.length, **{name: value}),)
 
 
 def convolve(tiling: Tiling, operands: tuple[str, ...]) -> Program:
@@ -103,14 +104,15 @@ def convolve(tiling: Tiling, operands: tuple[str, ...]) -> Program:
     at_once = threads < _CONVOLVE_THREADS and tiling.taps * tiling.length * tiling.width <= _MOST_UNROLLED
     at_once &= not tiling.transposed or set(tiling.graph.stride) == {1}
     settings = {"ALL_ROWS_AT_ONCE": int(at_once), "RESIDENT": 2 if at_once else 0}
-    return Program((_convolving(tiling, operands, _THREADS, lanes, turns, settings),), (), tiling.words(turns))
+    kernel = _convolving(tiling, operands, _THREADS, lanes, turns, settings)
+    return Program((kernel,), (), tiling.choices("depthwise", "turns", turns))
 
 
 def convolve_in_small_blocks(tiling: Tiling, operands: tuple[str, ...], most_lanes: int) -> Program:
     lanes, registers = tiling.lanes(most_lanes), 24 + tiling.width * (tiling.length + tiling.span)
     settings = {"ALL_ROWS_AT_ONCE": 0, "RESIDENT": min(_MOST_RESIDENT, SM_REGISTERS // (registers * _SMALL_BLOCK))}
-    words = f"depthwise kernel (channels={tiling.width}, strip={tiling.length}, lanes={lanes})"
-    return Program((_convolving(tiling, operands, _SMALL_BLOCK, lanes, 1, settings),), (), words)
+    kernel = _convolving(tiling, operands, _SMALL_BLOCK, lanes, 1, settings)
+    return Program((kernel,), (), tiling.choices("depthwise_small_blocks", "lanes", lanes))
 
 
 def _convolving(
@@ -140,8 +142,8 @@ def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
         _kernel("depthwise_wgrad", source, (x, dy, "parts'"), -(-parts * threads_in_part // _THREADS), _THREADS),
         _kernel("sum_parts", summing, ("parts'", dw), -(-result.span * slices // _SUM_THREADS), _SUM_THREADS),
     )
-    # A strip that sticks out has zeros for gradients.
-    return Program(steps, (("parts'", 4 * parts * result.span),), tiling.words(turns), row.outputs % tiling.length > 0)
+    spreads = row.outputs % tiling.length > 0  # a strip that sticks out has zeros for gradients
+    return Program(steps, (("parts'", 4 * parts * result.span),), tiling.choices("depthwise", "turns", turns), spreads)
 
 
 def _in_small_blocks(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
@@ -161,4 +163,4 @@ def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
         in_small_blocks = _in_small_blocks(graph, operands) if is_large else []
         others = [convolve(tiling, operands) for tiling in tilings]
         programs = in_small_blocks[:2] + others[:1] + in_small_blocks[2:] + others[1:]
-    return list({program.form: program for program in programs}.values())
+    return list({program.choices: program for program in programs}.values())

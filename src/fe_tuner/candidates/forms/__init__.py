@@ -1,6 +1,5 @@
 """Equivalent forms: other graphs that give the same result, each on the first plans that cuDNN lists for it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -12,7 +11,7 @@ from .rules import all_forms
 
 # A form's promise. The factors were fitted to the times of every candidate of 173 layers on an H100.
 _CHEAPEST, _COST_EXPONENT, _EACH_OF_ITS_KIND, _EACH_RANK = 1.1, 0.25, 0.9, 0.8
-_NOT_OF_THE_KIND = re.compile(r"\d+|channels (last|padded to a multiple of )|, ")
+_NOT_OF_THE_KIND = ("channels_last", "pad_channels")
 
 
 class Forms(Source):
@@ -22,9 +21,9 @@ class Forms(Source):
         return isinstance(graph, Graph) and options.forms
 
     def candidates(self, context: Context) -> Iterator[Candidate]:
-        forms, kinds = all_forms(context.graph), Counter[str]()
+        forms, kinds = all_forms(context.graph), Counter[tuple[str, ...]]()
         for form in forms:
-            kind = _NOT_OF_THE_KIND.sub("", form.words)
+            kind = tuple(choice.kind for choice in form.choices if choice.kind not in _NOT_OF_THE_KIND)
             promise = _CHEAPEST * (estimated_cost(forms[0]) / estimated_cost(form)) ** _COST_EXPONENT
             promise *= _EACH_OF_ITS_KIND ** kinds[kind]
             kinds[kind] += 1

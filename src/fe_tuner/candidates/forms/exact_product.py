@@ -2,7 +2,7 @@
 
 from ...ops import BUILDERS
 from ...ops.matmul.graph import Matmul
-from ...program import Program
+from ...program import Choice, Program
 from .form import Form
 from .fusion import finished_by_a_kernel
 
@@ -19,5 +19,5 @@ def exact_program(graph: Matmul) -> Program:
     else:
         inner = BUILDERS["conv_wgrad"]((1, groups * columns, depth), (rows, columns, 1), **settings)
         operands = ("b", "a", "c")
-    form = Form("as a convolution", inner, operands, (), ())
+    form = Form((Choice.of("exact_product", "as a convolution"),), inner, operands, (), ())
     return (finished_by_a_kernel(graph, form) if graph.bare else form).program(constant_weights=False)

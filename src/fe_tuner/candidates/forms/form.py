@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from ...ops import Graph
 from ...ops.kernel import Kernel
 from ...ops.product import Product
-from ...program import CudnnStep, Program
+from ...program import Choice, CudnnStep, Program
 from .remap import Axes, Remap, Side, is_view, remap
 from .remap_kernel import remap_kernel
 
@@ -23,7 +23,7 @@ class Finish(Protocol):
 
 
 class Form(NamedTuple):
-    words: str
+    choices: tuple[Choice, ...]
     inner: Graph
     operands: tuple[str, ...]  # the buffer behind each input and output of `inner`
     before: tuple[Remap, ...]
@@ -49,11 +49,11 @@ class Form(NamedTuple):
             remap_kernel(self.after, epilogue_of=self.epilogue_of) if self.after else None,
             self.finish.kernel() if self.finish else None,
         )
-        program = Program(tuple(filter(None, steps)), tuple(self.temporaries.items()), self.words)
+        program = Program(tuple(filter(None, steps)), tuple(self.temporaries.items()), self.choices)
         return program._replace(spreads_nonfinite=self.spreads_nonfinite, merged_groups=self.merged_groups)
 
 
-def connect(words: str, inner: Graph, pairs: Sequence[tuple[Side, Side] | None], axes: Axes) -> Form:
+def connect(choices: Sequence[Choice], inner: Graph, pairs: Sequence[tuple[Side, Side] | None], axes: Axes) -> Form:
     """The form that runs `inner`, with a copy for each of its tensors that is not a view of the original's.
 
     `pairs` has both sides of each input and output of `inner`, or None for an output with no counterpart.
@@ -70,7 +70,7 @@ def connect(words: str, inner: Graph, pairs: Sequence[tuple[Side, Side] | None],
                 before.append(remap(outer, temporary, axes))
             else:
                 after.append(remap(temporary, outer, axes))
-    return Form(words, inner, tuple(operands), tuple(before), tuple(after))
+    return Form(tuple(choices), inner, tuple(operands), tuple(before), tuple(after))
 
 
 def estimated_cost(form: Form) -> float:

@@ -14,7 +14,7 @@ def split_program(graph: Graph) -> Program | None:
     if not isinstance(graph, Product) or not graph.bare:
         return None
     operands = tuple(tensor.name for tensor in graph.bare.inputs + graph.bare.outputs)
-    return finished_by_a_kernel(graph, Form("", graph.bare, operands, (), ())).program(constant_weights=False)
+    return finished_by_a_kernel(graph, Form((), graph.bare, operands, (), ())).program(constant_weights=False)
 
 
 def fused(graph: Product, form: Form, any_epilogue: bool = False) -> Form:

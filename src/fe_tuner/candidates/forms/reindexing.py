@@ -11,10 +11,13 @@ from typing import NamedTuple
 from ...errors import ArgumentError
 from ...ops import BUILDERS
 from ...ops.conv.graph import Convolution
+from ...program import Choice
 from .form import Form, connect
 from .remap import Index, Side, index
 
 _TENSOR_CORE_BYTES = 16  # a pixel's channels must fill a multiple of this
+_CHANNELS_LAST = Choice.of("channels_last", "channels last")
+_TURNED_ROUND = Choice.of("turn_round", "as a forward convolution")
 
 
 class Dimension(NamedTuple):
@@ -30,7 +33,7 @@ class Dimension(NamedTuple):
 
 
 class Reindexing(NamedTuple):
-    words: str
+    choices: tuple[Choice, ...]
     axes: dict[str, int]
     # How the axes index the original's tensors.
     image: list[Index]
@@ -67,7 +70,7 @@ class Reindexing(NamedTuple):
         return self._replace(axes=self.axes | sizes)
 
 
-def unchanged(graph: Convolution, words: str = "") -> Reindexing:
+def unchanged(graph: Convolution, *choices: Choice) -> Reindexing:
     """The identity, from which rules start. Spatial dimension d has the axes h{d} (pixel), r{d} (tap) and p{d}."""
     axes = {"n": graph.image_shape[0], "g": graph.groups, "c": graph.channels, "k": graph.filters}
     dimensions = []
@@ -76,13 +79,17 @@ def unchanged(graph: Convolution, words: str = "") -> Reindexing:
         axes |= dict(zip((f"h{d}", f"r{d}", f"p{d}"), sizes))
         dimensions.append(Dimension(index(f"h{d}"), index(f"r{d}"), index(f"p{d}"), axes[f"h{d}"], *geometry))
     return Reindexing(
-        words,
+        choices,
         axes,
         [index("n"), index("g", "c"), *(dimension.pixel for dimension in dimensions)],
         [index("g", "k"), index("c"), *(dimension.tap for dimension in dimensions)],
         [index("n"), index("g", "k"), *(dimension.position for dimension in dimensions)],
         dimensions,
     )
+
+
+def folding(factor: int) -> Choice:
+    return Choice.of("fold_width", "width folded by {factor}", factor=factor)
 
 
 def tensor_core_width(graph: Convolution) -> int:
@@ -97,12 +104,13 @@ def forms_of(graph: Convolution, reindexing: Reindexing, width: int | None = Non
     )
     width = 1 if groups > 1 else width or tensor_core_width(graph)
     padded = -(-channels // width) * width, -(-filters // width) * width
-    words = [reindexing.words, "channels last" if reindexing.layout != graph.layout else ""]
-    words.append(f"channels padded to a multiple of {width}" if padded != (channels, filters) else "")
+    choices = [*reindexing.choices, *[_CHANNELS_LAST] * (reindexing.layout != graph.layout)]
+    if padded != (channels, filters):
+        choices.append(Choice.of("pad_channels", "channels padded to a multiple of {width}", width=width))
     try:
-        yield _form(graph, reindexing, op, padded, words)
+        yield _form(graph, reindexing, op, padded, choices)
         if op == "conv_dgrad" and (turned := _turned_round(reindexing)):
-            yield _form(graph, turned, "conv", padded[::-1], [*words, "as a forward convolution"])
+            yield _form(graph, turned, "conv", padded[::-1], [*choices, _TURNED_ROUND])
     except ArgumentError:  # the inner convolution is beyond the builder's limits
         return
 
@@ -122,7 +130,7 @@ def _turned_round(reindexing: Reindexing) -> Reindexing | None:
     return reindexing._replace(dimensions=dimensions, channels=reindexing.filters, filters=reindexing.channels)
 
 
-def _form(graph: Convolution, reindexing: Reindexing, op: str, padded: Sequence[int], words: list[str]) -> Form:
+def _form(graph: Convolution, reindexing: Reindexing, op: str, padded: Sequence[int], choices: list[Choice]) -> Form:
     axes, dimensions, (channels, filters) = reindexing.axes, reindexing.dimensions, padded
     batch, groups = (math.prod(axes[name] for name in names) for names in (reindexing.batch, reindexing.groups))
     inner = BUILDERS[op](
@@ -148,7 +156,7 @@ def _form(graph: Convolution, reindexing: Reindexing, op: str, padded: Sequence[
         (sides[0][ours.name], sides[1][theirs.name])
         for ours, theirs in zip(graph.inputs + graph.outputs, inner.inputs + inner.outputs)
     ]
-    form = connect(", ".join(filter(None, words)), inner, pairs, axes)
+    form = connect(choices, inner, pairs, axes)
     if op == "conv_wgrad":  # the gradient of a filter's added zeros is dropped, so only zeros added to dy do harm
         return form._replace(spreads_nonfinite=reindexing.pads_response)
     return form._replace(spreads_nonfinite=reindexing.spreads_nonfinite, merged_groups=graph.groups // groups)

@@ -11,7 +11,7 @@ from ...ops.cuda_epilogue import fused_source
 from ...ops.kernel import HEADERS, Kernel
 from ...ops.matmul.graph import Matmul
 from ...ops.product import Product
-from ...program import Program
+from ...program import Choice, Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 from ..forms.form import Form
@@ -60,24 +60,30 @@ def kernel_program(graph: Convolution, launch: Launch, operands: tuple[str, ...]
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
     constants |= {"GROUPS": graph.groups, "INPUT_CHANNELS": graph.channels}
     constants["RESIDENT"] = launch.resident
-    tile = f"tile={tiling.rows}x{tiling.columns}x{8 * tiling.split * tiling.pieces}"
+    sizes = {"rows": tiling.rows, "columns": tiling.columns, "depth": 8 * tiling.split * tiling.pieces}
     if tiling.teams:
         name, files, threads = "warpgroup_gemm", _BY_WARPGROUPS, 32 * tiling.warps * tiling.teams
         constants |= warpgroups.product_constants(graph.dtype, tiling)
-        words = f"warpgroup GEMM ({tile}, warps={tiling.warps}, teams={tiling.teams}, stages={tiling.stages})"
+        words = "warpgroup GEMM (tile={rows}x{columns}x{depth}, warps={warps}, teams={teams}, stages={stages})"
+        sizes |= {"warps": tiling.warps, "teams": tiling.teams}
     else:
         name, files, threads = "implicit_gemm", _BY_WARPS, 32 * tiling.warps
-        warps = f"{tiling.row_warps}x{tiling.column_warps}x{tiling.split}"
-        words = f"implicit GEMM ({tile}, warps={warps}, groups={tiling.side}, stages={tiling.stages})"
-    source, sizes = fused_source(graph, *files, **constants), (launch.blocks, threads)
-    kernel = Kernel(name, source, operands, *sizes, shared_bytes=launch.shared_bytes, may_start_early=True)
-    return Program((kernel,), form=words)
+        words = "implicit GEMM (tile={rows}x{columns}x{depth}, warps={row_warps}x{column_warps}x{split}, "
+        words += "groups={groups}, stages={stages})"
+        sizes |= {each: getattr(tiling, each) for each in ("row_warps", "column_warps", "split")} | {
+            "groups": tiling.side
+        }
+    source = fused_source(graph, *files, **constants)
+    kernel = Kernel(
+        name, source, operands, launch.blocks, threads, shared_bytes=launch.shared_bytes, may_start_early=True
+    )
+    return Program((kernel,), choices=(Choice.of(name, words, **sizes, stages=tiling.stages),))
 
 
 def _forms(graph: Product) -> Iterator[Form]:
     """The graph itself if the kernel can run it, and the cheapest forms whose inner graph it can."""
     if _as_convolution(graph):
-        yield Form("", graph, tuple(tensor.name for tensor in graph.inputs + graph.outputs), (), ())
+        yield Form((), graph, tuple(tensor.name for tensor in graph.inputs + graph.outputs), (), ())
         return
     forms = [form for form in all_forms(graph.bare or graph) if _as_convolution(form.inner)]
     for form in forms[:_MOST_FORMS]:
@@ -103,7 +109,7 @@ def candidates(graph: Graph, gpu: Gpu, constant_weights: bool = False, most: int
         hopeless = _HOPELESS_FOR_WARPGROUPS if found and found[0].tiling.teams else _HOPELESS
         if found and (gain := theirs_us / found[0].estimated_us) > hopeless:
             best = min(_MOST_PROMISE, _PROMISE_IF_LEVEL * gain**0.5) * _EACH_PLACE**number
-            each_place = _EACH_PLACE ** (2 if form.words else 1)  # the forms share the places
+            each_place = _EACH_PLACE ** (2 if form.choices else 1)  # the forms share the places
             ranked += [(best * each_place**place, around, inner, launch) for place, launch in enumerate(found)]
     ranked.sort(key=lambda each: -each[0])
     return [

@@ -9,7 +9,7 @@ from ...hardware import Gpu
 from ...ops.cuda_epilogue import fused_source
 from ...ops.kernel import Kernel
 from ...ops.norm.graph import MOST_LANES, GroupNorm
-from ...program import Program
+from ...program import Choice, Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 
@@ -117,8 +117,9 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
     core, others = ([tensor.name for tensor in each] for each in (graph.core_inputs, graph.operands + graph.outputs))
     operands = (*core, *(name for name, _ in temporaries[-1:]), *others)
     steps.append(kernel("group_norm", "NORMALIZES", operands, tiling.blocks, tiling.threads))
-    words = f"norm kernel (width={tiling.lanes * tiling.vector}, threads={tiling.threads}, parts={tiling.parts})"
-    return Program(tuple(steps), tuple(temporaries), words, source=_NAME)
+    sizes = {"width": tiling.lanes * tiling.vector, "threads": tiling.threads, "parts": tiling.parts}
+    choice = Choice.of("norm", "norm kernel (width={width}, threads={threads}, parts={parts})", **sizes)
+    return Program(tuple(steps), tuple(temporaries), (choice,), source=_NAME)
 
 
 def first_guess(graph: GroupNorm, gpu: Gpu) -> Program:

@@ -9,7 +9,7 @@ from ...hardware import Gpu
 from ...ops.conv.graph import Convolution
 from ...ops.kernel import HEADERS, Kernel, cuda_source, element_constants
 from ...ops.tensor import is_fp8
-from ...program import Program
+from ...program import Choice, Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 from ..implicit_gemm import BOXES, axis_constants
@@ -52,12 +52,17 @@ def _program(launch: Launch) -> Program:
     constants |= {"CHANNELS": graph.channels, "FILTERS": graph.filters, "TAP_COUNT": math.prod(graph.filter_shape[2:])}
     source, blocks = cuda_source(_HERE / "sum.cu", **constants), launch.vectors // lanes
     total = Kernel("weight_gradient_sum", source, ("parts'", "dw"), blocks, _SUM_THREADS, may_start_early=True)
-    words = (
-        f"weight gradient kernel (taps on {'dy' if swapped else 'x'}, groups={merged}, "
-        f"tile={tiling.chunk}x{8 * tiling.column_tiles}x{math.prod(launch.box.sizes)}, "
-        f"warps={tiling.row_warps}x{tiling.slices}, stages={tiling.stages}, parts={tiling.parts})"
+    shifted = "dy" if swapped else "x"
+    choice = Choice.of(
+        f"weight_gradient_{shifted}",
+        f"weight gradient kernel (taps on {shifted}, "
+        "groups={groups}, tile={chunk}x{columns}x{pixels}, warps={row_warps}x{slices}, stages={stages}, parts={parts})",
+        groups=merged,
+        columns=8 * tiling.column_tiles,
+        pixels=math.prod(launch.box.sizes),
+        **{name: getattr(tiling, name) for name in ("chunk", "row_warps", "slices", "stages", "parts")},
     )
-    return Program((products, total), (("parts'", 16 * launch.vectors * tiling.parts),), words, _spreads(launch))
+    return Program((products, total), (("parts'", 16 * launch.vectors * tiling.parts),), (choice,), _spreads(launch))
 
 
 def _spreads(launch: Launch) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ....ops import Graph
 from ....ops.conv.graph import Convolution
+from ....program import Choice
 from ..form import Form
 from ..reindexing import forms_of, unchanged
 from ..remap import index
@@ -12,7 +13,7 @@ from ..remap import index
 def forms(graph: Graph) -> Iterator[Form]:
     if not isinstance(graph, Convolution) or len(graph.stride) != 3:
         return
-    reindexing = unchanged(graph, "as a 2-D convolution")._replace(batch=("n", "p0"))
+    reindexing = unchanged(graph, Choice.of("flatten_depth", "as a 2-D convolution"))._replace(batch=("n", "p0"))
     depth, *others = reindexing.dimensions
     before = depth.padding[0]
     if graph.filter_shape[2] == 1:

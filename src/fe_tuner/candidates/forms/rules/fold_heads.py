@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ....ops import BUILDERS, Graph
 from ....ops.attention.graph import Attention
+from ....program import Choice
 from ..form import Form, connect
 from ..remap import Side, index
 
@@ -28,4 +29,4 @@ def forms(graph: Graph) -> Iterator[Form]:
         else:
             outer = Side(ours, (index("b"), index("h", "m"), index("s"), last))
             pairs.append((outer, Side(theirs, (index("b"), index("h"), index("m", "s"), last))))
-    yield connect(f"{sharing} heads folded into the queries", inner, pairs, axes)
+    yield connect([Choice.of("fold_heads", "{count} heads folded into the queries", count=sharing)], inner, pairs, axes)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ....ops import Graph
 from ....ops.conv.graph import Convolution
 from ..form import Form, most_promising
-from ..reindexing import folded, forms_of, unchanged
+from ..reindexing import folded, folding, forms_of, unchanged
 
 _ENOUGH_CHANNELS, _MOST_CHANNELS = 128, 1024
 
@@ -28,7 +28,7 @@ def _variants(graph: Convolution) -> Iterator[Form]:
             return
         if factor * stride > 1 and (factor > 1 or graph.filter_shape[-1] > 1):
             copied = graph.layout == "nchw" or graph.image_shape[-1] % (factor * stride) > 0
-            start = unchanged(graph, f"width folded by {factor * stride}")
+            start = unchanged(graph, folding(factor * stride))
             yield from forms_of(graph, folded(start, last, factor, copied))
         if min(channels, filters) >= _ENOUGH_CHANNELS:
             return

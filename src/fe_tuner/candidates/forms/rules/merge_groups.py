@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ....ops import Graph
 from ....ops.conv.graph import Convolution
+from ....program import Choice
 from ..form import Form
 from ..reindexing import forms_of, unchanged
 from ..remap import index
@@ -17,7 +18,8 @@ def forms(graph: Graph) -> Iterator[Form]:
     size = max(graph.channels, graph.filters)
     counts = [n for n in range(2, _MOST_CHANNELS // size + 1) if graph.groups % n == 0]
     for count in [n for n in counts if n * size >= _FEWEST_CHANNELS][:4] or counts[-1:]:
-        reindexing = unchanged(graph, f"{count} groups merged").with_axes(g=graph.groups // count, mc=count, mk=count)
+        reindexing = unchanged(graph, Choice.of("merge_groups", "{count} groups merged", count=count))
+        reindexing = reindexing.with_axes(g=graph.groups // count, mc=count, mk=count)
         reindexing = reindexing._replace(
             image=[index("n"), index("g", "mc", "c"), *reindexing.image[2:]],
             # In range only on the diagonal, where mc equals mk.

@@ -15,6 +15,6 @@ from ..reindexing import forms_of, unchanged
 def forms(graph: Graph) -> Iterator[Form]:
     if isinstance(graph, Convolution):
         reindexing = unchanged(graph)
-        yield from (form for form in forms_of(graph, reindexing) if form.words)
+        yield from (form for form in forms_of(graph, reindexing) if form.choices)
         if graph.channels < 4:  # cuDNN has kernels for a first layer of four channels
-            yield from (form for form in forms_of(graph, reindexing, width=4) if form.words)
+            yield from (form for form in forms_of(graph, reindexing, width=4) if form.choices)

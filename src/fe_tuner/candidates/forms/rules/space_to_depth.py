@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from ....ops import Graph
 from ....ops.conv.graph import Convolution
+from ....program import Choice
 from ..form import Form, most_promising
-from ..reindexing import folded, forms_of, unchanged
+from ..reindexing import folded, folding, forms_of, unchanged
 
 _ENOUGH_CHANNELS = 64
 
@@ -28,7 +29,7 @@ def forms(graph: Graph) -> list[Form]:
 def _variants(graph: Convolution) -> Iterator[Form]:
     last = len(graph.stride) - 1
     for factor in (1, 2, 4, 8):
-        reindexing = unchanged(graph, f"space to depth, width folded by {factor}" if factor > 1 else "space to depth")
+        reindexing = unchanged(graph, Choice.of("space_to_depth", "space to depth"), *[folding(factor)] * (factor > 1))
         for number, stride in enumerate(graph.stride):
             if stride > 1 or number == last:
                 reindexing = folded(reindexing, number, factor if number == last else 1, pad_in_copy=True)

@@ -13,6 +13,7 @@ from ....ops.attention.graph import Attention
 from ....ops.attention.kernels import row_macro
 from ....ops.kernel import Kernel, cuda_source, dtype_code
 from ....ops.tensor import Tensor, packed
+from ....program import Choice
 from ..form import Form, connect
 from ..remap import Side, index
 
@@ -93,5 +94,6 @@ def _split(graph: Attention, splits: int, repeat_in_place: bool) -> Form:
         sides[0] = Side(once, (*items[:along], index(), *items[along + 1 :]))
     outer = [(index("b"), index("h", "m"), index("s")), *[(index("b"), index("h"), index("i", "t"))] * 2]
     pairs = [(Side(ours, (*front, side.indices[3])), side) for ours, front, side in zip(graph.inputs, outer, sides)]
-    words = f"keys split in {splits}" if repeat_in_place else f"keys split in {splits}, queries copied"
-    return connect(words, inner, [*pairs, None, None], axes)._replace(finish=Merge(graph, splits))
+    choices = [Choice.of("split_keys", "keys split in {splits}", splits=splits)]
+    choices += [] if repeat_in_place else [Choice.of("copy_queries", "queries copied")]
+    return connect(choices, inner, [*pairs, None, None], axes)._replace(finish=Merge(graph, splits))

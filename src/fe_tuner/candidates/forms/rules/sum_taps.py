@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ....ops import Graph
 from ....ops.conv.graph import Convolution
+from ....program import Choice
 from ..form import Form
 from ..reindexing import Dimension, forms_of, unchanged
 from ..remap import Index, index
@@ -17,7 +18,7 @@ def forms(graph: Graph) -> Iterator[Form]:
         return
     if not 1 < math.prod(graph.filter_shape[2:]) <= _MOST_CHANNELS // graph.filters:
         return
-    reindexing = unchanged(graph, "a matrix product for each tap")
+    reindexing = unchanged(graph, Choice.of("sum_taps", "a matrix product for each tap"))
     dimensions = []
     for d, old in enumerate(reindexing.dimensions):
         position = Index(old.position.digits, old.stride, -old.padding[0], ((f"r{d}", old.dilation),))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from ....ops import Graph
 from ....ops.conv.graph import Convolution
+from ....program import Choice
 from ..form import Form, most_promising
 from ..reindexing import Dimension, Reindexing, forms_of, unchanged
 from ..remap import Index, index
@@ -43,8 +44,9 @@ def _variants(graph: Convolution, numbers: range, fold: bool) -> Iterator[Form]:
 
 
 def _unfolded(graph: Convolution, numbers: range, factor: int) -> Reindexing:
-    words = "as a matrix product" if numbers.start == 0 else "width unfolded"
-    reindexing = unchanged(graph, f"{words} with {factor} positions to a window" if factor > 1 else words)
+    kind, words = ("unfold", "as a matrix product") if numbers.start == 0 else ("unfold_width", "width unfolded")
+    in_windows = Choice.of(f"{kind}_windows", words + " with {factor} positions to a window", factor=factor)
+    reindexing = unchanged(graph, in_windows if factor > 1 else Choice.of(kind, words))
     for number in numbers:
         reindexing = _unfold_one(reindexing, number, factor if number == numbers[-1] else 1)
     return reindexing._replace(spreads_nonfinite=factor > 1, pads_response=graph.response_shape[-1] % factor > 0)
