@@ -2,9 +2,9 @@
 
 import functools
 
-import peer
 import torch
 
+from benchmarks import peer
 from fe_tuner.ops import Graph
 from fe_tuner.ops.limits import limit
 

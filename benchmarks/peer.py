@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import peer_attention
 import torch
 from torch.nn import functional
 
 import fe_tuner
+from benchmarks import peer_attention
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch import comparing, native, tensors
 

@@ -25,7 +25,7 @@ def median_seconds(
     with tempfile.TemporaryDirectory() as folder:
 
         def run(side: str) -> Seconds:
-            command = [sys.executable, *sys.argv, "--cache", settings.cache or folder, "--side", side]
+            command = [sys.executable, *sys.orig_argv[1:], "--cache", settings.cache or folder, "--side", side]
             return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
         _, *runs = [{side: run(side) for side in sides} for _ in range(1 + settings.repeats)]

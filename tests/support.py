@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def python_command(code, *arguments):
-    prelude = f"import sys; sys.path[:0] = {[str(ROOT / 'tests'), str(ROOT / 'benchmarks')]!r}\n"
+    prelude = f"import sys; sys.path[:0] = {[str(ROOT / 'tests'), str(ROOT)]!r}\n"
     return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
 
 

@@ -10,10 +10,10 @@ from support import ROOT, command
 
 torch = pytest.importorskip("torch")
 
-import zoo  # noqa: E402
 from torch import nn  # noqa: E402
 from torch_cases import BETWEEN_LAYERS  # noqa: E402
 
+from benchmarks.pytorch import zoo  # noqa: E402
 from fe_tuner.pytorch import accelerate, benchmark, recording, summary, trace  # noqa: E402
 from fe_tuner.pytorch.compile import backend  # noqa: E402
 from fe_tuner.workload.reader import read_workloads  # noqa: E402

@@ -16,12 +16,12 @@ from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
 
-import zoo  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
 
+from benchmarks.pytorch import zoo  # noqa: E402
 from fe_tuner.pytorch import accelerate, op, summary, trace  # noqa: E402
 from fe_tuner.pytorch.comparing import example_inputs  # noqa: E402
 from fe_tuner.pytorch.compile import backend as fe_tuner_backend  # noqa: E402

@@ -1,6 +1,6 @@
 """What one call costs the host: a plan, a bound plan, and PyTorch's conv2d on the same tensors.
 
-    python benchmarks/calls.py
+    python -m benchmarks.plans.calls
 
 Calls are made in short runs on an empty queue, so that the host never waits for the GPU.
 """
@@ -10,10 +10,10 @@ import tempfile
 import time
 from statistics import geometric_mean, median
 
-import peer
 import torch
 
 import fe_tuner
+from benchmarks import peer
 from fe_tuner.cli.output import table
 
 CALLS, ROUNDS = 50, 60

@@ -1,6 +1,6 @@
 """Wall time of whole models, in PyTorch and accelerated: eager, and as a CUDA graph.
 
-    python benchmarks/models.py [--budget 1] [--cache PATH] [--only NAME...]
+    python -m benchmarks.pytorch.models [--budget 1] [--cache PATH] [--only NAME...]
 
 Both sides have cudnn.benchmark=True. Each model is traced; its convolutions get a deep search, and its attention a
 listed one. A run that is cut short goes on from its cache.
@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-import peer
 import torch
-from zoo import MODELS, Job
 
 import fe_tuner.pytorch
+from benchmarks import peer
+from benchmarks.pytorch.zoo import MODELS, Job
 from fe_tuner.cli.output import table
 from fe_tuner.pytorch.benchmarking.steps import WARM_UP, Timing, captured, timing
 from fe_tuner.search.options import Options

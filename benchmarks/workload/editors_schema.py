@@ -1,4 +1,4 @@
-"""The JSON Schema of workload files: python benchmarks/editors_schema.py > docs/workload.schema.json"""
+"""The JSON Schema of workload files: python -m benchmarks.workload.editors_schema > docs/workload.schema.json"""
 
 import json
 from typing import Any

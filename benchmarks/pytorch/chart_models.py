@@ -1,7 +1,7 @@
 """Draws the backend's gain on whole models. Needs matplotlib.
 
-python benchmarks/compiled_models.py --json rows.jsonl
-python benchmarks/chart_models.py models.svg rows.jsonl
+python -m benchmarks.pytorch.compiled_models --json rows.jsonl
+python -m benchmarks.pytorch.chart_models models.svg rows.jsonl
 """
 
 import argparse

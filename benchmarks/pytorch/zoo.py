@@ -4,8 +4,9 @@ import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
-import networks
 import torch
+
+from benchmarks.pytorch import networks
 
 DTYPE = torch.bfloat16
 

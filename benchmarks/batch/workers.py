@@ -1,6 +1,6 @@
 """What worker processes add to the time of a batch.
 
-    python benchmarks/workers.py [--graphs 200]
+    python -m benchmarks.batch.workers [--graphs 200]
 
 The same graphs are tuned by the command, which uses a worker, and by a script that calls `tune`. Both are timed
 from the start of their process to its end.
@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--graphs", type=int, default=200)
     count = parser.parse_args().graphs
-    layers = [item.graph for item in read_workloads([Path(__file__).parent.parent / "configs" / "resnet50.yaml"])]
+    layers = [item.graph for item in read_workloads([Path(__file__).parents[2] / "configs" / "resnet50.yaml"])]
     graphs = [
         {"op": layer.op, **layer.arguments, "x": [8 * (1 + turn), *layer.arguments["x"][1:]]}
         for turn in range(math.ceil(count / len(layers)))

@@ -231,5 +231,5 @@ def test_the_page_forbids_the_network_and_follows_the_colour_scheme(show):
 
 def test_the_screenshot_script_takes_a_picture(chromium, cache, tmp_path):
     stored(cache, entry())
-    subprocess.run([sys.executable, ROOT / "benchmarks/screenshot.py", cache, tmp_path / "r.png"], check=True)
+    subprocess.run([sys.executable, ROOT / "benchmarks/report/screenshot.py", cache, tmp_path / "r.png"], check=True)
     assert struct.unpack(">II", (tmp_path / "r.png").read_bytes()[16:24]) == (1300, 1120)

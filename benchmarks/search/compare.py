@@ -1,6 +1,6 @@
 """GPU time and tuning time of PyTorch with cudnn.benchmark=True, cuDNN's first guess, and fe_tuner.
 
-    python benchmarks/compare.py WORKLOAD... [--deep] [--budget S] [--json FILE] [--keep CACHE]
+    python -m benchmarks.search.compare WORKLOAD... [--deep] [--budget S] [--json FILE] [--keep CACHE]
 
 Each side tunes in a new process with an empty cache of compiled cuDNN kernels, so that none profits from another's
 work. Then all sides are timed in turns on the same tensors, in the two ways of two_ways.py.
@@ -20,12 +20,10 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-import limits
-import peer
 import torch
-import two_ways
 
 import fe_tuner
+from benchmarks import limits, peer, two_ways
 from fe_tuner.cache import open_store
 from fe_tuner.cache.maintenance import import_stores
 from fe_tuner.cache.store import Folder

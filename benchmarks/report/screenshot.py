@@ -1,6 +1,6 @@
 """Takes the docs' picture of the report, with one graph's chart open.
 
-    python benchmarks/screenshot.py CACHE docs/report.png [--graph NAME] [--dark]
+    python -m benchmarks.report.screenshot CACHE docs/report.png [--graph NAME] [--dark]
 
 Needs the `test` extra, and Chromium on PATH.
 """

@@ -1,6 +1,6 @@
 """What tuned neighbours give a model that runs at many image sizes.
 
-    python benchmarks/sizes.py [--model resnet18] [--budget 3] [--others 32] [--sample 60] [--deep 12]
+    python -m benchmarks.search.sizes [--model resnet18] [--budget 3] [--others 32] [--sample 60] [--deep 12]
 
 The model is searched deeply at three sizes, and then tuned with limit=10 at the others. A sample of those graphs is
 also loaded with on_miss="nearest" from a bundle of the three sizes alone, and a part of it gets its own deep search.
@@ -15,13 +15,12 @@ import time
 from pathlib import Path
 from statistics import geometric_mean, median
 
-import peer
 import torch
 import torchvision
-import two_ways
 
 import fe_tuner
 import fe_tuner.pytorch
+from benchmarks import peer, two_ways
 from fe_tuner.cache import open_store
 from fe_tuner.cache.maintenance import export_bundle
 

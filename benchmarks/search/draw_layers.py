@@ -1,6 +1,6 @@
 """Draws layers at random from the training steps of many models, and prints them as a workload.
 
-    python benchmarks/draw_layers.py > benchmarks/typical_layers.yaml
+    python -m benchmarks.search.draw_layers > benchmarks/search/typical_layers.yaml
 
 Each model is traced on meta tensors, channels last, in bfloat16. Every pass of every distinct layer is equally likely.
 Needs torchvision and timm, and no GPU.

@@ -1,6 +1,7 @@
 """Whole models under torch.compile: Inductor against the backend, in a CUDA graph and without one.
 
-    python benchmarks/compiled_models.py [--contests constant live training max-autotune] [--only NAME...] [--json FILE]
+    python -m benchmarks.pytorch.compiled_models [--contests constant live training max-autotune] [--only NAME...]
+        [--json FILE]
 
   constant      inference in float16: `freezing` against `constant_weights=True`
   max-autotune  the same, with Inductor's mode of that name
@@ -26,14 +27,14 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-import layer_limits
-import peer
 import torch
 import torch._inductor.config
-from turns import in_turns
-from zoo import MODELS, Job, output_of
 
 import fe_tuner.pytorch
+from benchmarks import peer
+from benchmarks.pytorch import layer_limits
+from benchmarks.pytorch.zoo import MODELS, Job, output_of
+from benchmarks.turns import in_turns
 from fe_tuner.cli.output import table
 from fe_tuner.files import locked
 from fe_tuner.gpu.measure.bench import GpuBench

@@ -1,6 +1,6 @@
 """GPU time of fe_tuner beside every way that PyTorch has: eager, torch.compile, and each attention backend.
 
-    python benchmarks/backends.py configs/resnet50_inference.yaml benchmarks/attention_variants.yaml [--search deep]
+    python -m benchmarks.search.backends WORKLOAD... [--search deep]
 
 PyTorch runs with cudnn.benchmark=True. One timer takes all sides in turns, on the same tensors.
 """
@@ -14,11 +14,11 @@ from collections.abc import Callable
 from statistics import geometric_mean
 from typing import Any
 
-import peer
 import torch
-from turns import in_turns
 
 import fe_tuner
+from benchmarks import peer
+from benchmarks.turns import in_turns
 from fe_tuner.cli.output import table
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch.comparing import example_inputs

@@ -1,7 +1,7 @@
 """Draws the speed-up over PyTorch against the time that a deep search has had.
 
-    python benchmarks/compare.py WORKLOAD... --deep --json deep.json
-    python benchmarks/chart.py docs/speedup.svg deep.json
+    python -m benchmarks.search.compare WORKLOAD... --deep --json deep.json
+    python -m benchmarks.search.chart docs/speedup.svg deep.json
 
 Each curve follows one search per graph: the best time that it had found by then, scaled so that its last value is
 the time that the benchmark measured for the winner. Needs matplotlib.

@@ -1,6 +1,6 @@
 """How soon a new process has a compiled model's first result, under Inductor and under the backend.
 
-    python benchmarks/first_result.py [--model ResNet-50] [--live]
+    python -m benchmarks.pytorch.first_result [--model ResNet-50] [--live]
 
 Each side runs twice: with no cache of any kind, and then with those that it has left. The clock starts once the model
 is on the GPU. Weights are constant, and Inductor freezes them, unless they are --live.
@@ -20,7 +20,8 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CU
 def seconds_to_first_result(side: str, name: str, live: bool) -> float:
     import torch
     import torch._inductor.config
-    from zoo import MODELS, Job
+
+    from benchmarks.pytorch.zoo import MODELS, Job
 
     job = Job(name, False, MODELS[name].large_batch)
     model, x = job.make()
@@ -44,7 +45,7 @@ def main() -> None:
     for side in SIDES:
         with tempfile.TemporaryDirectory() as folder:
             environment = os.environ | {name: os.path.join(folder, name) for name in _CACHES}
-            command = [sys.executable, *sys.argv, "--side", side]
+            command = [sys.executable, *sys.orig_argv[1:], "--side", side]
             cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
         print(f"{settings.model}, {side}: {cold:.1f} s from nothing, and {warm:.1f} s with its caches warm")
 

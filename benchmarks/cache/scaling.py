@@ -1,6 +1,6 @@
 """How the cache, the workload reader and the import grow with their input. Needs no GPU.
 
-python benchmarks/scaling.py
+python -m benchmarks.cache.scaling
 """
 
 import json

@@ -181,7 +181,7 @@ def test_a_first_compilation_inside_a_recording_spoils_no_later_one():
         from by_definition import ByDefinition
         from fe_tuner.pytorch import recording
         from fe_tuner.pytorch.compile import backend
-        from test_recording import Block
+        from pytorch.test_recording import Block
         model, x, session = Block().eval(), torch.randn(2, 8, 4, 4), ByDefinition()
         with torch.no_grad():
             with recording() as recorded:

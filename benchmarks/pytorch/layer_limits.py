@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import limits
 import torch
 
+from benchmarks import limits
 from fe_tuner.cli.output import table
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch import comparing

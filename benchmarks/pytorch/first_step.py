@@ -1,6 +1,6 @@
 """How soon a new process ends a model's first training step: with cudnn.benchmark=True, and accelerated instead.
 
-    python benchmarks/first_step.py [--model ResNet-50] [--repeats 3] [--cache PATH]
+    python -m benchmarks.pytorch.first_step [--model ResNet-50] [--repeats 3] [--cache PATH]
 
 The clock starts once the model is on the GPU. Files and the driver's cache of compiled kernels are warm for both.
 """
@@ -8,7 +8,7 @@ The clock starts once the model is on the GPU. Files and the driver's cache of c
 import argparse
 import time
 
-from processes import Seconds, median_seconds
+from benchmarks.processes import Seconds, median_seconds
 
 SIDES = ("PyTorch", "accelerated")
 
@@ -16,7 +16,8 @@ SIDES = ("PyTorch", "accelerated")
 def run_side(settings: argparse.Namespace) -> Seconds:
     side, name, cache = settings.side, settings.model, settings.cache
     import torch
-    from zoo import MODELS, Job
+
+    from benchmarks.pytorch.zoo import MODELS, Job
 
     torch.backends.cudnn.benchmark = side == "PyTorch"
     job = Job(name, True, MODELS[name].large_batch)

@@ -6,11 +6,11 @@ import re
 
 import pytest
 import yaml
-from editors_schema import json_schema
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT, run_python
 
+from benchmarks.workload.editors_schema import json_schema
 from fe_tuner import ArgumentError, conv, conv_dgrad, conv_wgrad, sdpa, sdpa_backward
 from fe_tuner.ops import BUILDERS
 from fe_tuner.plans.preloaded import Buckets

@@ -1,6 +1,6 @@
 """Records searches on a GPU, for `fe-tuner tune --replay` and the tests.
 
-python benchmarks/record.py benchmarks/recorded.yaml src/fe_tuner/recordings
+python -m benchmarks.search.record benchmarks/search/recorded.yaml src/fe_tuner/recordings
 """
 
 import argparse

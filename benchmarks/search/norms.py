@@ -1,16 +1,13 @@
 """Group norms with SiLU, against three passes over their tensor at the GPU's copy rate.
 
-python benchmarks/norms.py
+python -m benchmarks.search.norms
 """
 
 import functools
 import tempfile
 
-import limits
-import peer
-import two_ways
-
 import fe_tuner
+from benchmarks import limits, peer, two_ways
 from fe_tuner.cli.output import table
 
 SHAPES = [

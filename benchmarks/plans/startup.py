@@ -1,6 +1,6 @@
 """How soon a new process has run every graph of a workload once: from stored plans, and in PyTorch.
 
-    python benchmarks/startup.py configs/resnet50.yaml [--repeats 3] [--cache PATH]
+    python -m benchmarks.plans.startup configs/resnet50.yaml [--repeats 3] [--cache PATH]
 
 Every side uses PyTorch's tensors, and has cuDNN's libraries opened with the imports. Files and the driver's cache
 of compiled kernels are warm for all.
@@ -9,7 +9,7 @@ of compiled kernels are warm for all.
 import argparse
 import time
 
-from processes import Seconds, median_seconds
+from benchmarks.processes import Seconds, median_seconds
 
 SIDES = ("fe_tuner", "PyTorch", "PyTorch benchmark=True")
 PHASES = ("imports", "CUDA start-up", "load", "first run", "load + first run")
@@ -18,9 +18,9 @@ PHASES = ("imports", "CUDA start-up", "load", "first run", "load + first run")
 def run_side(settings: argparse.Namespace) -> Seconds:
     side, workload, cache = settings.side, settings.workload, settings.cache
     started = time.perf_counter()
-    import peer
     import torch
 
+    from benchmarks import peer
     from fe_tuner import preload
     from fe_tuner.cache import open_store
     from fe_tuner.gpu.system import loader
@@ -59,8 +59,7 @@ def main() -> None:
     parser.add_argument("workload", help="a file of convolutions")
     settings, seconds = median_seconds(parser, SIDES, run_side)
 
-    import peer
-
+    from benchmarks import peer
     from fe_tuner.cli.output import table
 
     print(f"{peer.versions()}; seconds, median of {settings.repeats} processes")
