@@ -1,5 +1,6 @@
 """Small models, one for each thing that the backend rewrites or must leave alone, and what it should make of them."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -56,6 +57,11 @@ def _diffusion(net, x, time):
     return (x + net.second(y * torch.sigmoid(y))) / 1.0
 
 
+def _snake(net, x):
+    y = net.conv(x).reshape(*x.shape[:2], -1)
+    return (y + (net.alpha + 1e-9).reciprocal() * torch.sin(net.alpha * y).pow(2)).reshape(x.shape) + x
+
+
 def _changes_its_input(net, x):
     y = net.conv(x)
     x.mul_(2)
@@ -92,23 +98,66 @@ CASES = {
         [IMAGE],
         [("conv", {"activation": name}) for name in ("hardswish", "relu6", "gelu_tanh", "elu", "mish", "tanh")],
     ),
-    "other activations stay": Case(
+    "other activations": Case(
         lambda: nn.Sequential(conv(), nn.Hardtanh(), conv(16, 8), nn.ELU(0.5), conv(), nn.LeakyReLU(2.0), nn.SiLU()),
         [IMAGE],
-        [("conv", {"activation": None})] * 3,
+        [
+            ("conv", {"epilogue": "minimum(maximum(y + a1, -1), 1)"}),
+            ("conv", {"epilogue": None, "activation": None}),
+            ("conv", {"epilogue": "silu(leaky_relu(y + a1, 2))"}),
+        ],
+    ),
+    "Snake": Case(
+        lambda: Net(_snake, conv=nn.Conv1d(8, 8, 7, padding=3), alpha=nn.Parameter(torch.rand(1, 8, 1) + 0.5)),
+        [(2, 8, 21)],
+        [("conv", {"epilogue": "y + a1 + a3 * sin(a2 * (y + a1)) ** 2 + a4"})],
+    ),
+    "other spellings": Case(
+        lambda: Net(
+            lambda net, x: torch.add(1 - (-net.conv(x)).exp().rsqrt(), x, alpha=2).clamp(0.5, 3).reciprocal() ** net.p,
+            conv=conv(8, 8, bias=False),
+            p=nn.Parameter(torch.tensor(1.5)),
+        ),
+        [IMAGE],
+        [("conv", {"operands": {"a1": "element", "a2": "scalar"}})],
+    ),
+    "a norm with a scale and a shift for each sample": Case(
+        lambda: Net(lambda net, x, scale, shift: F.silu(net.norm(x) * (1 + scale) + shift), norm=nn.GroupNorm(2, 8)),
+        [IMAGE, (2, 8, 1, 1), (2, 8, 1, 1)],
+        [("group_norm", {"epilogue": "silu(y * a1 + a2)", "operands": {"a1": "sample", "a2": "sample"}})],
+    ),
+    "a gated linear layer": Case(
+        lambda: Net(lambda net, x: F.silu(net.gate(x)) * net.up(x), gate=nn.Linear(8, 16), up=nn.Linear(8, 16)),
+        [(2, 5, 8)],
+        [("matmul", {"epilogue": "silu(y + a1) * a2"})],
+    ),
+    "what the next kernel does anyway stays": Case(
+        lambda: Net(lambda net, x: (net.conv(x).relu().sin() * 2).mean(1), conv=conv()), [IMAGE], [("conv", FUSED)]
+    ),
+    "an operand that depends on the result stays": Case(
+        lambda: Net(lambda net, x: (y := net.conv(x)).sin() * y.flip(1), conv=conv()),
+        [IMAGE],
+        [("conv", {"epilogue": None})],
+    ),
+    "more than an epilogue holds": Case(
+        lambda: Net(lambda net, x: functools.reduce(lambda y, _: y + y.sin(), range(7), net.conv(x)), conv=conv()),
+        [IMAGE],
+        [("conv", {"epilogue": None})],
     ),
     "residual after the activation": Case(
         lambda: Net(lambda net, x: x + F.silu(net.norm(net.conv(x))), conv=conv(8, 8), norm=nn.BatchNorm2d(8)),
         [IMAGE],
         [("conv", {"activation": "silu", "residual_last": True})],
     ),
-    "a norm after the activation stays": Case(
-        lambda: nn.Sequential(conv(), nn.ReLU(), nn.BatchNorm2d(16)), [IMAGE], [("conv", FUSED)]
+    "a norm after the activation": Case(
+        lambda: nn.Sequential(conv(), nn.ReLU(), nn.BatchNorm2d(16)),
+        [IMAGE],
+        [("conv", {"epilogue": "(relu(y + a1) - a2) * a3 + a4"})],
     ),
-    "a scale after the residual stays": Case(
+    "a scale after the residual": Case(
         lambda: Net(lambda net, x: (net.conv(x) * 0.2 - 1 + x) * 0.5, conv=conv(8, 8, bias=False)),
         [IMAGE],
-        [("conv", {"bias": True, "residual": True})],
+        [("conv", {"activation": None, "residual": None})],
     ),
     "numbers alone": Case(
         lambda: Net(
@@ -222,6 +271,11 @@ CASES = {
         ),
         [IMAGE],
         [("conv", FUSED)],
+    ),
+    "slices of the result": Case(
+        lambda: Net(lambda net, x: [net.conv(x)[:, 1:2], *net.other(x).sin().chunk(2, 1)], conv=conv(), other=conv()),
+        [(1, 8, 9, 7)],
+        [("conv", {})] * 2,
     ),
     "weight norm": Case(
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3)), nn.Sigmoid()),

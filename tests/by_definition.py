@@ -47,25 +47,25 @@ class ByDefinition(Session):
     def takes(self, device):
         return True
 
-    def needs_notice(self, fused, shape):
+    def needs_notice(self, blueprint, shape):
         return True
 
     def expect(self, layers, device):
-        self.expected = self.expected or [fused.graph(shape) for fused, shape in layers]
+        self.expected = self.expected or [blueprint.graph(shape) for blueprint, shape in layers]
 
-    def accept(self, fused, shape, device):
-        if name := super().accept(fused, shape, device):
-            self.graphs.append(fused.graph(shape))
-            self.peers.append(fused.peer)
+    def accept(self, blueprint, shape, device):
+        if name := super().accept(blueprint, shape, device):
+            self.graphs.append(blueprint.graph(shape))
+            self.peers.append(blueprint.peer)
         return name
 
-    def _run_on_plan(self, fused, graph, device):
+    def _run_on_plan(self, blueprint, graph, device):
         def run(*tensors):
             self.calls += 1
             assert all(map(fits, tensors, graph.inputs)), graph
             return copied(oracle.expected(graph, tensors)[0], graph.outputs[0])
 
-        self.note(repr(graph), fused.words, self.wins(graph))
+        self.note(repr(graph), blueprint.words, self.wins(graph))
         return run if self.wins(graph) else None
 
     def __call__(self, module, inputs, options=None):

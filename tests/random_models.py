@@ -22,6 +22,8 @@ ACTIVATIONS = [
     lambda: Net(lambda net, x: x * x.sigmoid()),
     lambda: Net(lambda net, x: F.hardsigmoid(x) * x),
     lambda: Net(lambda net, x: x + x.sin() ** 2),
+    lambda: Net(lambda net, x: 0.5 * x * (1 + (x / 2**0.5).erf()).clamp(max=1.9)),
+    lambda: Net(lambda net, x: (1 - x.cos()) / (x.abs() + 1).sqrt() - (-x.square()).exp()),
 ]
 
 
@@ -110,6 +112,7 @@ class Drawing:
             lambda net, x, _: x / (abs(net.other) + 0.5),
             lambda net, x, _: torch.add(x, net.other, alpha=2),
             lambda net, x, _: x.clone().mul_(net.other).add_(1),
+            lambda net, x, _: x + (net.other * x).sin().square() / (abs(net.other) + 0.5),
         ]
         return Net(self.random.choice(ways), other=other)
 
@@ -138,6 +141,7 @@ class Drawing:
             lambda net, x, results: results[n] + x * 0.2,
             lambda net, x, results: x.clone().add_(results[n]),
             lambda net, x, results: x - results[n][:1],
+            lambda net, x, results: torch.maximum(x, results[n]) * x.sigmoid(),
             lambda net, x, results: x * results[n].mean(axes, keepdim=True).sigmoid(),
             lambda net, x, results: x + results[n].mean(axes, keepdim=True),
             lambda net, x, results: torch.cat([results[n], x], 1),

@@ -217,3 +217,11 @@ def test_inductor_pads_no_strides_beside_a_plan(way):
         found = fast(routed if way == "accelerate" else F.conv2d, x, weight)
     torch.testing.assert_close(found, F.conv2d(x.sin() * 2, weight))
     assert session.calls + session.passes == 1 and not metrics.num_comprehensive_padding
+
+
+def test_a_slice_of_a_layers_result_has_eagers_strides_at_every_size():
+    model = Net(lambda net, x: net.conv(x)[:, 1:], conv=conv(2, 2, groups=2))
+    compiled = (session := ByDefinition()).compile(model, dynamic=True)
+    for shape in [(1, 2, 22, 7), (2, 2, 25, 10), (3, 2, 28, 13)]:
+        assert_like_eager(compiled, model, torch.randn(shape))
+    assert session.calls == 3

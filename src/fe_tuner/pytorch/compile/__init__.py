@@ -1,7 +1,7 @@
 """`torch.compile(model, backend="fe_tuner")`: rewrites a model into tuned graphs, and leaves the rest to Inductor.
 
 `prepare` works on Dynamo's graph. AOTAutograd then makes that a graph of ATen's operators with no mutation, in which
-`rewrite` replaces the patterns that win, `constants` takes out what need run only once, and Inductor compiles the rest.
+`rewrite` replaces the fusions that win, `constants` takes out what need run only once, and Inductor compiles the rest.
 """
 
 import functools
@@ -20,9 +20,11 @@ from . import prepare
 from .batching import batch_preparations
 from .constants import hoist_constants
 from .folded import forget_constants
+from .fusing import group_norm
+from .fusing.pointwise import KEPT_WHOLE
+from .fusing.upsampling import UPSAMPLE, upsampled
 from .nodes import decompose
-from .patterns.activations import KEPT_WHOLE
-from .patterns.upsampling import UPSAMPLE, upsampled
+from .outputs import keep_strides_of_slices
 from .randomness import keep_eagers_order_for_random_numbers
 from .rehearsal import recorded
 from .rewrite import rewrite
@@ -70,7 +72,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     prepare.expose_patterns(module)
     with inductor.config.patch(config):  # the table follows fallback_random
         table = inductor.decompositions() | {UPSAMPLE: upsampled}
-    kept = {operator for operator in (*KEPT_WHOLE, UPSAMPLE) if operator in table}
+    kept = {operator for operator in (*KEPT_WHOLE, *group_norm.TARGETS, UPSAMPLE) if operator in table}
     given = weights_among(module, inputs, session.constant_weights)
     finish = functools.partial(_compile_aten, session, given, table, kept)
     # A hit in AOTAutograd's cache would skip the rewrite. Inductor's own cache sees the rewritten graph.
@@ -97,6 +99,8 @@ def _compile_aten(
         has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights)
         # Inductor refuses operators that it has decompositions for, including those that the rewrite added.
         decompose(module, kept | (table.keys() - inductor.lowerings.keys()), table)
+        if has_layers:
+            keep_strides_of_slices(module.graph)
         if has_layers and inductor.config.fallback_random:
             keep_eagers_order_for_random_numbers(module.graph)
         if prepares_weights and not session.constant_weights:

@@ -13,8 +13,8 @@ from torch.nn import functional
 from ..aten import FUNCTIONS, NAMES
 from ..eager import compiled
 from ..switches import is_in_a_function, is_transformed
+from .fusing.upsampling import UPSAMPLE, upsampled
 from .nodes import always_equal, example_size
-from .patterns.upsampling import UPSAMPLE, upsampled
 
 
 def trains(module: fx.GraphModule) -> bool:

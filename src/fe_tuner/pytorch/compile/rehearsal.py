@@ -15,7 +15,7 @@ from ..op import Run, by_pytorch, run_layer
 from ..record.recorder import Recorder
 from . import prepare
 from .nodes import is_layer
-from .session import Fused, Session
+from .session import Blueprint, Session
 
 
 class Rehearsal(Session):
@@ -29,10 +29,10 @@ class Rehearsal(Session):
     def watch(self, modules: list[torch.nn.Module]) -> None:
         """Do nothing, so that a recording does not show in a model's summary."""
 
-    def needs_notice(self, fused: Fused, shape: tuple[int, ...]) -> bool:
+    def needs_notice(self, blueprint: Blueprint, shape: tuple[int, ...]) -> bool:
         return False
 
-    def expect(self, layers: list[tuple[Fused, tuple[int, ...]]], device: torch.device) -> None:
+    def expect(self, layers: list[tuple[Blueprint, tuple[int, ...]]], device: torch.device) -> None:
         """Do nothing, since nothing will be tuned."""
 
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
@@ -41,9 +41,9 @@ class Rehearsal(Session):
         module.recompile()
         return private.boxed(lambda arguments: module(*arguments))
 
-    def _run_on_plan(self, fused: Fused, graph: Graph, device: torch.device) -> Run:
+    def _run_on_plan(self, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run:
         def run(*tensors: torch.Tensor) -> Any:
-            _recorder().add(graph, self.chooser.options_for(graph, fused.has_constant_filter))
+            _recorder().add(graph, self.chooser.options_for(graph, blueprint.has_constant_filter))
             return by_pytorch(graph, *tensors)
 
         return run

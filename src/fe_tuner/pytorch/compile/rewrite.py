@@ -1,4 +1,4 @@
-"""Replaces each pattern of a graph by a layer, where that beats what Inductor would run."""
+"""Replaces each layer, with what can be fused to it, by a call of a plan, where that beats what Inductor would run."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -9,14 +9,13 @@ from torch import fx
 from ...errors import ArgumentError
 from ...workers import ahead
 from ..op import RUN
+from .fusing import convolution, group_norm, linear
+from .fusing.proposal import Context, Proposal
 from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, order_of, value
-from .patterns import convolution, group_norm, linear
-from .patterns.activations import merge_handwritten
-from .patterns.proposal import Context, Proposal
-from .session import Fused, Session
+from .session import Blueprint, Session
 from .weights import Weights
 
-Accept = Callable[[Fused, tuple[int, ...], torch.device], str | None]  # gives the name of a layer that is taken
+Accept = Callable[[Blueprint, tuple[int, ...], torch.device], str | None]  # gives the name of a layer that is taken
 Note = Callable[[str, str], object]
 
 
@@ -24,45 +23,44 @@ def rewrite(graph: fx.Graph, session: Session, weights: Weights) -> bool:
     """Rewrite the graph in place. Returns whether it now has a convolution of ours."""
     has_looked_ahead = False
 
-    def accept(fused: Fused, shape: tuple[int, ...], device: torch.device) -> str | None:
+    def accept(blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str | None:
         nonlocal has_looked_ahead
-        if not has_looked_ahead and session.needs_notice(fused, shape):
+        if not has_looked_ahead and session.needs_notice(blueprint, shape):
             has_looked_ahead = True
             session.expect(_likely_layers(graph, session, weights), device)
-        return session.accept(fused, shape, device)
+        return session.accept(blueprint, shape, device)
 
-    merge_handwritten(graph)
     try:
-        return _replace_patterns(graph, session, weights, accept, session.note)
+        return _replace_layers(graph, session, weights, accept, session.note)
     finally:
         ahead.abandon()
 
 
-def _likely_layers(graph: fx.Graph, session: Session, weights: Weights) -> list[tuple[Fused, tuple[int, ...]]]:
+def _likely_layers(graph: fx.Graph, session: Session, weights: Weights) -> list[tuple[Blueprint, tuple[int, ...]]]:
     """The layers that the rewrite will ask for if every one wins. They are found by rewriting a copy."""
     twin, found = copy.deepcopy(graph), []
 
-    def accept(fused: Fused, shape: tuple[int, ...], device: torch.device) -> str:
-        name = session.layer_for(fused, fused.graph(shape), device)
-        found.append((fused, shape))
+    def accept(blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str:
+        name = session.layer_for(blueprint, blueprint.graph(shape), device)
+        found.append((blueprint, shape))
         return name
 
     twin.eliminate_dead_code()
-    _replace_patterns(twin, session, Weights(twin, weights.given), accept, lambda subject, reason: None)
+    _replace_layers(twin, session, Weights(twin, weights.given), accept, lambda subject, reason: None)
     return found
 
 
-def _replace_patterns(graph: fx.Graph, session: Session, weights: Weights, accept: Accept, note: Note) -> bool:
+def _replace_layers(graph: fx.Graph, session: Session, weights: Weights, accept: Accept, note: Note) -> bool:
     context = Context(weights, session.constant_weights)
-    for pattern in (convolution, linear, group_norm):
-        for node in [node for node in graph.nodes if node.target in pattern.TARGETS]:
+    for kind in (convolution, linear, group_norm):
+        for node in [node for node in graph.nodes if node.target in kind.TARGETS]:
             try:
                 if session.takes(value(node.args[0]).device):
-                    _apply_first_to_win(pattern.proposals(node, context), accept)
+                    _apply_first_to_win(kind.proposals(node, context), accept)
             except ArgumentError as error:
                 shapes = ", ".join(str(list(value(each).shape)) for each in node.args if is_tensor(each))
                 note(f"{node.target.overloadpacket.__name__}({shapes})", str(error))
-        if pattern is convolution:
+        if kind is convolution:
             context = context._replace(channels_last=any(map(is_layer, graph.nodes)))
     graph.eliminate_dead_code()
     return context.channels_last
@@ -71,14 +69,14 @@ def _replace_patterns(graph: fx.Graph, session: Session, weights: Weights, accep
 def _apply_first_to_win(proposals: Iterator[Proposal], accept: Accept) -> None:
     for proposal in proposals:
         x = proposal.operands[0]
-        if name := accept(proposal.fused, example_shape(x), value(x).device):
+        if name := accept(proposal.blueprint, example_shape(x), value(x).device):
             return _apply(proposal, name)
         for operand in dict.fromkeys(proposal.operands):
             _erase_unused(operand)
 
 
 def _apply(proposal: Proposal, name: str) -> None:
-    last, views = proposal.chain.last, proposal.chain.views
+    last, views = proposal.fusion.last, proposal.fusion.views
     with last.graph.inserting_before(last):
         order = [0, 1] if views else order_of(value(last).stride())
         layer = emit(RUN, name, proposal.operands, order)
@@ -91,7 +89,7 @@ def _apply(proposal: Proposal, name: str) -> None:
 
 
 def _erase_unused(last: fx.Node) -> None:
-    """Erase a node and what only it read, so that other patterns count the true readers of the rest."""
+    """Erase a node and what only it read, so that other fusions count the true readers of the rest."""
     waiting = [last]
     while waiting:
         node = waiting.pop()

@@ -26,7 +26,7 @@ _SEARCH_OPTIONS = ("limit", "search", "budget", "max_workspace", "forms", "const
 _OPTIONS = (*_SEARCH_OPTIONS, "on_miss", "cache", "record_misses")
 
 
-class Fused(NamedTuple):
+class Blueprint(NamedTuple):
     """A builder's arguments but for the first input's shape, and the `peer` that its plan must beat."""
 
     op: str
@@ -61,49 +61,53 @@ class Session:
     def note(self, subject: str, reason: str, on_plan: bool = False) -> None:
         self.router.note(((subject, "plan" if on_plan else "PyTorch", reason),))
 
-    def accept(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> str | None:
+    def accept(self, blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str | None:
         """The name of a new layer for the graph, or None if its plan loses at this size."""
-        graph = self._graph(fused, shape)
-        if not self._run_on_plan(fused, graph, device):
+        graph = self._graph(blueprint, shape)
+        if not self._run_on_plan(blueprint, graph, device):
             return None
-        return self.layer_for(fused, graph, device)
+        return self.layer_for(blueprint, graph, device)
 
-    def layer_for(self, fused: Fused, graph: Graph, device: torch.device) -> str:
+    def layer_for(self, blueprint: Blueprint, graph: Graph, device: torch.device) -> str:
         """Register a layer. Its name is the same in the next process, so that Inductor's cache can hit."""
-        name = f"{digest([graph.key, fused.peer, fused.has_constant_filter])[:16]}-{device.index}-{self._number}"
-        layers.setdefault(name, Layer(graph, functools.partial(self._choose, fused), resizable=True))
+        name = (
+            f"{digest([graph.key, blueprint.peer, blueprint.has_constant_filter])[:16]}-{device.index}-{self._number}"
+        )
+        layers.setdefault(name, Layer(graph, functools.partial(self._choose, blueprint), resizable=True))
         return name
 
-    def needs_notice(self, fused: Fused, shape: tuple[int, ...]) -> bool:
-        return self.chooser.needs_notice(self._graph(fused, shape))
+    def needs_notice(self, blueprint: Blueprint, shape: tuple[int, ...]) -> bool:
+        return self.chooser.needs_notice(self._graph(blueprint, shape))
 
-    def expect(self, layers: list[tuple[Fused, tuple[int, ...]]], device: torch.device) -> None:
-        self.chooser.expect({fused.graph(shape): fused.has_constant_filter for fused, shape in layers}, device.index)
+    def expect(self, layers: list[tuple[Blueprint, tuple[int, ...]]], device: torch.device) -> None:
+        self.chooser.expect(
+            {blueprint.graph(shape): blueprint.has_constant_filter for blueprint, shape in layers}, device.index
+        )
 
-    def _run_on_plan(self, fused: Fused, graph: Graph, device: torch.device) -> Run | None:
+    def _run_on_plan(self, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run | None:
         """The call of the graph's plan, or None if PyTorch is faster. The outcome goes into the summary."""
         capturing = torch.cuda.is_current_stream_capturing()
-        choice = self.chooser.choice(graph, device.index, fused.peer, fused.has_constant_filter, capturing)
+        choice = self.chooser.choice(graph, device.index, blueprint.peer, blueprint.has_constant_filter, capturing)
         if choice.miss:
             raise choice.miss
-        self.note(repr(graph), f"{fused.words}; {choice.reason}", bool(choice.plan))
+        self.note(repr(graph), f"{blueprint.words}; {choice.reason}", bool(choice.plan))
         return choice.plan and quick_call(choice.plan, constant_addresses)
 
-    def _choose(self, fused: Fused, shape: tuple[int, ...], device: torch.device) -> tuple[Run | None, bool]:
+    def _choose(self, blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> tuple[Run | None, bool]:
         """The call of the layer's plan at this size or None, and whether that choice holds for later calls."""
         try:
-            graph = self._graph(fused, shape)
+            graph = self._graph(blueprint, shape)
         except ArgumentError as error:
-            self.note(f"{fused.op}({list(shape)})", str(error))
+            self.note(f"{blueprint.op}({list(shape)})", str(error))
             return None, True
-        self.expect([(fused, shape)], device)
-        run = self._run_on_plan(fused, graph, device)
+        self.expect([(blueprint, shape)], device)
+        run = self._run_on_plan(blueprint, graph, device)
         return run, bool(run) or device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
-    def _graph(self, fused: Fused, shape: tuple[int, ...]) -> Graph:
+    def _graph(self, blueprint: Blueprint, shape: tuple[int, ...]) -> Graph:
         """The graph at this size. Raises ArgumentError with the reason if PyTorch must run it."""
-        require_cudnn(fused.op)
-        return fused.graph(shape)
+        require_cudnn(blueprint.op)
+        return blueprint.graph(shape)
 
 
 def session_for(options: Mapping[str, Any], mode: str | None) -> tuple[Session, dict[str, Any]]:

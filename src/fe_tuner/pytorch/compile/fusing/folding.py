@@ -1,4 +1,4 @@
-"""Turns a chain into a product's operands: its scales become one, and its shifts one bias.
+"""Folds the affine steps after a product: their scales become one, and their shifts one bias.
 
 The scale goes into the filter, unless that is float16, whose range is too narrow for some weights. There the scale and
 the bias stay in float32, for the epilogue. So what is built never depends on a weight's value.
@@ -10,16 +10,18 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
+from ....fusion.epilogue import CORE, Operand
+from ....fusion.expression import Call, substituted
 from ....ops.tensor import packed_strides
 from ...peers import Peer
-from ..nodes import VIEWS, aten, converted, emit, filled, inverse, unconverted, uncopied, value
-from ..session import Fused
-from .chain import ADD, DIVIDE, MULTIPLY, SUBTRACT, Chain
-from .proposal import Context, Proposal
+from ..nodes import aten, converted, emit, filled, inverse, unconverted, uncopied, value
+from ..session import Blueprint
+from .growth import ADD, DIVIDE, MULTIPLY, SUBTRACT, Fusion, Input
+from .proposal import Context, Proposal, flat, proposal
 
 _LARGE_FLOAT16 = 2.0**15
 
-Term: TypeAlias = fx.Node | float  # a float32 vector with a number for each channel, or one number for all
+Vector: TypeAlias = fx.Node | float  # a float32 vector with a number for each channel, or one number for all
 
 
 class Product:
@@ -32,56 +34,58 @@ class Product:
 
     def __init__(
         self,
-        fused: Fused,
+        blueprint: Blueprint,
         operands: tuple[fx.Node, fx.Node, fx.Node | None],
         scaled: Callable[[fx.Node, fx.Node], fx.Node],
         order: list[int],
         arranged: Callable[[fx.Node], fx.Node] | None = None,
     ) -> None:
-        self._fused, (self._x, self._filter, self._bias) = fused, operands
+        self._blueprint, (self._x, self._filter, self._bias) = blueprint, operands
         self._scaled, self._order, self._arranged = scaled, order, arranged
         self._dtype = value(self._filter).dtype
 
-    def proposal(self, chain: Chain, context: Context) -> Proposal:
-        """The product with the whole chain."""
-        channels = int(value(chain.last).shape[chain.axis])
-        with chain.last.graph.inserting_before(chain.last):
-            scale, shift = self._folded(chain, channels)
+    def proposal(self, fusion: Fusion, context: Context) -> Proposal:
+        """The product with the whole fusion."""
+        with fusion.last.graph.inserting_before(fusion.last):
+            scale, shift = self._folded(fusion, int(value(fusion.last).shape[fusion.axis]))
             filter, scale = self._filter_and_scale(scale)
             if shift and self._dtype != torch.float16:
                 shift = converted(shift, self._dtype)
-            terms = [shift, chain.residual and _as_the_result(chain), scale]
-            terms.append(chain.sample_bias and emit(aten.reshape.default, chain.sample_bias, [-1, channels]))
             is_constant = context.constant_weights and context.weights.decide(filter)
             if is_constant:
                 filter = _laid_out(filter, self._order)
-        settings = {"bias": bool(shift), "bias_dtype": shift and value(shift).dtype, "channel_scale": bool(scale)}
-        taken = (self._fused.words, "bias" if self._bias else "", *chain.words)
+        scaled = Call("*", (CORE, "scale")) if scale else CORE
+        term = substituted(fusion.term, {CORE: Call("+", (scaled, "shift")) if shift else scaled})
+        folded = [
+            Input(node, Operand(name, "channel", value(node).dtype != self._dtype), 0)
+            for name, node in {"shift": shift, "scale": scale}.items()
+            if node
+        ]
+        taken = (self._blueprint.words, "bias" if self._bias else "", *fusion.words)
         words = ", ".join(word for word in taken if word) or "nothing"
-        fused = self._fused._replace(
-            settings=self._fused.settings | chain.settings | settings,
-            peer=self._peer(chain),
-            words=f"fused: {words} ({chain.end})",
-            has_constant_filter=is_constant and self._fused.op != "matmul",  # which has no forms
+        blueprint = self._blueprint._replace(
+            peer=self._peer(fusion),
+            words=f"fused: {words} ({fusion.end})",
+            has_constant_filter=is_constant and self._blueprint.op != "matmul",  # which has no forms
         )
-        return Proposal(fused, [uncopied(self._x), filter, *(term for term in terms if term)], chain)
+        return proposal(blueprint, [uncopied(self._x), filter], fusion, term, folded)
 
-    def _peer(self, chain: Chain) -> Peer:
-        has_steps = chain.words or (self._bias and self._fused.op != "matmul")
-        return self._fused.peer._replace(finishes=bool(has_steps) and chain.must_be_stored)
+    def _peer(self, fusion: Fusion) -> Peer:
+        has_steps = fusion.words or (self._bias and self._blueprint.op != "matmul")
+        return self._blueprint.peer._replace(finishes=bool(has_steps) and fusion.must_be_stored)
 
-    def _folded(self, chain: Chain, channels: int) -> tuple[fx.Node | None, fx.Node | None]:
+    def _folded(self, fusion: Fusion, channels: int) -> tuple[fx.Node | None, fx.Node | None]:
         """The product's scale and shift, with a number for each channel. None where there is none."""
-        if not chain.affine:
+        if not fusion.affine:
             return None, self._bias
 
         def vector(node: fx.Node) -> fx.Node:
-            flat = converted(_flat(node), torch.float32)
-            return flat if value(flat).shape == (channels,) else emit(aten.expand.default, flat, [channels])
+            node = converted(flat(node), torch.float32)
+            return node if value(node).shape == (channels,) else emit(aten.expand.default, node, [channels])
 
-        scale: Term | None = None
-        shift: Term | None = self._bias and vector(unconverted(self._bias))
-        for operator, given in chain.affine:
+        scale: Vector | None = None
+        shift: Vector | None = self._bias and vector(unconverted(self._bias))
+        for operator, given in fusion.affine:
             term = vector(given) if isinstance(given, fx.Node) else float(given)
             if operator in (ADD, SUBTRACT):
                 shift = _combined(ADD, shift, _combined(MULTIPLY, term, -1.0) if operator is SUBTRACT else term)
@@ -108,7 +112,7 @@ class Product:
         return converted(filter, self._dtype), scale
 
 
-def _combined(operator: Any, first: Term | None, second: Term) -> Term:
+def _combined(operator: Any, first: Vector | None, second: Vector) -> Vector:
     """The sum or the product. With no first term, it is the second."""
     if first is None:
         return second
@@ -122,25 +126,7 @@ def _within_float16(filter: fx.Node) -> tuple[fx.Node, fx.Node]:
     taps = list(range(2, value(filter).ndim))
     peaks = emit(aten.amax.default, emit(aten.abs.default, filter), [0, *taps], True)
     excess = emit(aten.clamp_min.default, emit(MULTIPLY, peaks, 1 / _LARGE_FLOAT16), 1.0)
-    return emit(DIVIDE, filter, excess), _flat(excess)
-
-
-def _flat(node: fx.Node) -> fx.Node:
-    """In one dimension. A view is undone rather than viewed again, since every node adds to the time to compile."""
-    if node.target in VIEWS:
-        return _flat(node.args[0])
-    return node if value(node).ndim == 1 else emit(aten.reshape.default, node, [-1])
-
-
-def _as_the_result(chain: Chain) -> fx.Node:
-    """The residual in the shape of the product's own result."""
-    residual = uncopied(chain.residual)
-    for view in reversed(chain.views[: chain.residual_views]):
-        if view.target is aten.permute.default:
-            residual = emit(aten.permute.default, residual, inverse(view.args[1]))
-        else:
-            residual = emit(aten.reshape.default, residual, [-1, int(value(view).shape[-1])])
-    return residual
+    return emit(DIVIDE, filter, excess), flat(excess)
 
 
 def _laid_out(node: fx.Node, order: list[int]) -> fx.Node:

@@ -8,9 +8,9 @@ from torch import fx
 from ....errors import ArgumentError
 from ...peers import Peer
 from ..nodes import always_equal, aten, emit, example_shape, value
-from ..session import Fused
-from .chain import MULTIPLY, longest_chain
+from ..session import Blueprint
 from .folding import Product
+from .growth import MULTIPLY, Growth
 from .proposal import Context, Proposal
 
 TARGETS = (aten.addmm.default, aten.mm.default)
@@ -24,14 +24,14 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         raise ArgumentError("an exact float32 product is left to cuBLAS")
     a, result = _without_padded_rows(a, node)
-    chain = longest_chain(result, dtype, context.weights, views=True)
-    if not (chain.words and chain.must_be_stored):
+    fusion = Growth(dtype, context.weights, takes_views=True).fusions(result)[0]
+    if not (fusion.words and fusion.must_be_stored):
         raise ArgumentError("what follows it costs Inductor no pass of its own")
     # Live weights would be transposed in every call.
     layout = "nt" if context.constant_weights or value(b).stride(0) == 1 else "nn"
-    fused = Fused("matmul", {"b": example_shape(b), "dtype": dtype, "layout": layout}, Peer(compiled=True), "")
-    product = Product(fused, (a, b, bias), lambda filter, scale: emit(MULTIPLY, filter, scale), [1, 0])
-    yield product.proposal(chain, context)
+    blueprint = Blueprint("matmul", {"b": example_shape(b), "dtype": dtype, "layout": layout}, Peer(compiled=True), "")
+    product = Product(blueprint, (a, b, bias), lambda filter, scale: emit(MULTIPLY, filter, scale), [1, 0])
+    yield product.proposal(fusion, context)
 
 
 def _without_padded_rows(a: fx.Node, product: fx.Node) -> tuple[fx.Node, fx.Node]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ...switches import no_autocast
 from ..nodes import aten, emit, is_beside, unconverted, value
-from ..session import Fused
+from ..session import Blueprint
 
 
 def upsampled(x: torch.Tensor, factors: list[int]) -> torch.Tensor:
@@ -26,10 +26,10 @@ torch.library.register_fake("fe_tuner::upsample", upsampled, lib=_library)
 UPSAMPLE = torch.ops.fe_tuner.upsample.default
 
 
-def as_transposed(fused: Fused, x: fx.Node) -> tuple[Fused, fx.Node, Callable[[fx.Node], fx.Node]] | None:
+def as_transposed(blueprint: Blueprint, x: fx.Node) -> tuple[Blueprint, fx.Node, Callable[[fx.Node], fx.Node]] | None:
     """The transposed convolution, its input, and what makes its filter. None unless `x` is upsampled."""
-    up, settings = unconverted(x), fused.settings
-    if up.target is not UPSAMPLE or value(up).dtype not in (value(x).dtype, torch.float32) or fused.op != "conv":
+    up, settings = unconverted(x), blueprint.settings
+    if up.target is not UPSAMPLE or value(up).dtype not in (value(x).dtype, torch.float32) or blueprint.op != "conv":
         return None
     if not is_beside(up, x):
         return None
@@ -43,8 +43,11 @@ def as_transposed(fused: Fused, x: fx.Node) -> tuple[Fused, fx.Node, Callable[[f
         source = unconverted(source)
     wider = [size + factor - 1 for size, factor in zip(taps, factors)]
     settings = settings | {"w": (channels, filters, *wider), "stride": list(factors), "padding": padding}
-    peer, words = fused.peer._replace(upsampling=tuple(factors)), ", ".join(filter(None, ("upsampling", fused.words)))
-    return Fused("conv_transpose", settings, peer, words), source, functools.partial(_spread, factors)
+    peer, words = (
+        blueprint.peer._replace(upsampling=tuple(factors)),
+        ", ".join(filter(None, ("upsampling", blueprint.words))),
+    )
+    return Blueprint("conv_transpose", settings, peer, words), source, functools.partial(_spread, factors)
 
 
 def _spread(factors: list[int], filter: fx.Node) -> fx.Node:

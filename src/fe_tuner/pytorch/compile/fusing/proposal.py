@@ -1,0 +1,68 @@
+"""A fused graph that may replace some nodes, with the nodes of its operands."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ....fusion.expression import Term, text
+from ....ops.fused import Fused
+from ..nodes import VIEWS, aten, converted, emit, example_shape, inverse, uncopied, value
+from ..session import Blueprint
+from ..weights import Weights
+from .growth import Fusion, Input
+
+
+class Context(NamedTuple):
+    weights: Weights
+    constant_weights: bool
+    channels_last: bool = False  # whether activations are, because convolutions have become layers
+
+
+class Proposal(NamedTuple):
+    """A graph to replace `fusion.last`. Its operands' nodes exist already, and are erased if it is rejected."""
+
+    blueprint: Blueprint
+    operands: list[fx.Node]
+    fusion: Fusion
+
+
+def proposal(
+    blueprint: Blueprint, core: list[fx.Node], fusion: Fusion, term: Term, folded: Sequence[Input] = ()
+) -> Proposal:
+    """The layer on the inputs `core`, with `term` as its epilogue. That reads the fusion's inputs and `folded`."""
+    inputs = {each.operand.name: each for each in (*folded, *fusion.inputs)}
+    kinds = {name: "float32 " * each.operand.is_float32 + each.operand.kind for name, each in inputs.items()}
+    settings: dict[str, Any] = {"epilogue": text(term), "operands": kinds}
+    graph = blueprint._replace(settings=blueprint.settings | settings).graph(example_shape(core[0]))
+    assert isinstance(graph, Fused)
+    with fusion.last.graph.inserting_before(fusion.last):
+        operands = [
+            converted(_as_an_operand(inputs[operand.name], fusion), getattr(torch, tensor.dtype))
+            for operand, tensor in zip(graph.epilogue.operands, graph.operands)
+        ]
+    return Proposal(
+        blueprint._replace(settings=blueprint.settings | graph.anonymous.epilogue.arguments), core + operands, fusion
+    )
+
+
+def _as_an_operand(given: Input, fusion: Fusion) -> fx.Node:
+    if given.operand.kind in ("scalar", "channel"):
+        return flat(given.node)
+    if given.operand.kind == "sample":
+        return emit(aten.squeeze.dims, given.node, list(range(2, value(given.node).ndim)))
+    node = uncopied(given.node)
+    for view in reversed(fusion.views[: given.views]):  # back to the shape of the layer's own result
+        if view.target is aten.permute.default:
+            node = emit(aten.permute.default, node, inverse(view.args[1]))
+        else:
+            node = emit(aten.reshape.default, node, [-1, int(value(view).shape[-1])])
+    return node
+
+
+def flat(node: fx.Node) -> fx.Node:
+    """In one dimension. A view is undone rather than viewed again, since every node adds to the time to compile."""
+    if node.target in VIEWS:
+        return flat(node.args[0])
+    return node if value(node).ndim == 1 else emit(aten.reshape.default, node, [-1])
