@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from definitions import evaluate, solved
 
-from fe_tuner.ops.attention.reference import write_forward
+from fe_tuner.ops.attention.passes import write_forward
 from fe_tuner.ops.references import reference
 from fe_tuner.program import CudnnStep
 

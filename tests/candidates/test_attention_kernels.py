@@ -16,7 +16,7 @@ from fe_tuner.candidates.attention import wide_heads
 from fe_tuner.gpu.runtime.compiler import compile_cubin
 from fe_tuner.hardware import Gpu
 from fe_tuner.program import Program
-from fe_tuner.search.options import Options
+from fe_tuner.search.options import Options, Restrictions
 
 H100, L4, T4 = Gpu("H100", "9.0", 132), Gpu("L4", "8.9", 58), Gpu("T4", "7.5", 40)
 
@@ -47,7 +47,9 @@ def test_a_kernel_gives_attention(seed, tmp_path):
 @pytest.mark.parametrize(("dtype", "tf32"), [("bfloat16", True), ("float32", True), ("float32", False)])
 def test_gradients_are_right_on_very_negative_scores(dtype, tf32, tmp_path):
     graph = fe_tuner.sdpa_backward((1, 2, 1, 32), (1, 1, 70, 32), dtype=dtype)
-    assert_right_on_the_cpu(attention.first_guess(graph, H100, tf32), graph, tmp_path, hard=True)
+    assert_right_on_the_cpu(
+        attention.SOURCE.first_guess(graph, H100, Restrictions(tf32=tf32)), graph, tmp_path, hard=True
+    )
 
 
 @needs_compiler
@@ -66,7 +68,7 @@ def test_padding_is_never_read_and_a_length_out_of_range_gives_nan(split, tmp_pa
 @needs_compiler
 def test_many_lone_warps_share_a_block(tmp_path):
     graph = fe_tuner.sdpa((7, 5, 3, 16), dtype="bfloat16", layout="bshd")
-    program = attention.first_guess(graph, H100._replace(sm_count=1), True)
+    program = attention.SOURCE.first_guess(graph, H100._replace(sm_count=1), Restrictions(tf32=True))
     assert (program.kernels[0].blocks, program.kernels[0].threads) == (9, 128)
     assert_right_on_the_cpu(program, graph, tmp_path)
 
@@ -97,7 +99,9 @@ def test_wide_heads_as_two_products_in_blocks(q, keys, most_bytes, blocks, tmp_p
 
 def test_only_a_request_that_allows_tf32_gets_it():
     graph = fe_tuner.sdpa((1, 2, 64, 64), dtype="float32")
-    assert [attention.first_guess(graph, L4, tf32).kernels[0].tf32 for tf32 in (True, False)] == [True, False]
+    assert [
+        attention.SOURCE.first_guess(graph, L4, Restrictions(tf32=tf32)).kernels[0].tf32 for tf32 in (True, False)
+    ] == [True, False]
 
 
 def test_none_is_offered_where_it_cannot_run_or_win():
@@ -109,4 +113,4 @@ def test_none_is_offered_where_it_cannot_run_or_win():
     assert not applies(fe_tuner.sdpa(**decode, dtype="fp8"), Options())
     assert not applies(fe_tuner.sdpa((1, 8, 4096, 64)), Options())
     with pytest.raises(fe_tuner.NoPlanError, match="too large"):
-        attention.first_guess(fe_tuner.sdpa((1, 1, 64, 2048), dtype="float32"), L4, True)
+        attention.SOURCE.first_guess(fe_tuner.sdpa((1, 1, 64, 2048), dtype="float32"), L4, Restrictions(tf32=True))

@@ -14,7 +14,7 @@ import fe_tuner
 from fe_tuner.gpu.runtime.compiler import compile_kernel
 from fe_tuner.ops.conv import mending
 from fe_tuner.ops.conv.mending import least_box, mending_kernel
-from fe_tuner.ops.missing_data import gaps
+from fe_tuner.ops.references import gaps
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -22,7 +22,7 @@ from fe_tuner.ops.references import reference
 @pytest.fixture(params=["whole", "sampled in blocks"])
 def budget(request, monkeypatch):
     if request.param != "whole":
-        for module in ("sampling", "conv.reference", "matmul.reference", "attention.reference", "norm.reference"):
+        for module in ("sampling", "conv.reference", "matmul.reference", "attention.passes", "norm.reference"):
             found = importlib.import_module(f"fe_tuner.ops.{module}")
             for name, value in (("SAMPLE_ELEMENTS", 200), ("BLOCK_ELEMENTS", 3000)):
                 monkeypatch.setattr(found, name, value, raising=False)

@@ -16,6 +16,7 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
+from fe_tuner.fusion.functions import FUNCTIONS, Function  # noqa: E402
 from fe_tuner.pytorch import native  # noqa: E402
 from fe_tuner.pytorch.compile.session import session_for  # noqa: E402
 from fe_tuner.pytorch.tensors import copied  # noqa: E402
@@ -104,6 +105,20 @@ def test_inductors_cpp_wrapper_calls_plans_through_the_dispatcher(trains):
     with torch.set_grad_enabled(trains):
         assert_like_eager(session.compile(model, options={"cpp_wrapper": True}), model, torch.randn(IMAGE))
     assert session.calls + session.passes == 2
+
+
+def test_a_new_function_takes_one_row(monkeypatch):
+    monkeypatch.setitem(FUNCTIONS, "log1p", Function("log(1 + x)", aten="log1p", is_steep=True))
+    model = Net(lambda net, x: net.conv(x).abs().log1p(), conv=conv(bias=False))
+    assert_like_eager((session := ByDefinition()).compile(model), model, torch.randn(IMAGE))
+    assert_has_layers(session.graphs, [("conv", {"epilogue": "log1p(abs(y))"})])
+
+
+def test_a_long_fusion_that_loses_is_tried_as_a_short_form_and_then_bare(without_inductor):
+    model, asked = Net(lambda net, x: net.conv(x).relu().sin(), conv=conv()), []
+    session = ByDefinition(wins=lambda graph: asked.append(graph.epilogue.text))
+    assert_like_eager(session.compile(model), model, torch.randn(IMAGE))
+    assert list(dict.fromkeys(asked)) == ["sin(relu(y + a1))", "relu(y + bias)", "y + bias"]
 
 
 def test_a_rounding_to_fp8_is_not_skipped(without_inductor):

@@ -4,7 +4,7 @@ import pytest
 from entries import A100, H100, entry
 
 import fe_tuner
-from fe_tuner.ops.limits import bytes_moved, limit, multiplies
+from fe_tuner.ops.limits import bytes_moved, limit
 from fe_tuner.report.peaks import published_limit
 from fe_tuner.search.options import Restrictions
 
@@ -12,14 +12,14 @@ from fe_tuner.search.options import Restrictions
 @pytest.mark.parametrize("builder", [fe_tuner.conv, fe_tuner.conv_dgrad, fe_tuner.conv_wgrad])
 def test_every_pass_of_a_convolution_has_the_same_work(builder):
     graph = builder((2, 8, 10, 10), (16, 4, 3, 3), groups=2)
-    assert multiplies(graph) == (2 * 16 * 8 * 8) * (4 * 3 * 3)
+    assert graph.multiplies == (2 * 16 * 8 * 8) * (4 * 3 * 3)
     assert bytes_moved(graph) == 2 * (2 * 8 * 10 * 10 + 16 * 4 * 3 * 3 + 2 * 16 * 8 * 8)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(16, 16), (5, 40), (40, 5), (1, 9)])
 def test_attention_counts_the_scores_that_its_masks_leave(queries, keys):
     def scores(**settings):
-        return multiplies(fe_tuner.sdpa((2, 3, queries, 8), (2, 3, keys, 8), **settings)) / (2 * 3 * 16)
+        return fe_tuner.sdpa((2, 3, queries, 8), (2, 3, keys, 8), **settings).multiplies / (2 * 3 * 16)
 
     leads = [key - query for query in range(queries) for key in range(keys)]
     assert scores() == len(leads)
@@ -31,7 +31,7 @@ def test_attention_counts_the_scores_that_its_masks_leave(queries, keys):
 
 def test_attention_has_five_products_backward_and_packing_moves_no_more():
     forward = fe_tuner.sdpa((2, 4, 64, 32), layout="bshd")
-    assert multiplies(fe_tuner.sdpa_backward((2, 4, 64, 32))) == 2.5 * multiplies(forward)
+    assert fe_tuner.sdpa_backward((2, 4, 64, 32)).multiplies == 2.5 * forward.multiplies
     assert bytes_moved(fe_tuner.sdpa((2, 4, 64, 32), layout="bshd", packed_qkv=True)) == bytes_moved(forward)
 
 

@@ -146,6 +146,16 @@ class Graph(Computation):
         """The output's rows and columns, and the length of each sum, seen as a matrix product."""
 
     @property
+    def multiplies(self) -> int:
+        """The multiplications in its matrix products."""
+        return 0
+
+    @property
+    def is_in_cudnn(self) -> bool:
+        """If not, its first guess is a kernel of our own."""
+        return True
+
+    @property
     def form_settings(self) -> dict[str, Any]:
         """Fields that only an equivalent form sets, and no builder takes."""
         return {}

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
+from ..hardware import Gpu
 from ..ops import Graph
 from ..program import CudnnStep, Program, Recipe
 from .bench import DeepBench
 from .history import History
-from .options import Options
+from .options import Options, Restrictions
 
 
 class Candidate(NamedTuple):
@@ -89,6 +90,14 @@ class Source:
     def applies(self, graph: object, options: Options) -> bool:
         """Whether such a search asks this source. It must be quick, since it also decides on cache hits."""
         return isinstance(graph, Graph)
+
+    def first_guess(self, graph: Graph, gpu: Gpu, restrictions: Restrictions) -> Program | None:
+        """A program that goes before cuDNN's list. A graph that cuDNN lacks needs one."""
+        return None
+
+    def last_resort(self, graph: Graph, gpu: Gpu, restrictions: Restrictions) -> Program | None:
+        """A program that takes the place of cuDNN's list, if cuDNN refuses the graph."""
+        return None
 
     def candidates(self, context: Context) -> Iterable[Candidate]:
         """What is worth timing before any time is known."""

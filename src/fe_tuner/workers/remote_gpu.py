@@ -12,6 +12,7 @@ from ..errors import SetupError
 from ..gpu.runtime.planner import precompile
 from ..gpu.system import driver, loader
 from ..gpu.system.device import Device, open_device
+from ..gpu.system.sharing import processes_on
 from ..hardware import Platform
 from ..ops import Graph
 from ..search.bench import Bench
@@ -75,7 +76,7 @@ def open_gpu_bench(
 
 def warn_of_other_processes(number: int) -> None:
     """Warn once for each GPU, if it has users beside this process and its workers."""
-    if number not in _warned and (others := driver.processes_on(number) - 1 - running_workers()) > 0:
+    if number not in _warned and (others := processes_on(number) - 1 - running_workers()) > 0:
         _warned.add(number)
         log.warning(BUSY_GPU, number, others)
 
@@ -86,7 +87,7 @@ def warn_of_other_processes(number: int) -> None:
 @functools.cache
 def _facts(number: int) -> Facts:
     with ThreadPoolExecutor(1) as thread:  # the driver starts while the libraries load
-        counting = thread.submit(driver.processes_on, number)  # before this process joins them
+        counting = thread.submit(processes_on, number)  # before this process joins them
         with contextlib.suppress(SetupError):  # a missing GPU is the first thing to report
             loader.frontend(), loader.cupy()
         others = counting.result()

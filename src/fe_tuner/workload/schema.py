@@ -156,6 +156,8 @@ def _message(key: str, value: Any, cause: Exception | None) -> str:
         return f"{key} must be {_FIELDS[key][1]}, not {found}"
     if key[:1].isdigit():
         return f"unknown key {key!r}; inside braces, put a list of numbers in [brackets], and no comma in a number"
+    if value is None and set(key) & set("()*+/"):
+        return f"unknown key {key!r}; inside braces, put an epilogue with a comma in quotes"
     if ":" in key and value is None:
         return f"unknown key {key!r}; put a space after the colon"
     return f"unknown key {key!r}{suggestion(key, [*_FIELDS, 'sweep', 'buckets'])}"

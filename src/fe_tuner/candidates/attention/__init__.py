@@ -5,9 +5,10 @@ from typing import TypeGuard
 
 from ...errors import NoPlanError
 from ...hardware import Gpu
+from ...ops import Graph
 from ...ops.attention.spec import AttentionSpec
 from ...program import CudnnStep, Program
-from ...search.options import Options
+from ...search.options import Options, Restrictions
 from ...search.source import Candidate, Context, Source
 from . import wide_heads
 from .programs import NAME, program
@@ -49,12 +50,6 @@ def programs(graph: object, gpu: Gpu, tf32: bool = True) -> Iterator[Program]:
         yield from (program(problem, *pair) for pair in pairs)
 
 
-def first_guess(graph: AttentionSpec, gpu: Gpu, tf32: bool) -> Program:
-    if found := next(programs(graph, gpu, tf32), None):
-        return found
-    raise NoPlanError(f"{graph!r} cannot run on {gpu.model}: it is too large for the kernels of float32 attention")
-
-
 def _as_products(context: Context, graph: AttentionSpec) -> Iterator[Candidate]:
     """The first product on each of cuDNN's first plans, and the second on its first."""
     limit = context.options.max_workspace
@@ -72,6 +67,16 @@ class Attention(Source):
         if not _can_run(graph) or (graph.has_forms and not options.forms):
             return False
         return graph.backward or _is_promising(graph)
+
+    def first_guess(self, graph: Graph, gpu: Gpu, restrictions: Restrictions) -> Program | None:
+        if not isinstance(graph, AttentionSpec) or graph.is_in_cudnn:
+            return None
+        if found := next(programs(graph, gpu, restrictions.tf32), None):
+            return found
+        raise NoPlanError(f"{graph!r} cannot run on {gpu.model}: it is too large for the kernels of float32 attention")
+
+    def last_resort(self, graph: Graph, gpu: Gpu, restrictions: Restrictions) -> Program | None:
+        return next(programs(graph, gpu), None) if _can_run(graph) and graph.backward and restrictions.forms else None
 
     def candidates(self, context: Context) -> Iterator[Candidate]:
         graph = context.graph

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...hardware import Gpu
+from ...ops import Graph
 from ...ops.cuda_epilogue import fused_source
 from ...ops.kernel import Kernel
 from ...ops.norm.graph import MOST_LANES, GroupNorm
 from ...program import Choice, Program
-from ...search.options import Options
+from ...search.options import Options, Restrictions
 from ...search.source import Candidate, Context, Source
 
 _NAME = "norms"
@@ -131,6 +132,9 @@ class Norms(Source):
 
     def applies(self, graph: object, options: Options) -> bool:
         return isinstance(graph, GroupNorm)
+
+    def first_guess(self, graph: Graph, gpu: Gpu, restrictions: Restrictions) -> Program | None:
+        return first_guess(graph, gpu) if isinstance(graph, GroupNorm) else None
 
     def candidates(self, context: Context) -> list[Candidate]:
         graph = context.graph

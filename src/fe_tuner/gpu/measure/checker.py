@@ -9,9 +9,9 @@ import numpy as np
 
 from ...ops import Graph
 from ...ops.differences import disputed, is_complete
-from ...ops.missing_data import Gap, gaps
+from ...ops.missing_data import Gap
 from ...ops.pygraph import UserGraph
-from ...ops.references import reference
+from ...ops.references import gaps, reference
 from ...ops.sampling import SAMPLE_ELEMENTS, Expected, sample, tolerance
 from ...ops.tensor import DTYPES, Tensor
 from ..runtime.executor import Executable

@@ -10,16 +10,14 @@ from itertools import zip_longest
 from typing import Any, ClassVar
 
 from ...cache.entry import Entry
-from ...candidates import attention, norms
+from ...candidates import all_sources
 from ...candidates.forms.exact_product import exact_program
 from ...candidates.forms.fusion import split_program
 from ...errors import ArgumentError, Error, NoPlanError
 from ...ops import Computation, Graph, describe
-from ...ops.attention.graph import Attention
 from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
 from ...ops.matmul.graph import Matmul
-from ...ops.norm.graph import GroupNorm
 from ...ops.product import Product
 from ...ops.pygraph import UserGraph
 from ...program import CudnnStep, Program
@@ -101,26 +99,30 @@ class GraphPlanner(Planner):
         return self._catalogs[graph]
 
     def listed(self) -> list[Program]:
-        """cuDNN's list. For a fused graph, every third is the bare product with a kernel after it.
-
-        For a depthwise one those lead, since cuDNN's fused engines take up to 20 times as long. For a norm
-        the list starts with a kernel of our own. An exact float32 matrix product gets a convolution's list.
-        """
+        """cuDNN's list, after any first guess of our own."""
         gpu, software, _ = self.device.platform
         for need in self.graph.needs:
             if fault := need.unmet(gpu.capability, software.cudnn):
                 raise NoPlanError(f"{self.graph!r} cannot run on {gpu.model}: {fault}")
-        if isinstance(self.graph, Attention):
-            return self._listed_for_attention(self.graph)
+        request = self.graph, gpu, self.restrictions
+        own = [program for source in all_sources() if (program := source.first_guess(*request))]
+        try:
+            return own + (self._listed_by_cudnn() if self.graph.is_in_cudnn else [])
+        except NoPlanError:
+            if found := own or [program for source in all_sources() if (program := source.last_resort(*request))]:
+                return found
+            raise
+
+    def _listed_by_cudnn(self) -> list[Program]:
+        """For a fused graph, every third plan is the bare product with a kernel after it.
+
+        For a depthwise one those lead, since cuDNN's fused engines take up to 20 times as long. An exact float32
+        matrix product gets a convolution's list.
+        """
         is_exact = self.graph.dtype == "float32" and not self.restrictions.tf32
         if isinstance(self.graph, Matmul) and is_exact and self.restrictions.forms:
             return self._with_each_plan(exact_program(self.graph))
         plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
-        if isinstance(self.graph, GroupNorm):
-            theirs = []
-            with contextlib.suppress(NoPlanError):
-                theirs = self._with_each_plan(plain) if self.graph.is_in_cudnn else []
-            return [norms.first_guess(self.graph, gpu), *theirs]
         if not split:
             return self._with_each_plan(plain)
         bare, fused = self._with_each_plan(split), []
@@ -134,18 +136,6 @@ class GraphPlanner(Planner):
 
     def _with_each_plan(self, program: Program) -> list[Program]:
         return [program.with_plan(step) for step in self.catalog(program.cudnn_step.graph).listed()]
-
-    def _listed_for_attention(self, graph: Attention) -> list[Program]:
-        """cuDNN's list, or a kernel of our own: in float32, and for a backward pass that cuDNN refuses."""
-        gpu = self.device.platform.gpu
-        if graph.dtype == "float32":
-            return [attention.first_guess(graph, gpu, self.restrictions.tf32)]
-        try:
-            return self._with_each_plan(Program.plain(graph, CudnnStep(0)))
-        except NoPlanError:
-            if graph.backward and self.restrictions.forms and (own := next(attention.programs(graph, gpu), None)):
-                return [own]
-            raise
 
     def _cudnn_plan(self, step: CudnnStep, blob: bytes) -> tuple[Launch, int]:
         if step not in self.precompiled:

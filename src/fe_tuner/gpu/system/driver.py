@@ -77,21 +77,6 @@ def fork_error() -> SetupError:
     )
 
 
-def processes_on(number: int) -> int:
-    """How many processes compute on a GPU. 0 where NVIDIA's management library cannot say."""
-    device, bus, handle, count = ctypes.c_int(), ctypes.create_string_buffer(64), ctypes.c_void_p(), ctypes.c_uint()
-    if number >= gpu_count() or library().cuDeviceGet(ctypes.byref(device), number):
-        return 0
-    library().cuDeviceGetPCIBusId(bus, len(bus), device)  # NVML numbers GPUs in its own way
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        if not nvml.nvmlInit_v2() and not nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, ctypes.byref(handle)):
-            nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle, ctypes.byref(count), None)  # too short, so it counts
-    except (OSError, AttributeError):
-        return 0
-    return count.value
-
-
 def launches_block() -> bool:
     """Whether each launch waits for its kernel, which puts the host's time into every timing."""
     return os.environ.get("CUDA_LAUNCH_BLOCKING", "0").strip() not in ("", "0")

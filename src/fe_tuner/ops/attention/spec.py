@@ -129,6 +129,21 @@ class AttentionSpec(Graph):
         return tuple(self.tensors[name] for name in names if optional.get(name, True))
 
     @property
+    def is_in_cudnn(self) -> bool:
+        return self.dtype != "float32"
+
+    @property
+    def multiplies(self) -> int:
+        """Only the pairs of a query and a key that the causal mask and the window leave count."""
+        queries, keys, (before, after) = self.q[2], self.k[2], self.band
+        diagonal = keys - queries if self.causal == "bottom_right" else 0
+        scores = queries * keys if after is None else _pairs_up_to(diagonal + after, queries, keys)
+        if before is not None:
+            scores -= _pairs_up_to(diagonal - before - 1, queries, keys)
+        widths = 3 * self.q[3] + 2 * self.v[3] if self.backward else self.q[3] + self.v[3]
+        return math.prod(self.q[:2]) * scores * widths
+
+    @property
     def product_sizes(self) -> tuple[int, int, int]:
         return math.prod(self.q[:3]), self.v[3], self.k[2]
 
@@ -194,3 +209,14 @@ class AttentionSpec(Graph):
             needs |= {ampere: self.ragged, Need("ragged attention", cudnn=(9, 5)): self.ragged}
             needs[Need("paged attention", cudnn=(9, 5))] = self.page_size
         return [need for need, applies in needs.items() if applies]
+
+
+def _pairs_up_to(lead: int, queries: int, keys: int) -> int:
+    """The pairs in which the key's index is at most the query's plus `lead`."""
+    with_endless_keys = _triangle(lead + queries) - _triangle(lead)
+    past_the_last_key = _triangle(lead + queries - keys) - _triangle(lead - keys)
+    return with_endless_keys - past_the_last_key
+
+
+def _triangle(side: int) -> int:
+    return side * (side + 1) // 2 if side > 0 else 0

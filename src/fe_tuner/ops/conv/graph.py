@@ -83,6 +83,10 @@ class Convolution(Product):
         return first * math.prod(rest), second, taps * (self.channels if self.op == "conv" else self.filters)
 
     @property
+    def multiplies(self) -> int:
+        return math.prod(self.response_shape) * math.prod(self.filter_shape[1:])
+
+    @property
     def factors(self) -> tuple[Tensor, ...]:
         return tuple(self.tensors[position] for position in _TENSORS[self.op][1][:2])
 

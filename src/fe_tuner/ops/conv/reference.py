@@ -1,11 +1,26 @@
 """Convolution passes in float64, each as one matrix product per group over a sample of its outputs."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sampling import SAMPLE_ELEMENTS, Axis, Memory, Region, count, grouped_product, mesh, sample, split, whole
+from ..missing_data import Gap
+from ..product_reference import expected_of_sums, fill_product, gaps_in_the_first_factor
+from ..sampling import (
+    SAMPLE_ELEMENTS,
+    Axis,
+    Expected,
+    Memory,
+    Region,
+    count,
+    grouped_product,
+    mesh,
+    sample,
+    split,
+    whole,
+)
 from .graph import Convolution
 
 _MOST_BORDER_TERMS = 2**25  # for one sample and one group. Under a huge filter, every output is a border of its own
@@ -46,7 +61,7 @@ def _dimensions(graph: Convolution) -> list[_Dimension]:
     return [_Dimension(*fields) for fields in zip(*sizes, graph.stride, graph.padding, graph.dilation)]
 
 
-def reached(graph: Convolution, place: Sequence[int]) -> list[Axis]:
+def _reached(graph: Convolution, place: Sequence[int]) -> list[Axis]:
     """The outputs that depend on one element of the first input, as indices along each of their dimensions."""
     (sample, channel, *spatial), result = place, graph.result
     group, own = divmod(channel, graph.factors[0].shape[1] // graph.groups)
@@ -65,8 +80,17 @@ def reached(graph: Convolution, place: Sequence[int]) -> list[Axis]:
     return found
 
 
-def sampled_sums(graph: Convolution, memory: Memory, region: Region | None) -> tuple[tuple[Axis, ...], Any]:
-    return (_filter_gradient if graph.op == "conv_wgrad" else _filtered)(graph, memory, region)
+def fill_inputs(graph: Convolution, memory: Memory, hard: bool) -> None:
+    fill_product(graph, memory)
+
+
+def expected(graph: Convolution, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
+    sampled = (_filter_gradient if graph.op == "conv_wgrad" else _filtered)(graph, memory, region)
+    return expected_of_sums(graph, memory, tf32, sampled)
+
+
+def gaps(graph: Convolution, memory: Memory) -> Iterable[Gap]:
+    return gaps_in_the_first_factor(graph, functools.partial(_reached, graph))
 
 
 def _filtered(graph: Convolution, memory: Memory, region: Region | None) -> tuple[tuple[Axis, ...], Any]:

@@ -51,6 +51,10 @@ class Matmul(Product):
         return math.prod(self.a[:-1]), self.b[-1], self.a[-1]
 
     @property
+    def multiplies(self) -> int:
+        return math.prod(self.product_sizes)
+
+    @property
     def arguments(self) -> dict[str, Any]:
         return {"a": list(self.a), "b": list(self.b)} | self.shared_arguments
 

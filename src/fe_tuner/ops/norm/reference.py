@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..finished import finished
+from ..missing_data import Gap
 from ..sampling import (
     BLOCK_ELEMENTS,
     SAMPLE_ELEMENTS,
@@ -25,7 +26,7 @@ _MEANS = {"float16": 100.0, "bfloat16": 20.0, "float32": 300.0}
 _MOST_READ = 2**25
 
 
-def fill_inputs(graph: GroupNorm, memory: Memory) -> None:
+def fill_inputs(graph: GroupNorm, memory: Memory, hard: bool) -> None:
     x, *affine = graph.core_inputs
     memory.randomize(x, mean=_MEANS[graph.dtype])
     # One outlier makes each group's statistics its own.
@@ -41,7 +42,7 @@ def fill_inputs(graph: GroupNorm, memory: Memory) -> None:
         memory.randomize(tensor)
 
 
-def expected(graph: GroupNorm, memory: Memory, region: Region | None) -> list[Expected]:
+def expected(graph: GroupNorm, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
     (x, *affine), length = graph.core_inputs, graph.product_sizes[2]
     samples, groups = sample([graph.x[0], graph.groups], _MOST_READ // length)
     chosen = sample([graph.group_channels, *graph.x[2:]], SAMPLE_ELEMENTS // (len(samples) * len(groups)))
@@ -69,3 +70,8 @@ def expected(graph: GroupNorm, memory: Memory, region: Region | None) -> list[Ex
     return finished(
         graph, memory, Expected(graph.result, places, normal * weight + bias, scale, tolerance(graph.dtype, 1))
     )
+
+
+def gaps(graph: GroupNorm, memory: Memory) -> list[Gap]:
+    """None, since no plan multiplies one group's values by another's zeros."""
+    return []

@@ -1,6 +1,5 @@
 """Reads a node as a function of the table in `fusion/functions.py`."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +12,6 @@ from ..nodes import aten
 
 # Inductor's table would take these apart before a fusion could see them.
 KEPT_WHOLE = {getattr(aten, row.aten).default for name, row in FUNCTIONS.items() if row.aten and name not in OPERATORS}
-
-_NAMES = defaultdict[str, list[str]](list)
-for _name, _row in FUNCTIONS.items():
-    _NAMES[_row.aten].append(_name)
 
 
 def _times(alpha: Term, term: Term) -> Term:
@@ -44,9 +39,10 @@ def as_term(node: fx.Node, term_of: Callable[[Any], Term]) -> Term | None:
     operator, schema = node.target.overloadpacket.__name__, node.target._schema.arguments
     defaults = {each.name: each.default_value for each in schema}
     given = defaults | dict(zip(defaults, node.args)) | node.kwargs
-    for name in _NAMES.get(operator, ()):
-        row, names = FUNCTIONS[name], list(given)
-        own, settings = names[: len(row.parameters)], names[len(row.parameters) :]
-        if all(given[each] == row.aten_settings.get(each, defaults[each]) for each in settings):
+    for name, row in FUNCTIONS.items():
+        own, settings = list(given)[: len(row.parameters)], list(given)[len(row.parameters) :]
+        if row.aten == operator and all(
+            given[each] == row.aten_settings.get(each, defaults[each]) for each in settings
+        ):
             return call(name, *(term_of(given[each]) for each in own))
     return _SPELLINGS[operator](*map(term_of, given.values())) if operator in _SPELLINGS else None

@@ -1,0 +1,203 @@
+"""Every row of the table gives the same function on every target, and the check allows only what rounding explains."""
+
+import math
+
+import cards
+import interpreted
+import numpy as np
+import pytest
+from definitions import FUNCTIONS as DEFINITIONS
+from definitions import evaluate, solved
+from on_the_cpu import needs_compiler, run_on_the_cpu
+
+import fe_tuner
+from fe_tuner.candidates.forms.fusion import split_program
+from fe_tuner.fusion.functions import FUNCTIONS, OPERATORS, Function
+from fe_tuner.gpu.runtime.compiler import compile_kernel
+from fe_tuner.ops.conv.mending import mending_kernel
+from fe_tuner.ops.differences import disputed
+from fe_tuner.ops.references import gaps, reference
+from fe_tuner.workload.reader import read_workloads
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+CALLS = [
+    f"y {name} b" if name in OPERATORS else f"{name}({', '.join('yb'[: len(row.parameters)])})"
+    for name, row in FUNCTIONS.items()
+]
+CALLS += ["y ** 3", "y ** -2", "2 ** y", "b ** y", "maximum(b, y)", "minimum(b, y)"]
+IN_FOURS = [CALLS[first : first + 4] for first in range(0, len(CALLS), 4)]  # which share a compilation
+SIZES = [1e-6, 1e-3, 0.009, 0.03, 0.5, 1.0, 2.0, 2.9, 3.0, 5.5, 6.5, 19.0, 21.0, 80.0]
+Y = np.array([0.0, *SIZES, *(-size for size in SIZES), math.nan], np.float32)
+B = np.array([-2.0, 0.3, 3.0], np.float32)
+
+
+def identity(calls):
+    """A layer whose product is its input, and its inputs: every Y beside every B."""
+    source = ", ".join(calls)
+    operands = {"b": "channel"} if "b" in source.replace("abs", "") else {}
+    graph = fe_tuner.conv((1, 3, len(Y)), (3, 1, 1), groups=3, dtype="float32", epilogue=source, operands=operands)
+    return graph, {"x": np.tile(Y, (1, 3, 1)).astype(float), "w": np.ones((3, 1, 1)), "b": B.astype(float)}
+
+
+def assert_is_the_definition(graph, arrays, found):
+    for name, wanted in evaluate(graph, arrays).items():
+        np.testing.assert_allclose(
+            found[name].astype(np.float32), wanted.astype(np.float32), 2e-5, 1e-6, err_msg=f"{name} of {graph}"
+        )
+        assert np.isnan(found[name][..., -1]).all()
+
+
+def test_each_function_has_a_definition_that_shares_nothing_with_the_table():
+    assert DEFINITIONS.keys() == FUNCTIONS.keys() - OPERATORS.keys()
+
+
+@pytest.mark.parametrize("calls", IN_FOURS, ids=str)
+def test_float64(calls):
+    graph, arrays = identity(calls)
+    memory = solved(graph, **arrays)
+    assert_is_the_definition(
+        graph, arrays, {each.tensor.name: each.values.reshape(1, 3, -1) for each in reference(graph, memory, False)}
+    )
+
+
+@needs_compiler
+@pytest.mark.parametrize("calls", IN_FOURS, ids=str)
+def test_cuda(calls, tmp_path):
+    graph, arrays = identity(calls)
+    [kernel] = split_program(graph).kernels
+    assert compile_kernel(kernel, "7.5")
+    from_x = kernel._replace(
+        source=kernel.source.replace("<Remap0>(buffer0", "<Remap0>(x"), operands=("x", *kernel.operands)
+    )
+    from_x = from_x._replace(source=from_x.source.replace("epilogue(void*", "epilogue(void* x, void*"))
+    program = split_program(graph)._replace(steps=(from_x,))
+    assert_is_the_definition(graph, arrays, run_on_the_cpu(program, graph, arrays, tmp_path))
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    pytest.importorskip("triton")
+    with interpreted.process() as process:
+        yield process
+
+
+@pytest.mark.parametrize("calls", IN_FOURS, ids=str)
+def test_triton(calls, interpreter):
+    """The mending computes all of a result that is all NaN."""
+    graph, arrays = identity(calls)
+    buffers = {t.name: interpreted.as_bytes(t, arrays.get(t.name, math.nan)) for t in graph.inputs + graph.outputs}
+    found = interpreter.submit(interpreted.run, mending_kernel(graph, 0), buffers).result()
+    assert_is_the_definition(graph, arrays, {t.name: interpreted.view(t, found[t.name]) for t in graph.outputs})
+
+
+def test_every_function_compiles_in_triton():
+    pytest.importorskip("triton")
+    graph, _ = identity([" + ".join(f"({call})" for call in CALLS), "y"])
+    assert compile_kernel(mending_kernel(graph, 0), "9.0")
+
+
+@pytest.mark.parametrize("calls", IN_FOURS, ids=str)
+def test_pytorch(calls):
+    torch = pytest.importorskip("torch")
+    from fe_tuner.pytorch import native
+
+    graph, arrays = identity(calls)
+    found = native.layer(graph, *(torch.tensor(arrays[tensor.name]).float() for tensor in graph.inputs))
+    found = found if len(calls) > 1 else [found]
+    assert_is_the_definition(graph, arrays, {t.name: each.numpy() for t, each in zip(graph.outputs, found)})
+
+
+def calls_without_a_plan_of_cudnns():
+    card = cards.Card("A100")
+    graphs = {
+        call: fe_tuner.conv(
+            (2, 16, 8, 8), (16, 16, 1, 1), layout="nhwc", epilogue=f"({call}) + b", operands={"b": "channel"}
+        )
+        for call in CALLS
+    }
+    return [
+        call
+        for call, graph in graphs.items()
+        if not any(not each.cudnn_step.graph for each in card.planner(graph).listed())
+    ]
+
+
+def test_cudnn_lists_fused_plans_for_every_function():
+    with cards.processes() as processes:
+        assert processes.submit(calls_without_a_plan_of_cudnns).result() == []
+
+
+def test_only_a_steep_function_magnifies_errors():
+    y, step = np.linspace(0.01, 9, 2000) * [[1], [-1]], 1e-6
+    for name, function in DEFINITIONS.items():
+        more = [3.0] * (len(FUNCTIONS[name].parameters) - 1)
+        slope = np.nanmax(abs(function(y + step, *more) - function(y, *more))) / step
+        assert FUNCTIONS[name].is_steep == (slope > 1.6), name
+
+
+HARD = [
+    "y / b",
+    "1 / y",
+    "exp(3 * y)",
+    "log(y)",
+    "sqrt(y) * b",
+    "y ** 8",
+    "y + sin(9 * b * y) ** 2 / b",
+    "y - y * 0.999",
+]
+
+
+@pytest.mark.parametrize("source", HARD)
+def test_the_check_allows_a_rounded_product_and_finds_a_wrong_output(source):
+    operands = {"b": "channel"} if "b" in source else {}
+    graph = fe_tuner.conv((4, 8, 40), (16, 8, 3), epilogue=source, operands=operands)
+    memory = solved(graph)
+    [expected], product = reference(graph, memory, False), evaluate(graph.bare, memory.arrays)["y"]
+    values = {"y": product.astype(np.float16).astype(float), "b": memory.arrays.get("b", np.zeros(1))[:, None]}
+    right = memory.arrays["y"] = eval(source, DEFINITIONS | values).astype(np.float16).astype(float)
+    assert expected.error(memory) <= expected.tolerance / 2
+    assert expected.is_checked.mean() > 0.4
+    for wrong in (np.roll(right, 1, axis=1) + 1, np.where(np.arange(40 - 2) == 7, math.nan, right)):
+        memory.arrays["y"] = wrong
+        assert not expected.error(memory) <= expected.tolerance
+
+
+def test_a_pole_does_not_hide_a_difference_between_two_plans():
+    graph = fe_tuner.conv((4, 8, 40), (16, 8, 3), epilogue="1 / y")
+    ours, theirs = solved(graph), solved(graph)
+    sample = reference(graph, ours, False)
+    assert not list(disputed(graph, sample, ours, theirs, False))
+    ours.arrays["y"].flat[abs(ours.arrays["y"]).argmin()] += 0.2
+    assert list(disputed(graph, sample, ours, theirs, False))
+
+
+@pytest.mark.parametrize(
+    ("source", "fewest"),
+    [
+        ("y * 2 + b", 64),
+        ("relu(y + b)", 1),
+        ("sin(y * b)", 1),
+        ("tanh(y + b)", 0),
+        ("b / y", 0),
+        ("minimum(y * b, 1)", 1),
+    ],
+)
+def test_a_plan_may_lose_only_the_infinities_that_the_definition_loses(source, fewest):
+    graph = fe_tuner.conv((1, 4, 9), (64, 4, 1), epilogue=source, operands={"b": "channel"})
+    assert [gap.fewest for gap in gaps(graph, solved(graph))] == [64, fewest, 64]
+
+
+@needs_compiler
+def test_a_new_function_takes_one_row(monkeypatch, tmp_path):
+    monkeypatch.setitem(FUNCTIONS, "softsign", Function("x / (1 + abs(x))"))
+    monkeypatch.setitem(DEFINITIONS, "softsign", lambda x: x / (1 + abs(x)))
+    graph, _ = identity(["softsign(y)"])
+    (tmp_path / "w.yaml").write_text(
+        "{op: conv, x: [1, 3, 30], w: [3, 1, 1], groups: 3, dtype: float32, epilogue: softsign(y)}"
+    )
+    assert read_workloads([tmp_path / "w.yaml"])[0].graph == graph
+    test_float64(["softsign(y)"])
+    test_cuda(["softsign(y)"], tmp_path)
+    pytest.importorskip("triton")
+    assert compile_kernel(mending_kernel(graph, 0), "9.0")
