@@ -45,7 +45,7 @@ def check(
             emit(rows)
         elif gpu is None:
             table(["graph", "key", "what"], ([item.name, item.graph.key[:12], item.graph] for item in items))
-            say(f"\n{counted(len(items), 'graph')}, {len({item.graph for item in items})} distinct")
+            say(f"\n{counted(len(items), 'graph')}, {len({item.graph.anonymous for item in items})} distinct")
         else:
             if missing:
                 table(["graph", "why it would miss"], ([row["name"], row["reason"]] for row in missing))
