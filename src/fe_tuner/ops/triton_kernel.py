@@ -9,7 +9,6 @@ from .kernel import Kernel
 from .tensor import Tensor
 
 _ELEMENTS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "uint8": "u8", "uint16": "u16"}
-_WARPS = 4
 
 
 class Wide(int):
@@ -29,23 +28,37 @@ def epilogue_constants(epilogue: Epilogue) -> dict[str, Constant]:
     return {"KINDS": Constant(kinds), "COMPUTE": Constant({"expression": epilogue.text, "operands": names})}
 
 
-def triton_kernel(function: str, blocks: int, arguments: Mapping[str, Any], registers: int | None = None) -> Kernel:
+def triton_kernel(
+    function: str,
+    blocks: int,
+    arguments: Mapping[str, Any],
+    registers: int | None = None,
+    *,
+    warps: int = 4,
+    stages: int | None = None,
+    weights_only: bool = False,
+    tf32: bool = False,
+) -> Kernel:
     """A step that runs `function`, which is named as "module:function" within `fe_tuner.kernels`.
 
     `arguments` are in the function's order: tensors, tuples of them or None, then integers and tuples of them, or
     constants. Integers are passed at run time, so one compilation serves all sizes.
-    `registers` is the most that a thread may have.
+    `registers` is the most that a thread may have, and `stages` is how deep Triton pipelines its loops.
     """
     constants = {name: value and value.value for name, value in arguments.items() if isinstance(value, Constant | None)}
     passed = {name: value for name, value in arguments.items() if name not in constants}
     types, words = {name: _type_of(value) for name, value in passed.items()}, list(_flat(tuple(passed.values())))
-    source = {"function": function, "types": types, "constants": constants, "warps": _WARPS, "registers": registers}
+    source = {"function": function, "types": types, "constants": constants, "warps": warps, "registers": registers}
+    if stages is not None:
+        source["stages"] = stages
     return Kernel(
         function.partition(":")[2],
         json.dumps(source),
         tuple(word.name for word in words if isinstance(word, Tensor)),
         blocks,
-        32 * _WARPS,
+        32 * warps,
+        weights_only=weights_only,
+        tf32=tf32,
         may_start_early=True,
         language="triton",
         arguments=tuple(int(word) for word in words if not isinstance(word, Tensor)),
