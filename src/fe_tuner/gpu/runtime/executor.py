@@ -63,7 +63,7 @@ class Executable:
             self.weights_bytes = dict(program.temporaries)[first.operands[-1]]
             self._weights_position = buffers.index(first.operands[-1])
             # Plans with the same one share what it makes. Interned, so that a call's lookup compares no text.
-            self.weights_kernel = sys.intern(first.source)
+            self.weights_kernel = sys.intern(f"{first.source}{first.arguments}")
 
     def run(self, addresses: list[Any], workspace: int, stream: int, weights: int = 0) -> None:
         """Queue the work. `weights` is the address of what `prepare_weights` made, if it was called."""
