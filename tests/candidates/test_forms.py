@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import fe_tuner
 from fe_tuner.candidates.forms import rules
 from fe_tuner.candidates.forms.fusion import split_program
+from fe_tuner.candidates.forms.remap_kernel import in_c
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.gpu.runtime.compiler import compile_cubin
 from fe_tuner.ops.conv.mending import least_box
@@ -36,11 +37,12 @@ def run_remap(step, source):
     grid = step.coordinates + step.sums
     names = {"U": lambda value: value} | dict(zip(dict(grid), np.indices([size for _, size in grid], sparse=True)))
     for name, expression in step.definitions:
-        names[name] = eval(expression.replace("/", "//"), names)
+        names[name] = eval(in_c(expression).replace("/", "//"), names)
     valid = np.ones([size for _, size in grid], dtype=bool)
     for condition in step.conditions:
-        valid &= eval(condition, names)
-    offsets = np.where(valid, eval(step.offset, names), 0)
+        for part in in_c(condition).split(" && "):
+            valid &= eval(part, names)
+    offsets = np.where(valid, eval(in_c(step.offset), names), 0)
     if step.run > 1:  # the kernel reads these with one aligned load
         runs, inside = (np.moveaxis(a, step.source_fastest, -1).reshape(-1, step.run) for a in (offsets, valid))
         assert (inside == inside[:, :1]).all() and not (runs[:, 0] % step.run).any()

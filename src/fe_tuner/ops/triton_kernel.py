@@ -8,7 +8,15 @@ from ..fusion.epilogue import Epilogue
 from .kernel import Kernel
 from .tensor import Tensor
 
-_ELEMENTS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "uint8": "u8", "uint16": "u16"}
+_ELEMENTS = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "int32": "i32",
+    "uint8": "u8",
+    "uint16": "u16",
+}
 
 
 class Wide(int):
@@ -19,6 +27,22 @@ class Constant(NamedTuple):
     """An argument that is compiled in."""
 
     value: Any
+
+
+def divisor(number: int, integer: type[int] = int) -> tuple[int, int, int]:
+    """What `kernels.common.divide` needs: the number, a multiplier and a shift. With `Wide`, it divides 64 bits."""
+    shift = (number - 1).bit_length()
+    return integer(number), -(-(2 ** (31 + shift)) // number) - 2**32, shift  # the multiplier's 32 bits, signed
+
+
+def integer_for(*sizes: int) -> type[int]:
+    """The type of argument that can count up to these sizes, and somewhat past them."""
+    return Wide if max(sizes) >= 2**30 else int
+
+
+def power_of_two(least: int) -> int:
+    """The first that is large enough. Each side of a Triton tensor must be one."""
+    return 1 << (least - 1).bit_length()
 
 
 def epilogue_constants(epilogue: Epilogue) -> dict[str, Constant]:

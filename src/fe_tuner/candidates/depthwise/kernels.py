@@ -1,16 +1,14 @@
 """How the depthwise kernels divide a channels-last graph among their threads."""
 
 import functools
-import math
 from pathlib import Path
-from typing import NamedTuple
 
 from ...hardware import SM_REGISTERS
-from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
 from ...ops.cuda_epilogue import fused_source
 from ...ops.kernel import Kernel, cuda_source, dtype_code
 from ...program import Choice, Program
+from .strips import Strips, is_large
 
 _STRIPS, _CONVOLVE, _WGRAD, _SUM = (
     Path(__file__).with_name(name) for name in ("strips.cuh", "convolve.cu", "wgrad.cu", "sum_parts.cu")
@@ -19,8 +17,7 @@ _THREADS, _SUM_THREADS = 256, 512
 _MOST_SHARED_BYTES, _MOST_INPUTS, _MOST_STRIPS = 48 * 1024, 96, 2**30
 _MOST_TURNS, _MOST_UNROLLED = 8, 256  # strips for a thread that keeps a filter; products
 _WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), 2**17  # to aim for; 2**17 fill a large GPU once
-_LARGE_ELEMENTS = 2**21
-# Channels for each thread, and the longest strip. A small image wants many threads, and a large one long strips.
+# Channels for each thread, and the longest strip.
 _FOR_SMALL = ((1, 4), (2, 4), (1, 2), (1, 8), (2, 8), (4, 8))
 _FOR_LARGE = ((4, 16), (2, 16), (2, 8), (4, 8), (8, 8))
 # The same two numbers, and the most lanes. Small blocks have few filters to fetch, and many of them fit on an SM.
@@ -29,32 +26,7 @@ _SMALL_BLOCK, _MOST_RESIDENT = 128, 6
 _kernel = functools.partial(Kernel, may_start_early=True)
 
 
-class Tiling(NamedTuple):
-    graph: Convolution
-    width: int  # channels for each thread
-    length: int  # of a strip
-
-    @property
-    def transposed(self) -> bool:
-        return self.graph.op in ("conv_dgrad", "conv_transpose")
-
-    @property
-    def axes(self) -> list[Axis]:
-        return spatial_axes(self.graph, self.transposed)
-
-    @property
-    def vectors(self) -> int:
-        return self.graph.groups // self.width
-
-    @property
-    def taps(self) -> int:
-        return math.prod(self.graph.filter_shape[2:])
-
-    @property
-    def strips(self) -> int:
-        depth, height, row = self.axes
-        return self.graph.image_shape[0] * depth.outputs * height.outputs * -(-row.outputs // self.length)
-
+class Tiling(Strips):
     @property
     def span(self) -> int:
         """The inputs that a strip needs of one row, at most."""
@@ -64,13 +36,6 @@ class Tiling(NamedTuple):
     @property
     def fits(self) -> bool:
         return self.span <= _MOST_INPUTS and self.strips < _MOST_STRIPS and self.lanes(1) > 0
-
-    def evened(self) -> "Tiling":
-        """The nearest tiling whose width divides the channels, and whose strips share a row evenly in whole strides."""
-        row = self.axes[-1]
-        step, across = row.stride if self.transposed else 1, -(-row.outputs // self.length)
-        width = math.gcd(self.width, self.graph.groups, 16 // self.graph.inputs[0].itemsize)
-        return Tiling(self.graph, width, -(-row.outputs // (across * step)) * step)
 
     def lanes(self, most: int) -> int:
         """How many vectors of channels lie side by side in a block."""
@@ -153,14 +118,13 @@ def _in_small_blocks(graph: Convolution, operands: tuple[str, ...]) -> list[Prog
 
 def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
     """A program for each tiling that fits. The operands are the buffers of the graph's inputs and output."""
-    is_large = graph.tensors[0].span > _LARGE_ELEMENTS
-    tilings = [Tiling(graph, *shape).evened() for shape in (_FOR_LARGE if is_large else _FOR_SMALL)]
+    tilings = [Tiling(graph, *shape).evened() for shape in (_FOR_LARGE if is_large(graph) else _FOR_SMALL)]
     tilings = [tiling for tiling in tilings if tiling.fits]
     if graph.op == "conv_wgrad":
-        counts = _WGRAD_THREADS if is_large else _WGRAD_THREADS[:1]
+        counts = _WGRAD_THREADS if is_large(graph) else _WGRAD_THREADS[:1]
         programs = [wgrad(tiling, operands, threads) for threads in counts for tiling in tilings]
     else:
-        in_small_blocks = _in_small_blocks(graph, operands) if is_large else []
+        in_small_blocks = _in_small_blocks(graph, operands) if is_large(graph) else []
         others = [convolve(tiling, operands) for tiling in tilings]
         programs = in_small_blocks[:2] + others[:1] + in_small_blocks[2:] + others[1:]
     return list({program.choices: program for program in programs}.values())

@@ -66,10 +66,62 @@ def is_view(one: Side, other: Side, axes: Axes) -> bool:
     return one.memory_order(axes) is not None and one.memory_order(axes) == other.memory_order(axes)
 
 
+class Linear(NamedTuple):
+    """A constant, plus variables times their factors."""
+
+    constant: int
+    terms: tuple[tuple[str, int], ...] = ()
+
+
+class Rest(NamedTuple):
+    """(at - less) * sign, where `at` is a coordinate, or None for 0."""
+
+    at: str | None
+    less: Linear
+    sign: int
+
+
+class Digit(NamedTuple):
+    """number // weight % base. The first digit needs no base."""
+
+    number: str
+    weight: int
+    base: int | None
+
+
+class Phase(NamedTuple):
+    """(at - offset) % step + turn * step"""
+
+    at: str | None
+    offset: int
+    step: int
+    turn: str
+
+
+class InRange(NamedTuple):
+    """0 <= variable < size, and at which ends that can fail."""
+
+    variable: str
+    size: int
+    can_be_below: bool
+    can_be_above: bool
+
+
+class Multiple(NamedTuple):
+    """variable % step == 0"""
+
+    variable: str
+    step: int
+
+
+Definition = Linear | Rest | Digit | Phase
+Condition = InRange | Multiple
+
+
 class Remap(NamedTuple):
     """For each element of the target, at `coordinates`: over all `sums`, add source[offset] where `conditions` hold.
 
-    The expressions are C. U(x) is x as an unsigned number.
+    Where they hold, nothing that is divided is negative.
     """
 
     source: str
@@ -78,9 +130,9 @@ class Remap(NamedTuple):
     width: int  # how many values move as one element
     coordinates: tuple[tuple[str, int], ...]  # outermost first
     sums: tuple[tuple[str, int], ...]
-    definitions: tuple[tuple[str, str], ...]
-    conditions: tuple[str, ...]
-    offset: str
+    definitions: tuple[tuple[str, Definition], ...]
+    conditions: tuple[Condition, ...]
+    offset: Linear
     source_elements: int
     source_fastest: int  # the position of the coordinate along which the source is contiguous
     run: int  # how many neighbours along that coordinate can be read as one
@@ -105,17 +157,17 @@ def remap(source: Side, target: Side, axes: Axes) -> Remap:
         source, target = _widened(source, width), _widened(target, width)
         axes = {**axes, shared: axes[shared] // width}
 
-    definitions: dict[str, str] = {}
-    conditions: list[str] = []
+    definitions: dict[str, Definition] = {}
+    conditions: list[Condition] = []
     for dimension, (item, size) in enumerate(zip(target.indices, target.tensor.shape)):
-        _solve(item, f"at{dimension}" if size > 1 else "0", size, axes, sums, definitions, conditions)
-    terms = ["0"]
+        _solve(item, f"at{dimension}" if size > 1 else None, size, axes, sums, definitions, conditions)
+    terms = []
     for dimension, (item, size, stride) in enumerate(zip(source.indices, source.tensor.shape, source.tensor.strides)):
         name, (lowest, highest) = f"from{dimension}", item.lowest_and_highest(axes)
         definitions[name] = _evaluate(item, axes)
         conditions += _range_checks(name, lowest, highest, size)
         if size > 1:
-            terms.append(f"{name} * {stride}")
+            terms.append((name, stride))
 
     order = target.order
     fastest = source.indices[source.order[-1]] if source.order else Index()
@@ -131,34 +183,33 @@ def remap(source: Side, target: Side, axes: Axes) -> Remap:
         tuple(sums.items()),
         tuple(definitions.items()),
         tuple(conditions),
-        " + ".join(terms),
+        Linear(0, tuple(terms)),
         source.tensor.span,
         position,
         _common_run(source, target, order[position], axes) if order and width == 1 and not sums else 1,
     )
 
 
-def _range_checks(name: str, lowest: int, highest: int, size: int) -> list[str]:
-    checks = {f"{name} >= 0": lowest < 0, f"{name} < {size}": highest >= size}
-    return [check for check, needed in checks.items() if needed]
+def _range_checks(name: str, lowest: int, highest: int, size: int) -> list[InRange]:
+    return [InRange(name, size, lowest < 0, highest >= size)] if lowest < 0 or highest >= size else []
 
 
-def _evaluate(item: Index, axes: Axes) -> str:
-    terms, weight = [str(item.offset)], item.step
+def _evaluate(item: Index, axes: Axes) -> Linear:
+    terms, weight = [], item.step
     for digit in reversed(item.digits):
-        terms.append(f"{digit} * {weight}")
+        terms.append((digit, weight))
         weight *= axes[digit]
-    return " + ".join(terms + [f"{axis} * {factor}" for axis, factor in item.shifts])
+    return Linear(item.offset, (*terms, *item.shifts))
 
 
 def _solve(
     item: Index,
-    at: str,
+    at: str | None,
     size: int,
     axes: Axes,
     sums: dict[str, int],
-    definitions: dict[str, str],
-    conditions: list[str],
+    definitions: dict[str, Definition],
+    conditions: list[Condition],
 ) -> None:
     """Add the definitions that give an index's digits from its value `at`, and the conditions for having any."""
     step, sign = abs(item.step), 1 if item.step > 0 else -1
@@ -167,20 +218,20 @@ def _solve(
         [(axis, factor)] = item.shifts
         if factor == 1 and axis in sums:  # only every step-th value of the axis can fit, so visit just those
             sums[f"{axis}_turn"] = -(-sums.pop(axis) // step)
-            definitions[axis] = f"U({at} - {item.offset}) % {step} + {axis}_turn * {step}"
-            conditions.append(f"{axis} < {axes[axis]}")
+            definitions[axis] = Phase(at, item.offset, step, f"{axis}_turn")
+            conditions.append(InRange(axis, axes[axis], False, True))
             divides = True
     rest = f"rest{len(definitions)}"
-    definitions[rest] = f"({at} - ({_evaluate(item._replace(digits=()), axes)})) * {sign}"
+    definitions[rest] = Rest(at, _evaluate(item._replace(digits=()), axes), sign)
     lowest, highest = item._replace(digits=()).lowest_and_highest(axes)
     least, most = sorted((sign * -highest, sign * (size - 1 - lowest)))
     weight = step * item.count(axes)
     conditions += _range_checks(rest, least, most, weight)
     if not divides:
-        conditions.append(f"U({rest}) % {step} == 0")
+        conditions.append(Multiple(rest, step))
     for position, digit in enumerate(item.digits):
         weight //= axes[digit]
-        definitions[digit] = f"U({rest}) / {weight}" + (f" % {axes[digit]}" if position else "")
+        definitions[digit] = Digit(rest, weight, axes[digit] if position else None)
 
 
 def _common_run(source: Side, target: Side, dimension: int, axes: Axes) -> int:
