@@ -7,8 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import ml_dtypes
 import numpy as np
+from definitions import evaluate
 
 from fe_tuner.gpu.runtime.triton_compiler import function_and_constants
+from fe_tuner.program import CudnnStep
 
 TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32, "int32": np.int32}
 _GUARD, _PATTERN = 4096, 0xA5
@@ -16,6 +18,18 @@ _GUARD, _PATTERN = 4096, 0xA5
 
 def _interpret():
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    cast = interpreter.InterpreterBuilder.cast_impl
+
+    def cast_as_a_gpu_does(builder, source, target):
+        """The interpreter cuts digits off on the way to bfloat16, where a GPU rounds to the nearest."""
+        if (source.dtype.scalar, target.scalar) == (tl.float32, tl.bfloat16):
+            return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+        return cast(builder, source, target)
+
+    interpreter.InterpreterBuilder.cast_impl = cast_as_a_gpu_does
 
 
 def process():
@@ -54,3 +68,20 @@ def run(kernel, buffers):
         function[(kernel.blocks,)](**arguments, **constants, STARTS_EARLY=False)
     assert all({*memory[:_GUARD], *memory[-_GUARD:]} == {_PATTERN} for memory in guarded.values()), "it overran"
     return {name: memory[_GUARD:-_GUARD] for name, memory in guarded.items()}
+
+
+def run_program(program, graph, arrays):
+    """Takes the inputs and returns the outputs, by name. A step of cuDNN's is computed by its definition."""
+    sizes = {tensor.name: tensor.nbytes for tensor in graph.outputs} | dict(program.temporaries)
+    buffers = {name: np.full(size, 0xFF, np.uint8) for name, size in sizes.items()}
+    buffers |= {tensor.name: as_bytes(tensor, arrays[tensor.name]) for tensor in graph.inputs}
+    for step in program.steps:
+        if isinstance(step, CudnnStep):
+            tensors = step.graph.inputs + step.graph.outputs
+            views = {tensor.name: view(tensor, buffers[name]) for tensor, name in zip(tensors, step.operands)}
+            inputs = {tensor.name: views[tensor.name].astype(float) for tensor in step.graph.inputs}
+            for name, values in evaluate(step.graph, inputs).items():
+                views[name][...] = values
+        else:
+            buffers = run(step, buffers)
+    return {tensor.name: view(tensor, buffers[tensor.name]).astype(float) for tensor in graph.outputs}

@@ -1,5 +1,7 @@
 """What the kernels share."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -15,3 +17,27 @@ def await_previous_kernel(STARTS_EARLY: tl.constexpr) -> None:
 @triton.jit
 def is_finite(values: tl.tensor) -> tl.tensor:
     return tl.abs(values.to(tl.float32)) < float("inf")
+
+
+@triton.jit
+def divide(numbers: tl.tensor, by: tl.tuple) -> tl.tuple:
+    """The quotients and remainders of numbers that are not negative. `triton_kernel.divisor` gives `by`."""
+    if (numbers.dtype == tl.int64) | (by[0].dtype == tl.int64):
+        quotients = numbers // by[0]
+    else:
+        quotients = (tl.umulhi((numbers << 1).to(tl.uint32), by[1].to(tl.uint32)) >> by[2].to(tl.uint32)).to(tl.int32)
+    return quotients, numbers - quotients * by[0]
+
+
+@triton.jit
+def is_within(numbers: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """0 <= numbers < size, in one comparison."""
+    return (numbers.to(tl.uint64) if numbers.dtype == tl.int64 else numbers.to(tl.uint32)) < size
+
+
+@triton.constexpr_function
+def item(constant: Any, *path: int) -> Any:
+    """constant[path[0]][path[1]] and so on. Triton's own indexing fails where it meets a tuple of tuples."""
+    for place in path:
+        constant = constant[place]
+    return constant

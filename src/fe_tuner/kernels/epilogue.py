@@ -1,7 +1,50 @@
-"""Reads an epilogue's operands, computes it in float32, and writes its outputs."""
+"""Reads an epilogue's operands, computes it in float32, and writes its outputs.
+
+`tensors` are the operands and then the outputs, and `at` is each element's offset in an output. `sample_start` is its
+sample times the number of channels. Both it and `channel` must be in range where `wanted` is not, and have the rank of
+`y`. `triton_kernel.epilogue_constants` gives the constants.
+"""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def read_coefficients(tensors: tl.tuple, sample_start: tl.tensor, channel: tl.tensor, KINDS: tl.constexpr) -> tl.tuple:
+    """The operands that do not vary by element, with zeros in the places of the others."""
+    operands = ()  # type: tl.tuple
+    for place in tl.static_range(len(KINDS)):
+        if KINDS[place] == "element":
+            operands += (tl.zeros((), tl.float32),)
+        elif KINDS[place] == "sample":
+            operands += (tl.load(tensors[place] + sample_start + channel).to(tl.float32),)
+        elif KINDS[place] == "channel":
+            operands += (tl.load(tensors[place] + channel).to(tl.float32),)
+        else:
+            operands += (tl.load(tensors[place]),)
+    return operands
+
+
+@triton.jit
+def finish_with(
+    y: tl.tensor,
+    coefficients: tl.tuple,
+    tensors: tl.tuple,
+    at: tl.tensor,
+    wanted: tl.tensor,
+    KINDS: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> None:
+    """For a kernel that finishes many times with the same coefficients. No compiler moves a load across a store."""
+    operands = ()  # type: tl.tuple
+    for place in tl.static_range(len(KINDS)):
+        if KINDS[place] == "element":
+            operands += (tl.load(tensors[place] + at, wanted).to(tl.float32),)
+        else:
+            operands += (coefficients[place],)
+    outputs = COMPUTE(y, operands)
+    for place in tl.static_range(len(outputs)):
+        tl.store(tensors[len(KINDS) + place] + at, outputs[place], wanted)
 
 
 @triton.jit
@@ -15,21 +58,4 @@ def finish(
     KINDS: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    """`tensors` are the operands and then the outputs, and `at` is each element's offset in an output.
-
-    `sample_start` is its sample times the number of channels. Both it and `channel` must be in range where `wanted` is
-    not, and have the rank of `y`. `triton_kernel.epilogue_arguments` gives the constants.
-    """
-    operands = ()  # type: tl.tuple
-    for place in tl.static_range(len(KINDS)):
-        if KINDS[place] == "element":
-            operands += (tl.load(tensors[place] + at, wanted).to(tl.float32),)
-        elif KINDS[place] == "sample":
-            operands += (tl.load(tensors[place] + sample_start + channel).to(tl.float32),)
-        elif KINDS[place] == "channel":
-            operands += (tl.load(tensors[place] + channel).to(tl.float32),)
-        else:
-            operands += (tl.load(tensors[place]),)
-    outputs = COMPUTE(y, operands)
-    for place in tl.static_range(len(outputs)):
-        tl.store(tensors[len(KINDS) + place] + at, outputs[place], wanted)
+    finish_with(y, read_coefficients(tensors, sample_start, channel, KINDS), tensors, at, wanted, KINDS, COMPUTE)

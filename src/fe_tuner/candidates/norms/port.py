@@ -1,0 +1,75 @@
+"""The group norm's kernels in Triton. No search offers them until they have been timed."""
+
+import struct
+from typing import Any
+
+from ...hardware import Gpu
+from ...ops.kernel import Kernel
+from ...ops.norm.graph import GroupNorm
+from ...ops.tensor import packed
+from ...ops.triton_kernel import Constant, Wide, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
+from ...program import Choice, Program
+from .tiling import Tiling, tilings
+
+_MERGED_AT_ONCE = 256  # parts, by the one warp that merges a group
+_SUMS_AT_ONCE = 1024  # by a block that merges its own groups
+
+
+def _shared_arguments(tiling: Tiling) -> dict[str, Any]:
+    slots, own_groups = tiling.threads // tiling.lanes, tiling.lanes * tiling.vector // tiling.group_width
+    units, vectors = tiling.group_width // tiling.unit, tiling.width // tiling.vector
+    integer = integer_for(tiling.rows + tiling.parts, 4 * slots * tiling.width)
+    sizes = tiling.rows, -(-tiling.rows // tiling.parts), vectors, tiling.width // tiling.group_width
+    return {
+        "matrix": tuple(map(integer, sizes)),
+        "block": (slots, own_groups, *map(divisor, (tiling.lanes, units, vectors // tiling.lanes, tiling.parts))),
+        "THREADS": Constant(tiling.threads),
+        "VECTOR": Constant(tiling.vector),
+        "UNIT": Constant(tiling.unit),
+        "GROUPS": Constant(power_of_two(own_groups)),
+        "TERMS": Constant(power_of_two(slots * units)),
+    }
+
+
+def _numbers(graph: GroupNorm) -> tuple[int, int]:
+    """The bits of two floats, since a kernel's arguments are integers."""
+    share, eps = struct.unpack("<qi", struct.pack("<df", 1 / graph.product_sizes[2], graph.eps))
+    return Wide(share), eps
+
+
+def program(graph: GroupNorm, tiling: Tiling) -> Program:
+    (x, *affine), groups, warps = graph.core_inputs, graph.x[0] * graph.groups, tiling.threads // 32
+    sums = packed("sums'", (groups, tiling.parts, 2), "float64") if tiling.parts > 1 else None
+    statistics = packed("statistics'", (groups, 2), "float32") if tiling.merged else None
+    shared, channels_first = _shared_arguments(tiling), None
+    steps: list[Kernel] = []
+    if sums:
+        steps.append(triton_kernel("group_norm:norm_sums", tiling.blocks, {"x": x, "sums": sums} | shared, warps=warps))
+        shared["TERMS"] = Constant(max(1, _SUMS_AT_ONCE // shared["GROUPS"].value))
+    if statistics:
+        merging = {"sums": sums, "statistics": statistics, "parts": tiling.parts, "numbers": _numbers(graph)}
+        merging["TERMS"] = Constant(_MERGED_AT_ONCE)
+        steps.append(triton_kernel("group_norm:norm_statistics", groups, merging, warps=1))
+    if graph.layout == "nchw":
+        rows = divisor(tiling.rows // graph.group_channels, integer_for(tiling.rows))
+        channels_first = graph.group_channels, divisor(graph.groups), rows
+    arguments = {
+        "x": x,
+        "affine": tuple(affine) or None,
+        "sums": None if statistics else sums,
+        "statistics": statistics,
+        "tensors": graph.operands + graph.outputs,
+        **shared,
+        "numbers": _numbers(graph),
+        "channels_first": channels_first,
+        **epilogue_constants(graph.epilogue),
+    }
+    steps.append(triton_kernel("group_norm:group_norm", tiling.blocks, arguments, warps=warps))
+    sizes = {"width": tiling.lanes * tiling.vector, "threads": tiling.threads, "parts": tiling.parts}
+    choice = Choice.of("norm_rows", "norm kernel (width={width}, threads={threads}, parts={parts})", **sizes)
+    temporaries = tuple((tensor.name, tensor.nbytes) for tensor in (sums, statistics) if tensor)
+    return Program(tuple(steps), temporaries, (choice,), source="norms")
+
+
+def first_guess(graph: GroupNorm, gpu: Gpu) -> Program:
+    return program(graph, tilings(graph, gpu)[0])
