@@ -34,7 +34,7 @@ def _elementary(name: str, cuda: str = "", is_steep: bool = False) -> Function:
 
 def _extreme(name: str, comparison: str) -> Function:
     test = f"(a {comparison} b) | (a != a)"
-    code = f"{test} ? a : b", f"tl.where({test}, a, b)"
+    code = f"{test} ? a : b", f"tl.{name}(a, b, tl.PropagateNan.ALL)"
     return Function("", ("a", "b"), lambda xp, a, b: getattr(xp, name)(a, b), *code, name[:3], name)
 
 
@@ -84,7 +84,7 @@ ACTIVATIONS = {
     "relu": Function(
         float64=lambda xp, x: xp.maximum(x, 0.0),
         cuda="at_least_zero(x)",
-        triton="tl.where(x < 0, 0.0, x)",
+        triton="tl.maximum(x, 0.0, tl.PropagateNan.ALL)",
         cudnn="relu",
         aten="relu",
     ),
@@ -110,6 +110,9 @@ ACTIVATIONS = {
         cuda="const float a = fminf(fabsf(x), 12), kept = x * (x > 0 ? 1.f : 0.f);"
         "const float higher = -0.0530955278f + a * (0.0078875388f + a * (-0.000717747161f + a * 2.85097485e-05f));"
         "kept - a * quick_exp2(-0.999999537f + a * (-1.1511296f + a * (-0.459006453f + a * higher)))",
+        triton="a = tl.minimum(tl.abs(x), 12.0); kept = x * tl.where(x > 0, 1.0, 0.0);"
+        "higher = -0.0530955278 + a * (0.0078875388 + a * (-0.000717747161 + a * 2.85097485e-05));"
+        "kept - a * tl.exp2(-0.999999537 + a * (-1.1511296 + a * (-0.459006453 + a * higher)))",
         cudnn="gelu",
         aten="gelu",
     ),
@@ -123,7 +126,8 @@ ACTIVATIONS = {
     "sigmoid": Function(
         "0.5 * (1 + tanh(0.5 * x))",
         cuda="quick_inverse(1 + quick_exp(-x))",
-        triton="tl.sigmoid(x)",
+        # tl.sigmoid takes twice the instructions, for the sake of subnormal numbers.
+        triton=f"root = tl.rsqrt(1 + tl.exp2(x * {-math.log2(math.e)})); root * root",
         cudnn=_apart("sigmoid"),
         aten="sigmoid",
     ),
