@@ -44,6 +44,6 @@ def separate_epilogue(graph, kernel=remap_kernel):
 def epilogue_case(random):
     while True:
         is_matmul, dtype = random.random() < 0.25, random.choice(["float16", "bfloat16", "float32"])
-        graph = fused(random, random_matmul(random, dtype) if is_matmul else small_convolution(random))
+        graph = random_matmul(random, dtype) if is_matmul else fused(random, small_convolution(random))
         if graph.bare:
             return graph, separate_epilogue(graph)

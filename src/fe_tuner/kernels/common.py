@@ -25,7 +25,7 @@ def divide(numbers: tl.tensor, by: tl.tuple) -> tl.tuple:
     if (numbers.dtype == tl.int64) | (by[0].dtype == tl.int64):
         quotients = numbers // by[0]
     else:
-        quotients = (tl.umulhi((numbers << 1).to(tl.uint32), by[1].to(tl.uint32)) >> by[2].to(tl.uint32)).to(tl.int32)
+        quotients = (numbers.to(tl.uint32).to(tl.uint64) * by[1].to(tl.uint32) >> by[2].to(tl.uint32)).to(tl.int32)
     return quotients, numbers - quotients * by[0]
 
 

@@ -4,8 +4,8 @@ Every tensor here has a row for each thread, and a column for each of its WIDTH 
 along a strip of outputs in one row of the image, and loads each input of a row once for all taps.
 
 COLUMNS has the inputs that a strip needs of a row, counted from its origin, each with whether it can be outside the
-image. TERMS has, for each output of the strip, the tap and the place in COLUMNS of each of its products.
-The first WHOLE outputs exist in every strip.
+image. TERMS has, for each tap and each output of the strip, the place in COLUMNS of the input, or else -1.
+The first WHOLE outputs exist in every strip. Offsets have the bits of `outputs` and of the counts in `axes`.
 """
 
 import triton
@@ -55,11 +55,11 @@ def _row(
         tap_row, plane = tap_row + tap * HEIGHT[1], sample * axes[0][0] + layer
         is_inside &= is_in_depth
     is_inside &= exists
-    image += ((plane.to(tl.int64) * axes[1][0] + pixel) * axes[2][0] + origin) * channels
+    image += ((plane * axes[1][0] + pixel) * axes[2][0] + origin) * channels
     values = ()  # type: tl.tuple
     for n in tl.static_range(len(COLUMNS)):
         wanted = is_inside & is_within(origin + COLUMNS[n][0], axes[2][0]) if COLUMNS[n][1] else is_inside
-        values += (tl.load(image + COLUMNS[n][0] * channels, wanted, 0.0).to(tl.float32),)
+        values += (tl.load(image + COLUMNS[n][0] * channels, wanted, 0.0),)
     return values, tap_row
 
 
@@ -72,15 +72,15 @@ def _add_row(
     TAPS: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> tl.tuple:
-    factors, totals = (), ()  # type: tl.tuple, tl.tuple
     for tap in tl.static_range(TAPS):
-        factors += (tl.load(weights + tap * tap_stride).to(tl.float32),)
-    for output in tl.static_range(len(TERMS)):
-        total = sums[output]
-        for n in tl.static_range(len(item(TERMS, output))):
-            total = tl.fma(factors[item(TERMS, output, n, 0)], values[item(TERMS, output, n, 1)], total)
-        totals += (total,)
-    return totals
+        factor, totals = tl.load(weights + tap * tap_stride).to(tl.float32), ()  # type: tl.tensor, tl.tuple
+        for output in tl.static_range(len(sums)):
+            total = sums[output]
+            if item(TERMS, tap, output) >= 0:
+                total = tl.fma(factor, values[item(TERMS, tap, output)].to(tl.float32), total)
+            totals += (total,)
+        sums = totals
+    return sums
 
 
 @triton.jit
@@ -99,6 +99,7 @@ def depthwise(
     HEIGHT: tl.constexpr,
     TURNS: tl.constexpr,
     TAPS: tl.constexpr,
+    LENGTH: tl.constexpr,
     STEP: tl.constexpr,
     COLUMNS: tl.constexpr,
     TERMS: tl.constexpr,
@@ -125,18 +126,20 @@ def depthwise(
     channels, channel = vectors * WIDTH, (band * digits[0][0] + lane) * WIDTH + tl.arange(0, WIDTH)[None, :]
     tap_stride = channels if CHANNEL_STRIDE == 1 else 1
     image += channel
-    weights += channel.to(tl.int64) * CHANNEL_STRIDE
+    weights += channel.to(outputs.dtype) * CHANNEL_STRIDE
     place, zeros, sums = (sample, depth, height, strip * STEP, exists), tl.zeros([THREADS, WIDTH], tl.float32), ()  # type: tl.tuple, tl.tensor, tl.tuple
-    for _ in tl.static_range(len(TERMS)):
+    for _ in tl.static_range(LENGTH):
         sums += (zeros,)
     await_previous_kernel(STARTS_EARLY)
-    coefficients = read_coefficients(tensors, sample.to(tl.int64) * channels, channel, KINDS)
+    coefficients = read_coefficients(tensors, sample.to(outputs.dtype) * channels, channel, KINDS)
     for turn in tl.range(0, TURNS, loop_unroll_factor=UNROLLED):
         values, tap_row = _row(image, place, turn, axes, channels, DEPTH, HEIGHT, COLUMNS)
-        sums = _add_row(sums, values, weights + tap_row * TAPS * tap_stride, tap_stride, TAPS, TERMS)
-    first = strip * len(TERMS)
-    at = ((plane.to(tl.int64) * digits[1][0] + height) * outputs + first) * channels + channel
-    for output in tl.static_range(len(TERMS)):
+        sums = _add_row(
+            sums, values, weights + tl.cast(tap_row, outputs.dtype) * TAPS * tap_stride, tap_stride, TAPS, TERMS
+        )
+    first = strip * LENGTH
+    at = ((plane * digits[1][0] + height) * outputs + first) * channels + channel
+    for output in tl.static_range(LENGTH):
         wanted = exists if output < WHOLE else exists & (first + output < outputs)
         finish_with(sums[output], coefficients, tensors, at + output * channels, wanted, KINDS, COMPUTE)
 
@@ -159,13 +162,14 @@ def depthwise_wgrad(
     DEPTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     TAPS: tl.constexpr,
+    LENGTH: tl.constexpr,
     STEP: tl.constexpr,
     COLUMNS: tl.constexpr,
     TERMS: tl.constexpr,
     WHOLE: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """A thread sums one row of the filter's gradient over `turns` strips. Here TERMS has an entry for every tap."""
+    """A thread sums one row of the filter's gradient over `turns` strips."""
     number = tl.program_id(0) * THREADS + tl.arange(0, THREADS)[:, None]
     rest, lane = divide(number, digits[0])
     rest, tap_row = divide(rest, digits[1])
@@ -184,17 +188,22 @@ def depthwise_wgrad(
         sample, depth = plane, plane
         if DEPTH is not None:
             sample, depth = divide(plane, strip_digits[2])
-        place, first = (sample, depth, height, strip * STEP, exists), strip * len(TERMS)
+        place, first = (sample, depth, height, strip * STEP, exists), strip * LENGTH
         values = _row(image, place, tap_row, axes, channels, DEPTH, HEIGHT, COLUMNS)[0]
-        start = dy + channel + ((plane.to(tl.int64) * strip_digits[0][0] + height) * outputs + first) * channels
-        for output in tl.static_range(len(TERMS)):
-            wanted = exists if output < WHOLE else exists & (first + output < outputs)
-            gradient, totals = tl.load(start + output * channels, wanted, 0.0).to(tl.float32), ()  # type: tl.tensor, tl.tuple
-            for tap in tl.static_range(TAPS):
-                total = tl.fma(gradient, values[item(TERMS, output, tap, 1)], sums[tap])
-                # Past the end of the row, a zero would meet real inputs, and spread their Inf or NaN.
-                totals += (total if output < WHOLE else tl.where(wanted, total, sums[tap]),)
-            sums = totals
+        start = dy + channel + ((plane * strip_digits[0][0] + height) * outputs + first) * channels
+        gradients, has, totals = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+        for output in tl.static_range(LENGTH):
+            has += (exists if output < WHOLE else exists & (first + output < outputs),)
+            gradients += (tl.load(start + output * channels, has[output], 0.0).to(tl.float32),)
+        for tap in tl.static_range(TAPS):
+            total = sums[tap]
+            for output in tl.static_range(LENGTH):
+                if item(TERMS, tap, output) >= 0:
+                    added = tl.fma(gradients[output], values[item(TERMS, tap, output)].to(tl.float32), total)
+                    # Past the end of the row, a zero would meet real inputs, and spread their Inf or NaN.
+                    total = added if output < WHOLE else tl.where(has[output], added, total)
+            totals += (total,)
+        sums = totals
         turn += 1
     parts += (part.to(tl.int64) * digits[1][0] + tap_row) * TAPS * channels + channel
     for tap in tl.static_range(TAPS):

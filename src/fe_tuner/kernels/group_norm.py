@@ -47,7 +47,7 @@ def _load_rows(x: tl.tensor, step: tl.tensor, left: tl.tensor, slots: tl.tensor)
 @triton.jit
 def _sums_of_threads(
     x: tl.tensor, place: tl.tuple, matrix: tl.tuple, slots: tl.tensor, VECTOR: tl.constexpr, UNIT: tl.constexpr
-) -> tl.tuple:
+) -> tl.tensor:
     """The sums of values and of squares, for each unit of each thread.
 
     Floats keep their digits by adding up distances from an origin, which moves to the mean after each batch.
@@ -74,35 +74,44 @@ def _sums_of_threads(
         values, origins = values - count * moved, means
         done += _AT_ONCE * slots
     total = values.to(tl.float64) + count.to(tl.float64) * origins.to(tl.float64)
-    return total, squares.to(tl.float64) + origins.to(tl.float64) * (total + values.to(tl.float64))
+    return tl.join(total, squares.to(tl.float64) + origins.to(tl.float64) * (total + values.to(tl.float64)))
 
 
 @triton.jit
 def _by_group(sums: tl.tensor, block: tl.tuple, GROUPS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
-    """The total of the threads' sums, for each of a block's groups."""
-    group, term = tl.arange(0, GROUPS)[:, None], tl.arange(0, TERMS)[None, :]
+    """The totals of the threads' pairs of sums, as one row with a pair for each of a block's groups."""
+    term, column = tl.arange(0, TERMS)[:, None], tl.arange(0, 2 * GROUPS)[None, :]
     slot, unit = divide(term, block[3])
-    exists = (group < block[1]) & (slot < block[0])
-    places = tl.where(exists, (slot * block[1] + group) * block[3][0] + unit, 0)
-    terms = tl.gather(sums.reshape(sums.numel), places.reshape(GROUPS * TERMS), 0).reshape(GROUPS, TERMS)
-    return tl.sum(tl.where(exists, terms, 0.0), 1)
+    exists = (column < 2 * block[1]) & (slot < block[0])
+    places = tl.where(exists, ((slot * block[1] + column // 2) * block[3][0] + unit) * 2 + column % 2, 0)
+    terms = tl.gather(sums.reshape(sums.numel), places.reshape(places.numel), 0).reshape(places.shape)
+    return tl.sum(tl.where(exists, terms, 0.0), 0)
 
 
 @triton.jit
-def _merged(sums: tl.tensor, group: tl.tensor, exists: tl.tensor, parts: tl.tensor, TERMS: tl.constexpr) -> tl.tuple:
-    """The totals over all parts, for each group."""
-    totals, first = tl.zeros([group.shape[0], TERMS, 2], tl.float64), parts * 0
+def _merged(
+    sums: tl.tensor,
+    first_group: tl.tensor,
+    groups: tl.tensor,
+    parts: tl.tensor,
+    GROUPS: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> tl.tensor:
+    """The totals over all parts, as one row with a pair for each group."""
+    column = tl.arange(0, 2 * GROUPS)[None, :]
+    totals, first = tl.zeros([TERMS, 2 * GROUPS], tl.float64), parts * 0
     while first < parts:
-        part = first + tl.arange(0, TERMS)[None, :, None]
-        at = (group[:, None, None] * parts + part) * 2 + tl.arange(0, 2)[None, None, :]
-        totals += tl.load(sums + at, exists[:, None, None] & (part < parts), 0.0)
+        part = first + tl.arange(0, TERMS)[:, None]
+        at = ((first_group + column // 2) * parts + part) * 2 + column % 2
+        totals += tl.load(sums + at, (column // 2 < groups) & (part < parts), 0.0)
         first += TERMS
-    return tl.split(tl.sum(totals, 1))
+    return tl.sum(totals, 0)
 
 
 @triton.jit
-def _statistics(values: tl.tensor, squares: tl.tensor, numbers: tl.tuple) -> tl.tuple:
+def _statistics(totals: tl.tensor, numbers: tl.tuple) -> tl.tuple:
     """The means and inverse deviations. `numbers` has the bits of one over a group's size, and those of epsilon."""
+    values, squares = tl.split(totals.reshape(totals.numel // 2, 2))
     share = numbers[0].to(tl.float64, bitcast=True)
     mean = values * share
     variance = (squares * share - mean * mean).to(tl.float32)
@@ -123,12 +132,10 @@ def norm_sums(
     TERMS: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    place, group = _place(tl.program_id(0), matrix, block, THREADS), tl.arange(0, GROUPS)
+    place, column = _place(tl.program_id(0), matrix, block, THREADS), tl.arange(0, 2 * GROUPS)
     await_previous_kernel(STARTS_EARLY)
-    of_threads = _sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT)
-    sums += ((place[2] + group) * block[5][0] + place[1]) * 2
-    for n in tl.static_range(2):
-        tl.store(sums + n, _by_group(of_threads[n], block, GROUPS, TERMS), group < block[1])
+    totals = _by_group(_sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT), block, GROUPS, TERMS)
+    tl.store(sums + ((place[2] + column // 2) * block[5][0] + place[1]) * 2 + column % 2, totals, column < 2 * block[1])
 
 
 @triton.jit
@@ -141,12 +148,10 @@ def norm_statistics(
     STARTS_EARLY: tl.constexpr,
 ) -> None:
     """A block for each group."""
-    group = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    group = tl.program_id(0).to(tl.int64)
     await_previous_kernel(STARTS_EARLY)
-    values, squares = _merged(sums, group, group >= 0, parts, TERMS)
-    mean, inverse_deviation = _statistics(values, squares, numbers)
-    tl.store(statistics + group * 2, mean)
-    tl.store(statistics + group * 2 + 1, inverse_deviation)
+    mean, inverse_deviation = _statistics(_merged(sums, group, 1, parts, 1, TERMS), numbers)
+    tl.store(statistics + group * 2 + tl.arange(0, 2)[None, :], tl.join(mean, inverse_deviation))
 
 
 @triton.jit
@@ -199,11 +204,10 @@ def group_norm(
         inverse_deviation = tl.load(statistics + (place[2] + group) * 2 + 1, group < block[1])
     else:
         if sums is not None:
-            values, squares = _merged(sums, place[2] + group, group < block[1], block[5][0], TERMS)
+            totals = _merged(sums, place[2], block[1], block[5][0], GROUPS, TERMS)
         else:
-            values, squares = _sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT)
-            values, squares = _by_group(values, block, GROUPS, TERMS), _by_group(squares, block, GROUPS, TERMS)
-        mean, inverse_deviation = _statistics(values, squares, numbers)
+            totals = _by_group(_sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT), block, GROUPS, TERMS)
+        mean, inverse_deviation = _statistics(totals, numbers)
     own_groups = own_groups.reshape(THREADS * UNITS)
     mean = _for_elements(tl.gather(mean, own_groups, 0).reshape(THREADS, UNITS), VECTOR)
     inverse_deviation = _for_elements(tl.gather(inverse_deviation, own_groups, 0).reshape(THREADS, UNITS), VECTOR)

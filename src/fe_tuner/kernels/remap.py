@@ -42,11 +42,11 @@ def _terms(
     exists: tl.tensor,
     numbers: tl.tuple,
     LINES: tl.constexpr,
-    LOADS: tl.constexpr,
+    RUN: tl.constexpr,
+    IN_TILE: tl.constexpr,
     COMPILED_IN: tl.constexpr,
 ) -> tl.tensor:
-    """Loads the terms. LOADS is how many values along the last axis load as one, and how many an offset counts."""
-    RUN: tl.constexpr = LOADS[0]
+    """Loads the terms. Along the last axis, RUN values load as one. Unless IN_TILE, they are one element."""
     for n in tl.static_range(len(item(LINES, 0))):
         variables += (
             _quotient(_line(variables, numbers, item(LINES, 0, n, 0)), numbers, item(LINES, 0, n, 1), COMPILED_IN),
@@ -55,10 +55,15 @@ def _terms(
         exists &= is_within(_line(variables, numbers, item(LINES, 1, n, 0)), numbers[item(LINES, 1, n, 1)])
     offset, exists = tl.broadcast(_line(variables, numbers, item(LINES, 2)), exists)
     if RUN > 1:
-        offset = offset * LOADS[1] + tl.arange(0, offset.shape[2])[None, None, :] % RUN
-        offset = tl.max_contiguous(tl.multiple_of(offset, [1, 1, RUN]), [1, 1, RUN])
-        exists = tl.max_constancy(exists, [1, 1, RUN])
-    return tl.load(source + offset, exists, 0.0)
+        # Triton proves from this arithmetic that a run is one aligned load.
+        offset = (offset // RUN if IN_TILE else offset) * RUN + tl.arange(0, offset.shape[2])[None, None, :] % RUN
+    if RUN == 1 and (IN_TILE or offset.shape[0] > 1):
+        # Triton cannot see which axis is the closest in memory. With only one, it lays the threads along our last.
+        flat = tl.load(source + offset.reshape(offset.numel), exists.reshape(offset.numel), 0.0)
+        terms = flat.reshape(offset.shape)
+    else:
+        terms = tl.load(source + offset, exists, 0.0)
+    return terms
 
 
 @triton.jit
@@ -69,18 +74,21 @@ def _values(
     exists: tl.tensor,
     numbers: tl.tuple,
     LINES: tl.constexpr,
-    LOADS: tl.constexpr,
+    RUN: tl.constexpr,
+    IN_TILE: tl.constexpr,
     TERMS: tl.constexpr,
     COMPILED_IN: tl.constexpr,
 ) -> tl.tensor:
     """The target's elements. TERMS is None, or else how many each has and how many are loaded at once."""
     if TERMS is None:
-        values = _terms(source, (row, column, row), exists, numbers, LINES, LOADS, COMPILED_IN)
+        values = _terms(source, (row, column, row), exists, numbers, LINES, RUN, IN_TILE, COMPILED_IN)
     else:
         sums = tl.zeros(exists.shape, tl.float32)
         for first in range(0, TERMS[0], TERMS[1]):
             term = (first + tl.arange(0, TERMS[1])[:, None, None]).to(row.dtype)
-            terms = _terms(source, (row, column, term), exists & (term < TERMS[0]), numbers, LINES, LOADS, COMPILED_IN)
+            terms = _terms(
+                source, (row, column, term), exists & (term < TERMS[0]), numbers, LINES, RUN, IN_TILE, COMPILED_IN
+            )
             sums += tl.sum(terms.to(tl.float32), 0, keep_dims=True)
         values = sums.to(source.dtype.element_ty)
     return values
@@ -107,9 +115,7 @@ def _vectors(
         lane = tl.arange(0, VECTOR * WIDTH)[None, None, :]
         column, wanted = (number - row * numbers[SIZES + 1]) * VECTOR + lane // WIDTH, row < numbers[SIZES]
         exists = wanted.broadcast_to(column.shape)
-        values = _values(
-            source, row, column, exists, numbers, item(STEP, 0), (WIDTH, WIDTH), item(STEP, 1), COMPILED_IN
-        )
+        values = _values(source, row, column, exists, numbers, item(STEP, 0), WIDTH, False, item(STEP, 1), COMPILED_IN)
     else:
         # The source is contiguous from row to row, so read down the tile, and write across it.
         down = _quotient(block, numbers, SIZES + 4, COMPILED_IN)
@@ -117,7 +123,7 @@ def _vectors(
         row = top + tl.arange(0, TILE)[None, None, :] // RUN * RUN
         column = left * VECTOR + tl.arange(0, TILE)[None, :, None]
         exists = (row < numbers[SIZES]) & (column < numbers[SIZES + 1] * VECTOR)
-        values = _values(source, row, column, exists, numbers, item(STEP, 0), (RUN, 1), item(STEP, 1), COMPILED_IN)
+        values = _values(source, row, column, exists, numbers, item(STEP, 0), RUN, True, item(STEP, 1), COMPILED_IN)
         values = values.permute(0, 2, 1).reshape(1, TILE * TILE // VECTOR, VECTOR)
         place = tl.arange(0, TILE * TILE // VECTOR)[None, :, None]
         own_row, vector = top + place // (TILE // VECTOR), left + place % (TILE // VECTOR)

@@ -17,6 +17,7 @@ _ELEMENTS = {
     "uint8": "u8",
     "uint16": "u16",
 }
+_FEWEST_WIDE = 2**30  # elements, from which on offsets have 64 bits
 
 
 class Wide(int):
@@ -31,13 +32,13 @@ class Constant(NamedTuple):
 
 def divisor(number: int, integer: type[int] = int) -> tuple[int, int, int]:
     """What `kernels.common.divide` needs: the number, a multiplier and a shift. With `Wide`, it divides 64 bits."""
-    shift = (number - 1).bit_length()
-    return integer(number), -(-(2 ** (31 + shift)) // number) - 2**32, shift  # the multiplier's 32 bits, signed
+    shift = 31 + (number - 1).bit_length()
+    return integer(number), -(-(2**shift) // number) - 2**32, shift  # the multiplier's 32 bits, signed
 
 
 def integer_for(*sizes: int) -> type[int]:
     """The type of argument that can count up to these sizes, and somewhat past them."""
-    return Wide if max(sizes) >= 2**30 else int
+    return Wide if max(sizes) >= _FEWEST_WIDE else int
 
 
 def power_of_two(least: int) -> int:

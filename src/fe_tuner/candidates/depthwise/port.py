@@ -1,5 +1,6 @@
 """The depthwise kernels in Triton, and their tilings. No search offers them until they have been timed."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -39,23 +40,37 @@ _FOR_LARGE = ((4, 16, 16), (2, 16, 32), (4, 8, 16), (4, 16, 8), (2, 16, 16), (8,
 _LAST_RESORT = (1, 1, 32)
 
 
-def _products(strips: Strips) -> list[dict[int, int]]:
-    """For each output of a strip, the input that each tap meets, counted from the strip's origin."""
-    row, outputs = strips.axes[-1], range(strips.length)
-    if not strips.transposed:
-        return [{tap: i * row.stride - row.padding + tap * row.dilation for tap in range(row.taps)} for i in outputs]
-    reaches = [{tap: i + row.padding - tap * row.dilation for tap in range(row.taps)} for i in outputs]
-    return [{tap: at // row.stride for tap, at in reach.items() if at % row.stride == 0} for reach in reaches]
+def _step(strips: Strips) -> int:
+    """The inputs from one strip's origin to the next one's."""
+    stride = strips.axes[-1].stride
+    return strips.length // stride if strips.transposed else strips.length * stride
+
+
+def _last_origin(strips: Strips) -> int:
+    return (strips.axes[-1].outputs - 1) // strips.length * _step(strips)
+
+
+def _products(strips: Strips) -> list[tuple[int, int, int]]:
+    """A strip's output, the tap, and the input counted from the strip's origin, unless that is always padding."""
+    row, last, found = strips.axes[-1], _last_origin(strips), []
+    for output, tap in itertools.product(range(strips.length), range(row.taps)):
+        if strips.transposed:
+            column, between = divmod(output + row.padding - tap * row.dilation, row.stride)
+        else:
+            column, between = output * row.stride - row.padding + tap * row.dilation, 0
+        if not between and -last <= column < row.inputs:
+            found.append((output, tap, column))
+    return found
 
 
 def _columns(strips: Strips) -> list[int]:
-    return sorted({column for products in _products(strips) for column in products.values()})
+    return sorted({column for _, _, column in _products(strips)})
 
 
 def _fits(strips: Strips) -> bool:
     if max(strips.length, strips.axes[-1].taps) > _MOST_INPUTS or strips.strips * strips.vectors >= _MOST_THREADS:
         return False
-    inputs, products = len(_columns(strips)), sum(map(len, _products(strips)))
+    inputs, products = len(_columns(strips)), len(_products(strips))
     is_small = inputs <= _MOST_INPUTS and products <= _MOST_PRODUCTS
     return is_small and (inputs + strips.length) * strips.width <= _MOST_VALUES
 
@@ -110,22 +125,27 @@ def _axis_constant(axis: Axis, transposed: bool) -> tuple[int, ...]:
 def _geometry(strips: Strips) -> dict[str, Any]:
     """The arguments that both kernels have."""
     (depth, height, row), columns = strips.axes, _columns(strips)
-    step = strips.length // row.stride if strips.transposed else strips.length * row.stride
-    last = (row.outputs - 1) // strips.length
-    integer = integer_for(strips.graph.groups * max(strips.taps, strips.length, *map(abs, columns)))
+    graph, last = strips.graph, _last_origin(strips)
+    farthest = last + max(map(abs, columns), default=0)
+    integer = integer_for(*(tensor.span for tensor in graph.tensors), farthest * graph.groups)
+    terms = [[-1] * strips.length for _ in range(row.taps)]
+    for output, tap, column in _products(strips):
+        terms[tap][output] = columns.index(column)
     return {
-        "axes": tuple((axis.inputs, axis.padding) for axis in strips.axes),
-        "outputs": row.outputs,
-        "vectors": integer(strips.vectors),
+        "axes": tuple((integer(axis.inputs), axis.padding) for axis in strips.axes),
+        "outputs": integer(row.outputs),
+        # Compiled in, it makes each address of a strip an offset within the load. A small layer only waits for those.
+        "vectors": Constant(strips.vectors) if is_large(graph) else integer(strips.vectors),
         "THREADS": Constant(32 * _WARPS),
         "WIDTH": Constant(strips.width),
         "DEPTH": None if depth == Axis() else Constant(_axis_constant(depth, strips.transposed)),
         "HEIGHT": Constant(_axis_constant(height, strips.transposed)),
         "TAPS": Constant(row.taps),
-        "STEP": Constant(step),
-        "COLUMNS": Constant([(column, column < 0 or last * step + column >= row.inputs) for column in columns]),
-        "TERMS": Constant([[(tap, columns.index(at)) for tap, at in each.items()] for each in _products(strips)]),
-        "WHOLE": Constant(row.outputs - last * strips.length),
+        "STEP": Constant(_step(strips)),
+        "COLUMNS": Constant([(column, column < 0 or last + column >= row.inputs) for column in columns]),
+        "TERMS": Constant(terms),
+        "LENGTH": Constant(strips.length),
+        "WHOLE": Constant((row.outputs - 1) % strips.length + 1),
     }
 
 

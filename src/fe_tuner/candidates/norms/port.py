@@ -13,6 +13,7 @@ from .tiling import Tiling, tilings
 
 _MERGED_AT_ONCE = 256  # parts, by the one warp that merges a group
 _SUMS_AT_ONCE = 1024  # by a block that merges its own groups
+_REGISTERS = 64  # with more, a large block would be alone on its SM
 
 
 def _shared_arguments(tiling: Tiling) -> dict[str, Any]:
@@ -64,7 +65,8 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
         "channels_first": channels_first,
         **epilogue_constants(graph.epilogue),
     }
-    steps.append(triton_kernel("group_norm:group_norm", tiling.blocks, arguments, warps=warps))
+    registers = _REGISTERS if tiling.threads > 256 else None
+    steps.append(triton_kernel("group_norm:group_norm", tiling.blocks, arguments, registers, warps=warps))
     sizes = {"width": tiling.lanes * tiling.vector, "threads": tiling.threads, "parts": tiling.parts}
     choice = Choice.of("norm_rows", "norm kernel (width={width}, threads={threads}, parts={parts})", **sizes)
     temporaries = tuple((tensor.name, tensor.nbytes) for tensor in (sums, statistics) if tensor)
