@@ -1,5 +1,7 @@
 """Seeded random graphs, each with a program of the kernels in Triton."""
 
+import math
+
 from feature_cases import fused, random_matmul, random_norm
 from form_cases import CASES
 from support import small_convolution
@@ -10,6 +12,7 @@ from fe_tuner.candidates.forms.fusion import finished_by_a_kernel
 from fe_tuner.candidates.forms.port import remap_kernel
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.candidates.norms import port as norms
+from fe_tuner.candidates.norms.tiling import tilings
 from fe_tuner.hardware import Gpu
 
 H200 = Gpu("NVIDIA H200", "9.0", 132)
@@ -22,10 +25,13 @@ def depthwise_case(random, **choices):
     return graph, random.choice(list(depthwise.direct_programs(graph, constant_weights=random.random() < 0.3)))
 
 
-def norm_case(random, gpu=H200, large=False):
-    graph = random_norm(random, large)
-    tiling = random.choice(norms.tilings(graph, gpu))
-    return graph, norms.program(graph, tiling._replace(parts=random.choice([tiling.parts, 3])))
+def norm_case(random, gpu=H200, large=False, most_blocks=math.inf):
+    while True:
+        graph = random_norm(random, large)
+        tiling = random.choice(tilings(graph, gpu))
+        tiling = tiling._replace(parts=random.choice([tiling.parts, 3]))
+        if tiling.blocks <= most_blocks:
+            return graph, norms.program(graph, tiling)
 
 
 def form_case(random, rule):

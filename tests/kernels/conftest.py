@@ -6,14 +6,14 @@ from definitions import evaluate, solved
 from fe_tuner.ops.references import reference
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def run():
     pytest.importorskip("triton")
     with interpreted.process() as process:
         yield lambda graph, program, arrays: process.submit(interpreted.run_program, program, graph, arrays).result()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def assert_right(run):
     def against_the_definition_and_the_reference(graph, program):
         memory = solved(graph)
@@ -33,3 +33,9 @@ def assert_right(run):
             assert expected.error(memory) <= expected.tolerance, f"{expected.tensor.name}, {program}: {graph}"
 
     return against_the_definition_and_the_reference
+
+
+@pytest.fixture
+def wide_offsets(monkeypatch):
+    """Small tensors get the offsets of 64 bits that huge ones need."""
+    monkeypatch.setattr("fe_tuner.ops.triton_kernel._FEWEST_WIDE", 0)

@@ -18,7 +18,7 @@ from .epilogue import finish
 def _quotient(values: tl.tensor, numbers: tl.tuple, PLACE: tl.constexpr, COMPILED_IN: tl.constexpr) -> tl.tensor:
     if COMPILED_IN:
         unsigned = values.to(tl.uint64) if values.dtype == tl.int64 else values.to(tl.uint32)
-        quotient = (unsigned // numbers[PLACE]).to(values.dtype)
+        quotient = (unsigned // tl.cast(numbers[PLACE], unsigned.dtype)).to(values.dtype)
     else:
         quotient = divide(values, (numbers[PLACE], numbers[PLACE + 1], numbers[PLACE + 2]))[0]
     return quotient

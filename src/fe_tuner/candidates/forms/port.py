@@ -99,6 +99,7 @@ def remap_kernel(steps: Sequence[Remap], weights_only: bool = False, epilogue_of
         "COMPILED_IN": Constant(is_compiled_in),
     }
     pairs = tuple(tuple(packed(name, (1,), step.dtype) for name in (step.source, step.target)) for step in steps)
+    arguments: dict[str, Any]
     if epilogue_of:
         [step], [layout] = steps, layouts
         name, arguments = "epilogue", {"source": pairs[0][0], "tensors": epilogue_of.operands + epilogue_of.outputs}

@@ -48,7 +48,12 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
         steps.append(triton_kernel("group_norm:norm_sums", tiling.blocks, {"x": x, "sums": sums} | shared, warps=warps))
         shared["TERMS"] = Constant(max(1, _SUMS_AT_ONCE // shared["GROUPS"].value))
     if statistics:
-        merging = {"sums": sums, "statistics": statistics, "parts": tiling.parts, "numbers": _numbers(graph)}
+        merging: dict[str, Any] = {
+            "sums": sums,
+            "statistics": statistics,
+            "parts": tiling.parts,
+            "numbers": _numbers(graph),
+        }
         merging["TERMS"] = Constant(_MERGED_AT_ONCE)
         steps.append(triton_kernel("group_norm:norm_statistics", groups, merging, warps=1))
     if graph.layout == "nchw":
