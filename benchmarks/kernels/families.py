@@ -41,8 +41,9 @@ def _norms(module: ModuleType, graph: Graph, gpu: Gpu, constant_weights: bool) -
 
 def _copies(module: ModuleType, graph: Graph, gpu: Gpu, constant_weights: bool) -> list[Program]:
     forms = [] if has_kernels(graph) or not graph.has_forms else all_forms(graph)
-    forms = [form for form in forms if (form.before or form.after) and not form.inner.compiles_every_plan]
-    return [form.program(constant_weights, module.remap_kernel) for form in forms[:_MOST_FORMS]]
+    forms = [form for form in forms if not form.inner.compiles_every_plan]
+    programs = (form.program(constant_weights, module.remap_kernel) for form in forms if form.before or form.after)
+    return [each for each in programs if not all(kernel.weights_only for kernel in each.kernels)][:_MOST_FORMS]
 
 
 def _epilogue(module: ModuleType, graph: Graph, gpu: Gpu, constant_weights: bool) -> list[Program]:

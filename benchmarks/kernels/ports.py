@@ -184,9 +184,14 @@ class GpuProcess:
 def best_of_each_side(results: Sequence[Result]) -> Iterator[tuple[Result, Result]]:
     for family in FAMILIES:
         timed = sorted((each for each in results if each.family == family and each.us), key=lambda each: each.us or 0)
-        cuda, port = (next((each for each in timed if each.side == side), None) for side in ("cuda", "port"))
-        if cuda and port:
-            yield cuda, port
+        cuda, ports = (
+            next((each for each in timed if each.side == "cuda"), None),
+            [each for each in timed if each.side == "port"],
+        )
+        if cuda and cuda.program.uses_cudnn:  # another form's copies would be other work
+            ports = [each for each in ports if each.rank == cuda.rank]
+        if cuda and ports:
+            yield cuda, ports[0]
 
 
 def ratios(cuda: Result, port: Result) -> tuple[float, float]:

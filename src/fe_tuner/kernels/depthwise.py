@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from .common import await_previous_kernel, divide, is_within, item
-from .epilogue import finish_with, read_coefficients
+from .epilogue import read_coefficients, read_elements, write_outputs
 
 
 @triton.jit
@@ -139,9 +139,12 @@ def depthwise(
         )
     first = strip * LENGTH
     at = ((plane * digits[1][0] + height) * outputs + first) * channels + channel
+    has, operands = (), ()  # type: tl.tuple, tl.tuple
     for output in tl.static_range(LENGTH):
-        wanted = exists if output < WHOLE else exists & (first + output < outputs)
-        finish_with(sums[output], coefficients, tensors, at + output * channels, wanted, KINDS, COMPUTE)
+        has += (exists if output < WHOLE else exists & (first + output < outputs),)
+        operands += (read_elements(coefficients, tensors, at + output * channels, has[output], KINDS),)
+    for output in tl.static_range(LENGTH):
+        write_outputs(sums[output], operands[output], tensors, at + output * channels, has[output], COMPUTE)
 
 
 @triton.jit

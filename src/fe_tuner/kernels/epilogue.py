@@ -26,25 +26,26 @@ def read_coefficients(tensors: tl.tuple, sample_start: tl.tensor, channel: tl.te
 
 
 @triton.jit
-def finish_with(
-    y: tl.tensor,
-    coefficients: tl.tuple,
-    tensors: tl.tuple,
-    at: tl.tensor,
-    wanted: tl.tensor,
-    KINDS: tl.constexpr,
-    COMPUTE: tl.constexpr,
-) -> None:
-    """For a kernel that finishes many times with the same coefficients. No compiler moves a load across a store."""
+def read_elements(
+    coefficients: tl.tuple, tensors: tl.tuple, at: tl.tensor, wanted: tl.tensor, KINDS: tl.constexpr
+) -> tl.tuple:
+    """All operands, given the coefficients."""
     operands = ()  # type: tl.tuple
     for place in tl.static_range(len(KINDS)):
         if KINDS[place] == "element":
             operands += (tl.load(tensors[place] + at, wanted).to(tl.float32),)
         else:
             operands += (coefficients[place],)
+    return operands
+
+
+@triton.jit
+def write_outputs(
+    y: tl.tensor, operands: tl.tuple, tensors: tl.tuple, at: tl.tensor, wanted: tl.tensor, COMPUTE: tl.constexpr
+) -> None:
     outputs = COMPUTE(y, operands)
     for place in tl.static_range(len(outputs)):
-        tl.store(tensors[len(KINDS) + place] + at, outputs[place], wanted)
+        tl.store(tensors[len(operands) + place] + at, outputs[place], wanted)
 
 
 @triton.jit
@@ -58,4 +59,6 @@ def finish(
     KINDS: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    finish_with(y, read_coefficients(tensors, sample_start, channel, KINDS), tensors, at, wanted, KINDS, COMPUTE)
+    """The three steps in one. A kernel that finishes many times takes them apart, since no load moves across a store."""
+    operands = read_elements(read_coefficients(tensors, sample_start, channel, KINDS), tensors, at, wanted, KINDS)
+    write_outputs(y, operands, tensors, at, wanted, COMPUTE)

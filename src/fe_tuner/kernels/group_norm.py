@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from .common import await_previous_kernel, divide
-from .epilogue import finish, finish_with, read_coefficients
+from .epilogue import finish, read_coefficients, read_elements, write_outputs
 
 _AT_ONCE = tl.constexpr(4)  # loads that a thread has in flight
 
@@ -225,7 +225,8 @@ def group_norm(
         for n in tl.static_range(_AT_ONCE):
             centred, at, exists = rows[n].to(tl.float32) - mean, start + n * step, n * block[0] < left
             if channels_first is None:
-                finish_with(centred * factor + shift, coefficients, tensors, at, exists, KINDS, COMPUTE)
+                operands = read_elements(coefficients, tensors, at, exists, KINDS)
+                write_outputs(centred * factor + shift, operands, tensors, at, exists, COMPUTE)
             else:
                 row = tl.where(exists, place[5] + done + n * block[0], 0)
                 own = own_group * channels_first[0] + divide(row, channels_first[2])[0]
