@@ -14,7 +14,7 @@ from on_the_cpu import needs_compiler, run_on_the_cpu
 import fe_tuner
 from fe_tuner.batch.replay import Replay
 from fe_tuner.candidates import all_sources
-from fe_tuner.candidates.depthwise import direct_programs, kernels
+from fe_tuner.candidates.depthwise import direct_programs, kernels, strips
 from fe_tuner.gpu.runtime.compiler import compile_cubin
 from fe_tuner.program import Program
 from fe_tuner.search.options import Options
@@ -27,7 +27,7 @@ def test_a_kernel_gives_the_convolution(seed, tmp_path, monkeypatch):
     seeded = Random(seed)
     graph = depthwise(seeded, dtype="float32", layout="nhwc")
     if seed % 2:  # as for a large image
-        monkeypatch.setattr(kernels, "_LARGE_ELEMENTS", 0)
+        monkeypatch.setattr(strips, "_LARGE_ELEMENTS", 0)
         monkeypatch.setattr(kernels, "_WGRAD_THREADS", (16, 64))
         monkeypatch.setattr(kernels, "_CONVOLVE_THREADS", 16)
     program, arrays = seeded.choice(list(direct_programs(graph))), solved(graph).arrays

@@ -23,7 +23,7 @@ H100 = Gpu("H100", "9.0", 132)
 def test_a_kernel_gives_the_norm(seed, tmp_path, monkeypatch):
     random = Random(seed)
     graph = random_norm(random, dtype=random.choice(["float32", "bfloat16"]))
-    monkeypatch.setattr(norms, "_FEW_SUMS", random.choice([1, 1024]))
+    monkeypatch.setattr("fe_tuner.candidates.norms.tiling._FEW_SUMS", random.choice([1, 1024]))
     tiling = random.choice(norms.tilings(graph, H100))._replace(parts=random.choice([1, 1, 3]))
     assert_right_on_the_cpu(norms.program(graph, tiling), graph, tmp_path)
 

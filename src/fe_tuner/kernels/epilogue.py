@@ -59,6 +59,6 @@ def finish(
     KINDS: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    """The three steps in one. A kernel that finishes many times takes them apart, since no load moves across a store."""
+    """The three steps in one. To finish many times, take them apart, since no load moves across a store."""
     operands = read_elements(read_coefficients(tensors, sample_start, channel, KINDS), tensors, at, wanted, KINDS)
     write_outputs(y, operands, tensors, at, wanted, COMPUTE)
