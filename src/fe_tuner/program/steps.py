@@ -100,7 +100,8 @@ class Program(NamedTuple):
         """The same program with another's steps in the place of cuDNN's."""
         steps = (part for step in self.steps for part in (own.steps if isinstance(step, CudnnStep) else [step]))
         spreads, temporaries = self.spreads_nonfinite or own.spreads_nonfinite, self.temporaries + own.temporaries
-        return Program(tuple(steps), temporaries, self.choices + own.choices, spreads, merged_groups=self.merged_groups)
+        merged_groups = self.merged_groups * own.merged_groups
+        return Program(tuple(steps), temporaries, self.choices + own.choices, spreads, merged_groups=merged_groups)
 
     def workspace_layout(self, cudnn_bytes: int) -> tuple[list[int], int]:
         """Each temporary's offset in the workspace, after cuDNN's part, and the workspace's size."""

@@ -29,11 +29,18 @@ def compiled_by_triton(text: str, capability: str) -> Any:
     function, constants = function_and_constants(source)
     types = {name: _as_tuples(source["types"].get(name, "constexpr")) for name in function.arg_names}
     hints = {path: [["tt.divisibility", 16]] for path in _pointers(tuple(types.values()))}
+    options = {"num_warps": source["warps"], "maxnreg": source["registers"], "enable_fp_fusion": True}
     return triton.compile(
-        triton.compiler.ASTSource(function, types, constants | {"STARTS_EARLY": float(capability) >= 9}, hints),
+        _source_class(function)(function, types, constants | {"STARTS_EARLY": float(capability) >= 9}, hints),
         GPUTarget("cuda", int(capability.replace(".", "")), 32),
-        {"num_warps": source["warps"], "maxnreg": source["registers"], "enable_fp_fusion": True},
+        options | ({"num_stages": source["stages"]} if "stages" in source else {}),
     )
+
+
+def _source_class(function: Any) -> Any:
+    if function.is_gluon():
+        return pkgutil.resolve_name("triton.experimental.gluon._runtime:GluonASTSource")
+    return pkgutil.resolve_name("triton.compiler:ASTSource")
 
 
 def function_and_constants(source: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
