@@ -44,7 +44,7 @@ def cuda(epilogue: Epilogue) -> str:
 
 def triton(epilogue: Epilogue, name: str = "compute") -> str:
     """The function returns a tuple of the outputs."""
-    steps, outputs = _steps(epilogue, "triton", lambda value: f"tl.full((), {value!r}, tl.float32)")
+    steps, outputs = _steps(epilogue, "triton", lambda value: f"tl.cast({value!r}, tl.float32)")
     lines = []
     for number, (values, (*first, last)) in enumerate(steps):
         lines += [*(f"{name} = {value}" for name, value in values.items()), *first, f"v{number} = {last}"]
