@@ -160,6 +160,6 @@ def cudnn_estimate_us(graph: Convolution) -> float:
         tile = 2 * graph.filters * max(32, graph.channels)
     else:
         tile = -(-graph.filters // 64) * 64 * -(-graph.channels // 32) * 32
-    multiplies = rows * math.prod(graph.filter_shape[2:]) * graph.groups * tile
+    multiplies = rows * math.prod(graph.filter_shape[2:]) * graph.groups * tile * (graph.result.itemsize // 2)
     epilogue_us = graph.result.nbytes / _BYTES_PER_US if graph.compiles_every_plan else 0
     return 3.3 + depth / 900 + math.hypot(memory_us(graph), multiplies / _MULTIPLIES_PER_US) + epilogue_us

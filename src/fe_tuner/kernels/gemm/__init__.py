@@ -1,0 +1,1 @@
+"""Forward convolutions, channels last, as matrix products on the tensor cores."""

@@ -1,0 +1,86 @@
+"""A product that gathers each tap's pixels from global memory. `candidates/implicit_gemm/gathering.py` sets it up."""
+
+import triton
+import triton.language as tl
+
+from ..common import await_previous_kernel
+from .indexing import divided, in_own_group, is_within, write
+
+
+@triton.jit
+def _load_pieces(tensor: tl.tensor, pieces: tl.tensor, wanted: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    """`pieces` and `wanted` repeat each of their columns PIECE times. What is not wanted is zero."""
+    at = pieces * PIECE + tl.arange(0, pieces.shape[1])[None, :] % PIECE
+    values = tl.load(tensor + at, wanted, 0.0)
+    if values.dtype == tl.float32:  # the tensor cores would cut digits off, which shrinks every sum
+        rounded = (values.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
+        values = tl.where(values == values, rounded, float("nan"))
+    return values
+
+
+@triton.jit
+def gathering_gemm(
+    image: tl.tensor,
+    filters: tl.tensor,
+    tensors: tl.tuple,
+    sets: tl.tuple,
+    column_blocks: tl.tuple,
+    pixel_pieces: tl.tensor,
+    set_pieces: tl.tuple,
+    group: tl.tuple,
+    result: tl.tuple,
+    rows: tl.tensor,
+    taps: tl.tensor,
+    axes: tl.tuple,
+    MERGES: tl.constexpr,
+    KINDS: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """A block takes ROWS pixels of the result and COLUMNS filters.
+
+    Its sum runs over the channels of all taps in a row, so that few channels still fill DEPTH.
+    `axes` start with the width. A layer that takes each pixel as it is has none.
+    """
+    PIECE: tl.constexpr = 128 // image.dtype.element_ty.primitive_bitwidth
+    rest, column_block = divided(tl.program_id(0), column_blocks)
+    row_block, own_set = divided(rest, sets)
+    all_rows, columns = row_block * ROWS + tl.arange(0, ROWS)[:, None], column_block * COLUMNS + tl.arange(0, COLUMNS)
+    members, terms = result[0] * PIECE, taps * set_pieces[0]
+
+    # Rows and columns past the end repeat the last, so that their loads need no mask.
+    row, member = tl.minimum(all_rows, rows - 1), tl.minimum(columns, members - 1)[:, None]
+    rest, corner, unit = row, own_set * set_pieces[0], pixel_pieces
+    firsts = ()  # type: tl.tuple
+    for axis in tl.static_range(len(axes)):
+        inputs, _, outputs, stride, padding, _ = axes[axis]
+        rest, place = divided(rest, outputs)
+        firsts += (place * stride - padding,)
+        corner, unit = corner + firsts[axis] * unit, unit * inputs
+    corner += rest * unit
+    filter_start = (own_set * members + member) * taps * group[0]
+
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    steps = tl.maximum(1, tl.cdiv(terms, DEPTH // PIECE))  # if the loop might not run, ptxas can serialize its products
+    await_previous_kernel(STARTS_EARLY)
+    for step in range(steps):
+        term = step * (DEPTH // PIECE) + tl.arange(0, DEPTH)[None, :] // PIECE
+        tap, piece = divided(term, set_pieces) if len(axes) else (0, term)
+        in_image, is_inside, later, step_unit = piece, term < terms, tap, pixel_pieces
+        for axis in tl.static_range(len(axes)):
+            later, own_tap = divided(later, axes[axis][1]) if axis + 1 < len(axes) else (later, later)
+            reach = own_tap * axes[axis][5]
+            is_inside &= is_within(firsts[axis] + reach, axes[axis][0])
+            in_image, step_unit = in_image + reach * step_unit, step_unit * axes[axis][0]
+        in_filter, has_weight = term, term < terms
+        if MERGES:
+            own_piece, is_own = in_own_group(member, piece, group)
+            in_filter, has_weight = tap * group[0] + own_piece, has_weight & is_own
+        pixels = _load_pieces(image, corner + in_image, is_inside, PIECE)
+        weights = _load_pieces(filters, filter_start + in_filter, has_weight, PIECE)
+        sums = tl.dot(pixels, weights.T, sums, input_precision="tf32")
+
+    write(sums, tensors, all_rows, all_rows < rows, columns[None, :], own_set, result, KINDS, COMPUTE, PIECE)

@@ -1,0 +1,33 @@
+"""Small random graphs for the products in Triton and Gluon, each with one of its programs."""
+
+from feature_cases import fused
+from form_cases import for_tensor_cores
+from support import small_convolution
+
+import fe_tuner
+from fe_tuner.candidates.implicit_gemm import port
+
+KERNELS_AND_TYPES = [("gathering_gemm", dtype) for dtype in port.DTYPES]
+KERNELS_AND_TYPES += [("patch_gemm", "float16"), ("patch_gemm", "bfloat16")]
+
+
+def _unstrided(random, dtype, sizes):
+    """A convolution with several taps, and a stride only in depth."""
+    groups, kind = random.choice([1, 1, 1, 2, 6]), {"ops": ["conv"], "dtypes": [dtype], "layouts": ["nhwc"]}
+    channels, filters = ([8, 16, 24, 40, 136], [8, 16, 24, 48, 72]) if groups == 1 else ([8, 16, 24], [8, 16])
+    graph = small_convolution(random, channels, filters, [groups], taps=[1, 2, 3, 3, 5], sizes=sizes, **kind)
+    stride = [*graph.stride[:-2], 1, 1][-len(graph.stride) :]
+    return fused(random, fe_tuner.conv(**graph.arguments | {"stride": stride}))
+
+
+def drawn(random, kernel, dtype, gpu, sizes=None, is_wanted=lambda program: True):
+    """A graph, and any of its programs that has this kernel. With few SMs, a block takes several boxes."""
+    while True:
+        if kernel == "patch_gemm" and random.random() < 0.8:
+            graph = _unstrided(random, dtype, sizes)
+        else:
+            graph = for_tensor_cores(random, dtypes=[dtype], sizes=sizes)
+        own_gpu = gpu._replace(sm_count=random.choice([1, 2, gpu.sm_count]))
+        programs = [candidate.program for candidate in port.candidates(graph, own_gpu, most=500)]
+        if found := [each for each in programs if each.choices[-1].kind == kernel and is_wanted(each)]:
+            return graph, random.choice(found)

@@ -1,0 +1,59 @@
+"""The products in Triton and Gluon pass the check that a search makes, with its guards, Inf and NaN."""
+
+from random import Random
+
+import pytest
+from gemm_cases import KERNELS_AND_TYPES, drawn
+
+import fe_tuner
+from fe_tuner.candidates.implicit_gemm import port
+from fe_tuner.gpu.measure.bench import open_graph_bench
+from fe_tuner.gpu.system.device import open_device
+from fe_tuner.search.options import Options
+
+pytestmark = pytest.mark.gpu
+
+
+def gpu_for(kernel):
+    gpu = open_device().platform.gpu
+    if float(gpu.capability) < 8 or (kernel == "patch_gemm" and gpu.capability != "9.0"):
+        pytest.skip(f"{gpu} does not have this kernel")
+    return gpu
+
+
+def assert_all_pass(graph, programs):
+    assert programs
+    with open_graph_bench(open_device(), graph, Options()) as bench:
+        for program in programs:
+            trial = bench.check(program)
+            assert trial.outcome == "ok", f"{trial.reason}; {program}: {graph}"
+
+
+@pytest.mark.parametrize("channels", [16, 32, 64])
+def test_a_tap_may_start_at_any_row_of_each_swizzle(channels):
+    """Only the hardware can show this."""
+    graph = fe_tuner.conv((2, channels, 300), (32, channels, 9), layout="nhwc")
+    found = [each.program for each in port.candidates(graph, gpu_for("patch_gemm"), most=500)]
+    assert_all_pass(graph, [each for each in found if ("chunk", channels) in each.choices[-1].parameters][:2])
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), KERNELS_AND_TYPES)
+def test_drawn_tilings(kernel, dtype):
+    random, gpu = Random(dtype), gpu_for(kernel)
+    for _ in range(15):
+        graph, program = drawn(random, kernel, dtype, gpu, sizes=[1, 3, 7, 14, 33])
+        assert_all_pass(graph, [program])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"x": (32, 64, 56, 56), "w": (64, 64, 3, 3), "padding": 1, "bias": True, "residual": True},
+        {"x": (32, 256, 28, 28), "w": (256, 8, 3, 3), "padding": 1, "groups": 32},
+        {"x": (2, 96, 16, 32, 32), "w": (48, 96, 3, 3, 3), "padding": 1, "sample_bias": True},
+        {"x": (32, 64, 56, 56), "w": (256, 64, 1, 1), "bias": True, "activation": "gelu"},
+    ],
+)
+def test_the_most_promising_on_a_layer_that_fills_the_gpu(settings):
+    graph = fe_tuner.conv(**settings, layout="nhwc")
+    assert_all_pass(graph, [each.program for each in port.candidates(graph, gpu_for("gathering_gemm"), most=4)])
