@@ -122,11 +122,8 @@ class Launch(NamedTuple):
         return 2 * tiling.chunk * (self.slots * len(self.offsets) * tiling.columns + tiling.stages * self.patch)
 
     def resident(self, gpu: Gpu) -> int:
-        """With one stage, the compiler keeps the taps' addresses in registers."""
-        tiling = self.tiling
-        addresses = max(0, len(self.offsets) - 9) * tiling.chunk // 8 * (tiling.stages == 1)
-        registers = min(_MOST_REGISTERS, 64 + tiling.sums + 16 * (not self.keeps_filters) + addresses)
-        return gpu.resident_blocks(self.shared_bytes, registers * 32 * tiling.warps)
+        registers = 64 + self.tiling.sums + 16 * (not self.keeps_filters)
+        return gpu.resident_blocks(self.shared_bytes, registers * 32 * self.tiling.warps)
 
     def registers(self, gpu: Gpu) -> int:
         """The most that a thread may have if all blocks are to be resident at once."""

@@ -169,7 +169,7 @@ def patch_gemm(
             _copy_filters(weights, kept, filters, kept, own, geometry, MERGES, TAPS, RUN)
 
     sums = gl.zeros([ROWS, COLUMNS], gl.float32, SUMMING)
-    for ahead in range(steps + STAGES):
+    for ahead in tl.range(steps + STAGES, disable_licm=True):  # hoisted, the addresses would fill the registers
         turn, chunk = divided(gl.maximum(ahead - STAGES, 0), chunks)
         slot = chunk if KEPT else ahead % STAGES
         if ahead >= STAGES:
