@@ -260,10 +260,10 @@ CASES = {
     "an input that changes on the way": Case(
         lambda: Net(_changes_its_input, conv=conv(8, 8)), [IMAGE], [("conv", FUSED | {"residual": True})]
     ),
-    "a gate is no scale": Case(
+    "a gate is not folded into the filter": Case(
         lambda: Net(_squeeze_and_excite, conv=conv(), gate=conv(8, 16, 1)),
         [(1, 8, 9, 7)],
-        [("conv", {}), ("conv", {"activation": "hardsigmoid"})],
+        [("conv", {"epilogue": "(y + a1) * a2"}), ("conv", {"activation": "hardsigmoid"})],
     ),
     "views of the result": Case(
         lambda: Net(

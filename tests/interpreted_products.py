@@ -4,12 +4,12 @@ The model runs a kernel's own source, but knows nothing of layouts, threads or b
 A copy spoils its target at once and lands only when it is awaited, and a product reads only when it is awaited.
 """
 
-import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from types import ModuleType, SimpleNamespace
 
+import interpreted
 import ml_dtypes
 import numpy as np
 
@@ -20,24 +20,19 @@ def process():
 
 
 def _prepare():
-    os.environ["TRITON_INTERPRET"] = "1"
+    interpreted._interpret()
     from triton.runtime import interpreter
 
     def dot(builder, a, b, sums, *_):
         a, b = (_tf32(each.data) if each.data.dtype == np.float32 else _numbers(each) for each in (a, b))
         return interpreter.TensorHandle(a @ b + sums.data, sums.dtype.scalar)
 
-    def narrowed(builder, values, to):  # the interpreter would cut a bfloat16's digits off
-        if not to.scalar.is_bf16():
-            return builder.cast_impl(values, to)
-        return interpreter.TensorHandle(values.data.astype(ml_dtypes.bfloat16).view(np.uint16), to.scalar)
-
     def patch_tensor(tensor, scope):  # NumPy 2.4 no longer takes an array of one element for a loop's bound
         patch_others(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     patch_others, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
-    interpreter.InterpreterBuilder.create_dot, interpreter.InterpreterBuilder.create_fp_trunc = dot, narrowed
+    interpreter.InterpreterBuilder.create_dot = dot
     _model_gluon()
 
 

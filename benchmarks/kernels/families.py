@@ -5,7 +5,7 @@ from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
-from fe_tuner.candidates import depthwise, norms
+from fe_tuner.candidates import depthwise, implicit_gemm, norms
 from fe_tuner.candidates.depthwise import port as depthwise_port
 from fe_tuner.candidates.depthwise.form import has_kernels
 from fe_tuner.candidates.forms import port as forms_port
@@ -13,6 +13,7 @@ from fe_tuner.candidates.forms import remap_kernel
 from fe_tuner.candidates.forms.form import Form
 from fe_tuner.candidates.forms.fusion import finished_by_a_kernel
 from fe_tuner.candidates.forms.rules import all_forms
+from fe_tuner.candidates.implicit_gemm import port as gemm_port
 from fe_tuner.candidates.norms import port as norms_port
 from fe_tuner.candidates.norms.tiling import tilings
 from fe_tuner.hardware import Gpu
@@ -35,6 +36,10 @@ def _depthwise(module: ModuleType, graph: Graph, gpu: Gpu, constant_weights: boo
     return module.direct_programs(graph, constant_weights)
 
 
+def _gemm(module: ModuleType, graph: Graph, gpu: Gpu, constant_weights: bool) -> list[Program]:
+    return [candidate.program for candidate in module.candidates(graph, gpu, constant_weights)]
+
+
 def _norms(module: ModuleType, graph: Graph, gpu: Gpu, constant_weights: bool) -> list[Program]:
     return [module.program(graph, each) for each in tilings(graph, gpu)] if isinstance(graph, GroupNorm) else []
 
@@ -55,6 +60,7 @@ def _epilogue(module: ModuleType, graph: Graph, gpu: Gpu, constant_weights: bool
 
 FAMILIES = {
     "depthwise": Family(partial(_depthwise, depthwise), partial(_depthwise, depthwise_port)),
+    "gemm": Family(partial(_gemm, implicit_gemm), partial(_gemm, gemm_port)),
     "norms": Family(partial(_norms, norms), partial(_norms, norms_port)),
     "copies": Family(partial(_copies, remap_kernel), partial(_copies, forms_port)),
     "epilogue": Family(partial(_epilogue, remap_kernel), partial(_epilogue, forms_port)),

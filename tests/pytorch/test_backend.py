@@ -57,7 +57,7 @@ def test_pytorchs_own_way_to_run_a_layer_is_its_definition(name, without_inducto
     ("name", "operators"),
     [
         ("residual after the activation", [["convolution", "add_"]]),
-        ("a gate is no scale", [["convolution"], ["convolution"]]),  # whose readers would take in their biases
+        ("what the next kernel does anyway stays", [["convolution"]]),
         ("instance norm in 3-D", [["convolution", "relu_"], ["var_mean", "relu"]]),
         ("ConvNeXt block", [["convolution"], ["convolution", "relu_"], ["mm", "relu_"], ["mm", "add_"]]),
     ],

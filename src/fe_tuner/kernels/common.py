@@ -25,6 +25,7 @@ def divide(numbers: tl.tensor, by: tl.tuple) -> tl.tuple:
     if (numbers.dtype == tl.int64) | (by[0].dtype == tl.int64):
         quotients = numbers // by[0]
     else:
+        # Triton follows runs of equal numbers through this product, and so keeps loads whole. `umulhi` hides them.
         quotients = (numbers.to(tl.uint32).to(tl.uint64) * by[1].to(tl.uint32) >> by[2].to(tl.uint32)).to(tl.int32)
     return quotients, numbers - quotients * by[0]
 

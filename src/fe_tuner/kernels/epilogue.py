@@ -15,7 +15,7 @@ def read_coefficients(tensors: tl.tuple, sample_start: tl.tensor, channel: tl.te
     operands = ()  # type: tl.tuple
     for place in tl.static_range(len(KINDS)):
         if KINDS[place] == "element":
-            operands += (tl.zeros((), tl.float32),)
+            operands += (tl.cast(0.0, tl.float32),)
         elif KINDS[place] == "sample":
             operands += (tl.load(tensors[place] + sample_start + channel).to(tl.float32),)
         elif KINDS[place] == "channel":

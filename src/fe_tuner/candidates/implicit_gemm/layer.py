@@ -6,17 +6,11 @@ from typing import Any, NamedTuple
 from ...ops.conv.axis import Axis
 from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
-from ...ops.triton_kernel import Constant, Wide, epilogue_constants
+from ...ops.triton_kernel import Constant, divisor, epilogue_constants
 from ...program import Choice, Program
 from .offers import PIECE_BYTES
 
 _WIDEST_SET = 64  # channels or filters. Beyond that, the products of zeros cost more than whole lines of memory save
-
-
-def divisor(number: int) -> tuple[int, ...]:
-    """What `kernels.gemm.indexing.divided` needs."""
-    shift = 31 + (number - 1).bit_length()
-    return number, Wide(-(-(2**shift) // number)), shift
 
 
 def axis_arguments(axis: Axis) -> tuple[Any, ...]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ...hardware import SM_REGISTERS, Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
-from ...ops.triton_kernel import Constant, triton_kernel
+from ...ops.triton_kernel import Constant, divisor, triton_kernel
 from ...program import Program
 from .estimate import Tile, estimated_us
-from .layer import Layer, axis_arguments, divisor, layers
+from .layer import Layer, axis_arguments, layers
 from .offers import HOPELESS_FOR_WARPGROUPS, Offer
 
 _WORDS = "patch GEMM (tile={rows}x{columns}x{chunk}, warps={warps}, stages={stages}, pitch={pitch}, groups={groups})"

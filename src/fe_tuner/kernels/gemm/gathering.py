@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..common import await_previous_kernel
-from .indexing import divided, in_own_group, is_within, write
+from ..common import await_previous_kernel, divide, is_within
+from .indexing import in_own_group, write
 
 
 @triton.jit
@@ -46,8 +46,8 @@ def gathering_gemm(
     `axes` start with the width. A layer that takes each pixel as it is has none.
     """
     PIECE: tl.constexpr = 128 // image.dtype.element_ty.primitive_bitwidth
-    rest, column_block = divided(tl.program_id(0), column_blocks)
-    row_block, own_set = divided(rest, sets)
+    rest, column_block = divide(tl.program_id(0), column_blocks)
+    row_block, own_set = divide(rest, sets)
     all_rows, columns = row_block * ROWS + tl.arange(0, ROWS)[:, None], column_block * COLUMNS + tl.arange(0, COLUMNS)
     members, terms = result[0] * PIECE, taps * set_pieces[0]
 
@@ -57,7 +57,7 @@ def gathering_gemm(
     firsts = ()  # type: tl.tuple
     for axis in tl.static_range(len(axes)):
         inputs, _, outputs, stride, padding, _ = axes[axis]
-        rest, place = divided(rest, outputs)
+        rest, place = divide(rest, outputs)
         firsts += (place * stride - padding,)
         corner, unit = corner + firsts[axis] * unit, unit * inputs
     corner += rest * unit
@@ -68,10 +68,10 @@ def gathering_gemm(
     await_previous_kernel(STARTS_EARLY)
     for step in range(steps):
         term = step * (DEPTH // PIECE) + tl.arange(0, DEPTH)[None, :] // PIECE
-        tap, piece = divided(term, set_pieces) if len(axes) else (0, term)
+        tap, piece = divide(term, set_pieces) if len(axes) else (0, term)
         in_image, is_inside, later, step_unit = piece, term < terms, tap, pixel_pieces
         for axis in tl.static_range(len(axes)):
-            later, own_tap = divided(later, axes[axis][1]) if axis + 1 < len(axes) else (later, later)
+            later, own_tap = divide(later, axes[axis][1]) if axis + 1 < len(axes) else (later, later)
             reach = own_tap * axes[axis][5]
             is_inside &= is_within(firsts[axis] + reach, axes[axis][0])
             in_image, step_unit = in_image + reach * step_unit, step_unit * axes[axis][0]

@@ -7,29 +7,15 @@ A block works on one set of groups. A set of several is taken as one group, whos
 import triton
 import triton.language as tl
 
+from ..common import divide, is_within
 from ..epilogue import finish
-
-
-@triton.jit
-def divided(number: tl.tensor, by: tl.tuple) -> tl.tuple:
-    """The quotient and the remainder of a number that is not negative, with no division."""
-    divisor, multiplier, shift = by
-    # Triton follows runs of equal numbers through this product, and so keeps loads whole. Through `umulhi` it does not.
-    product = tl.cast(number, tl.uint32).to(tl.uint64) * multiplier.to(tl.uint32)
-    quotient = (product >> shift.to(tl.uint32)).to(tl.int32)
-    return quotient, number - quotient * divisor
-
-
-@triton.jit
-def is_within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return index.to(tl.uint32) < size.to(tl.uint32)
 
 
 @triton.jit
 def in_own_group(member: tl.tensor, piece: tl.tensor, group: tl.tuple) -> tl.tuple:
     """A piece of a set's channels as the set's filter `member` counts it, and whether that filter has such a piece."""
     pieces, filters = group
-    piece -= divided(member, filters)[0] * pieces
+    piece -= divide(member, filters)[0] * pieces
     return piece, is_within(piece, pieces)
 
 
@@ -50,5 +36,5 @@ def write(
     member_pieces, pixel_pieces, sample_rows = result
     channel = (own_set * member_pieces + tl.minimum(member // PIECE, member_pieces - 1)) * PIECE + member % PIECE
     channels, wanted = pixel_pieces * PIECE, is_output & (member // PIECE < member_pieces)
-    sample_start = divided(row * is_output, sample_rows)[0] * channels
+    sample_start = divide(row * is_output, sample_rows)[0] * channels
     finish(y, tensors, row * channels + channel, sample_start, channel, wanted, KINDS, COMPUTE)

@@ -13,9 +13,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ..common import await_previous_kernel
+from ..common import await_previous_kernel, divide, is_within
 from .compatible import barrier, start_copy, window
-from .indexing import divided, in_own_group, is_within, write
+from .indexing import in_own_group, write
 
 
 @gluon.constexpr_function
@@ -43,8 +43,8 @@ def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr) ->
 def _place(box: tl.tensor, pixel: tl.tensor, strips: tl.tuple, ROWS: tl.constexpr, PITCH: tl.constexpr) -> tl.tuple:
     """The plane, the line and the column of the outputs that start at these pixels of a box's patch."""
     across, width, period, _ = strips
-    down, strip = divided(box, across)
-    plane, line = divided(down * (ROWS // PITCH) + pixel // PITCH, period)
+    down, strip = divide(box, across)
+    plane, line = divide(down * (ROWS // PITCH) + pixel // PITCH, period)
     return plane, line, strip * width + pixel % PITCH
 
 
@@ -63,14 +63,14 @@ def _copy_patch(
     """What is not copied becomes zero."""
     CHUNK: tl.constexpr = patch.shape[2]
     pixel_pieces, set_pieces, strips, tap_chunks, axes = geometry
-    depth_tap, in_tap = divided(chunk, tap_chunks) if len(axes) == 3 else (0, chunk)
+    depth_tap, in_tap = divide(chunk, tap_chunks) if len(axes) == 3 else (0, chunk)
     for part in gl.static_range(len(PARTS)):
         pixel, channel = _indices(PARTS[part][1], CHUNK, _copying_layout(CHUNK, gl.num_warps()))
         plane, line, column = _place(box, PARTS[part][0] + pixel, strips, ROWS, PITCH)
         line, column, is_inside = line - axes[1][4], column - axes[0][4], plane < strips[3]
         if len(axes) == 3:
             inputs, _, outputs, stride, padding, dilation = axes[2]
-            sample, depth = divided(plane, outputs)
+            sample, depth = divide(plane, outputs)
             depth = depth * stride - padding + depth_tap * dilation
             plane, is_inside = sample * inputs + depth, is_inside & is_within(depth, inputs)
         is_inside &= is_within(line, axes[1][0]) & is_within(column, axes[0][0])
@@ -96,7 +96,7 @@ def _copy_filters(
     CHUNK: tl.constexpr = weights.shape[2]
     own_set, first_member, members, group = own
     tap_chunks, axes = geometry[3], geometry[4]
-    depth_tap, in_tap = divided(chunk, tap_chunks) if len(axes) == 3 else (0, chunk)
+    depth_tap, in_tap = divide(chunk, tap_chunks) if len(axes) == 3 else (0, chunk)
     depth_taps = axes[2][1][0] if len(axes) == 3 else 1
     column, channel = _indices(weights.shape[1], CHUNK, _copying_layout(CHUNK, gl.num_warps()))
     member = column // (4 * RUN) * (4 * RUN) + column % 8 // 2 * RUN + column % (4 * RUN) // 8 * 2 + column % 2
@@ -158,19 +158,19 @@ def patch_gemm(
     for _ in gl.static_range(STAGES):
         patches += (gl.allocate_shared_memory(image.dtype.element_ty, [PATCH // 8, 8, CHUNK], SWIZZLED),)
 
-    rest, column_block = divided(gl.program_id(0), column_blocks)
-    first_box, own_set = divided(rest, sets)
-    steps = divided(boxes - first_box + turns[0] - 1, turns)[0] * chunks[0]
+    rest, column_block = divide(gl.program_id(0), column_blocks)
+    first_box, own_set = divide(rest, sets)
+    steps = divide(boxes - first_box + turns[0] - 1, turns)[0] * chunks[0]
     geometry = pixel_pieces, set_pieces, strips, tap_chunks, axes
     own = own_set, column_block * COLUMNS, result[0] * 8, group
     await_previous_kernel(STARTS_EARLY)
     if KEPT:
         for kept in range(chunks[0]):
-            _copy_filters(weights, kept, filters, kept, own, geometry, MERGES, TAPS, RUN)
+            _copy_filters(weights, kept, filters, tl.cast(kept, tl.int32), own, geometry, MERGES, TAPS, RUN)
 
     sums = gl.zeros([ROWS, COLUMNS], gl.float32, SUMMING)
     for ahead in tl.range(steps + STAGES, disable_licm=True):  # hoisted, the addresses would fill the registers
-        turn, chunk = divided(gl.maximum(ahead - STAGES, 0), chunks)
+        turn, chunk = divide(gl.maximum(ahead - STAGES, 0), chunks)
         slot = chunk if KEPT else ahead % STAGES
         if ahead >= STAGES:
             hopper.async_copy.wait_group(STAGES - 1)
@@ -184,7 +184,7 @@ def patch_gemm(
             barrier()
 
         if ahead < steps:
-            next_turn, next_chunk = divided(ahead, chunks)
+            next_turn, next_chunk = divide(tl.cast(ahead, tl.int32), chunks)
             next_box = first_box + next_turn * turns[0]
             _copy_patch(patches[0], image, next_box, next_chunk, own_set, geometry, ROWS, PITCH, PARTS)
             if not KEPT:
