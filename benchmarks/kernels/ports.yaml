@@ -20,3 +20,9 @@ graphs:
   - {name: constant_depthwise, op: conv, x: [32, 384, 14, 14], w: [384, 1, 7, 7], padding: 3, groups: 384, bias: true,
      constant_weights: true}
   - {name: upsampling, op: conv_transpose, x: [128, 64, 32, 32], w: [64, 3, 4, 4], stride: 2, padding: 1}
+  - {name: narrow_3x3, op: conv, x: [64, 64, 56, 56], w: [64, 64, 3, 3], padding: 1, bias: true, activation: relu}
+  - {name: batch_of_one, op: conv, x: [1, 128, 28, 28], w: [128, 128, 3, 3], padding: 1, bias: true, activation: relu}
+  - {name: vocoder, op: conv, x: [16, 32, 65536], w: [32, 32, 7], padding: 3, bias: true, residual: true}
+  - {name: groups_of_8, op: conv, x: [32, 256, 28, 28], w: [256, 8, 3, 3], padding: 1, groups: 32}
+  - {name: residual_1x1, op: conv, x: [64, 64, 56, 56], w: [256, 64, 1, 1], bias: true, residual: true, activation: relu}
+  - {name: snake, op: conv, x: [4, 96, 8000], w: [96, 96, 7], padding: 3, epilogue: "y + sin(a * y)**2 / a", operands: {a: channel}}

@@ -61,18 +61,22 @@ def test_float64(calls):
     )
 
 
+def by_cuda(graph, arrays, folder):
+    """The separate epilogue, which reads x in the place of the product."""
+    [kernel] = (program := split_program(graph)).kernels
+    assert compile_kernel(kernel, "7.5")
+    source = kernel.source.replace("<Remap0>(buffer0", "<Remap0>(x").replace(
+        "epilogue(void*", "epilogue(void* x, void*"
+    )
+    from_x = kernel._replace(source=source, operands=("x", *kernel.operands))
+    return run_on_the_cpu(program._replace(steps=(from_x,)), graph, arrays, folder)
+
+
 @needs_compiler
 @pytest.mark.parametrize("calls", IN_FOURS, ids=str)
 def test_cuda(calls, tmp_path):
     graph, arrays = identity(calls)
-    [kernel] = split_program(graph).kernels
-    assert compile_kernel(kernel, "7.5")
-    from_x = kernel._replace(
-        source=kernel.source.replace("<Remap0>(buffer0", "<Remap0>(x"), operands=("x", *kernel.operands)
-    )
-    from_x = from_x._replace(source=from_x.source.replace("epilogue(void*", "epilogue(void* x, void*"))
-    program = split_program(graph)._replace(steps=(from_x,))
-    assert_is_the_definition(graph, arrays, run_on_the_cpu(program, graph, arrays, tmp_path))
+    assert_is_the_definition(graph, arrays, by_cuda(graph, arrays, tmp_path))
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +93,18 @@ def test_triton(calls, interpreter):
     buffers = {t.name: interpreted.as_bytes(t, arrays.get(t.name, math.nan)) for t in graph.inputs + graph.outputs}
     found = interpreter.submit(interpreted.run, mending_kernel(graph, 0), buffers).result()
     assert_is_the_definition(graph, arrays, {t.name: interpreted.view(t, found[t.name]) for t in graph.outputs})
+
+
+@needs_compiler
+def test_a_sine_is_right_far_out_and_stays_within_its_range_beyond(tmp_path, monkeypatch):
+    near, far = np.geomspace(1e-20, 2e4, 500), np.geomspace(1e7, 3e38, 100)
+    monkeypatch.setitem(globals(), "Y", np.concatenate([near, -near, far, [math.inf]]).astype(np.float32))
+    graph, arrays = identity(["sin(y)", "cos(y)"])
+    found = by_cuda(graph, arrays, tmp_path)
+    np.testing.assert_allclose(found["y"][0, 0, :100], np.sin(arrays["x"][0, 0, :100]), 2e-7)
+    for name, function in (("y", np.sin), ("y2", np.cos)):
+        np.testing.assert_allclose(found[name][..., :1000], function(arrays["x"][..., :1000]), atol=5e-7)
+        assert (abs(found[name][..., :-1]) <= 1).all() and np.isnan(found[name][..., -1]).all()
 
 
 def test_every_function_compiles_in_triton():

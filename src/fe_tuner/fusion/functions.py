@@ -14,8 +14,8 @@ class Function(NamedTuple):
     definition: str = ""  # an expression of the parameters
     parameters: tuple[str, ...] = ("x",)
     float64: Callable[..., Any] | None = None  # takes NumPy or CuPy, and then the arguments
-    cuda: str = ""  # the last of these statements is the result; ops/quick_math.cuh is at hand
-    triton: str = ""  # the same, with `tl`
+    triton: str = ""  # assignments and then the result, between semicolons
+    cuda: str = ""  # the same, where Triton's text will not do. ops/quick_math.cuh has what CUDA knows of `tl`
     cudnn: str | Callable[..., Any] = ""  # a method of the pygraph, or a function of it and the arguments
     aten: str = ""  # PyTorch's operator, which runs it there and by which the backend recognizes it
     aten_settings: Mapping[str, Any] = {}  # those of the operator's arguments that are not at their defaults
@@ -23,19 +23,34 @@ class Function(NamedTuple):
 
 
 def _operator(symbol: str, name: str, float64: Callable[..., Any], is_steep: bool = False) -> Function:
-    return Function("", ("a", "b"), float64, f"a {symbol} b", f"a {symbol} b", name, name, is_steep=is_steep)
+    return Function("", ("a", "b"), float64, f"a {symbol} b", "", name, name, is_steep=is_steep)
 
 
 def _elementary(name: str, cuda: str = "", is_steep: bool = False) -> Function:
     """One that has the same name everywhere."""
-    code = cuda or f"{name}f(x)", f"tl.{name}(x)"
+    code = f"tl.{name}(x)", cuda or f"{name}f(x)"
     return Function("", ("x",), lambda xp, x: getattr(xp, name)(x), *code, name, name, is_steep=is_steep)
 
 
 def _extreme(name: str, comparison: str) -> Function:
-    test = f"(a {comparison} b) | (a != a)"
-    code = f"{test} ? a : b", f"tl.{name}(a, b, tl.PropagateNan.ALL)"
+    code = f"tl.{name}(a, b, tl.PropagateNan.ALL)", f"a {comparison} b || a != a ? a : b"
     return Function("", ("a", "b"), lambda xp, a, b: getattr(xp, name)(a, b), *code, name[:3], name)
+
+
+def _wave(name: str, lead: float) -> Function:
+    """sin(x + lead * pi), with no branch. The libraries' has a long one, for huge numbers.
+
+    It takes off whole half turns, which adding 1.5 * 2^23 rounds to. Then a minimax fit is within float32's rounding.
+    """
+    code = (
+        f"turns = x * {1 / math.pi} + {lead} + 12582912.0 - 12582912.0; taken = turns - {lead};"
+        "odd = turns - 2 * (turns * 0.5 + 12582912.0 - 12582912.0);"
+        "r = x - taken * 3.140625 - taken * 9.67502593994140625e-4 - taken * 1.509957990978376e-7; s = r * r;"
+        "fit = -0.166666592 + s * (0.00833305644 + s * (-0.000198088391 + s * 2.60400442e-6));"
+        "v = (1 - 2 * odd * odd) * (r + r * s * fit);"
+        "tl.where(v > 1, 1.0, tl.where(v < -1, -1.0, v))"
+    )
+    return _elementary(name)._replace(triton=code, cuda="")
 
 
 def _apart(method: str, **settings: float) -> Callable[[Any, Any], Any]:
@@ -66,7 +81,7 @@ OPERATORS = {
     "+": _operator("+", "add", lambda xp, a, b: a + b),
     "-": _operator("-", "sub", lambda xp, a, b: a - b),
     "*": _operator("*", "mul", lambda xp, a, b: a * b, is_steep=True),
-    "/": _operator("/", "div", lambda xp, a, b: a / b, is_steep=True),
+    "/": _operator("/", "div", lambda xp, a, b: a / b, is_steep=True)._replace(cuda="quick_quotient(a, b)"),
     "**": Function(
         parameters=("a", "b"),
         float64=lambda xp, a, b: xp.power(a, b),
@@ -98,7 +113,6 @@ ACTIVATIONS = {
     "leaky_relu": Function(
         "relu(x) + slope * minimum(x, 0)",
         ("x", "slope"),
-        cuda="x < 0 ? x * slope : x",
         triton="tl.where(x < 0, x * slope, x)",
         cudnn=lambda pygraph, x, slope: pygraph.relu(x, negative_slope=slope),
         aten="leaky_relu",
@@ -107,9 +121,6 @@ ACTIVATIONS = {
     "gelu": Function(
         f"0.5 * x * (1 + erf(x * {0.5**0.5}))",
         # A minimax fit to log2 of the normal law's tail, within 2e-7. `kept` is NaN for -Inf, as in the definition.
-        cuda="const float a = fminf(fabsf(x), 12), kept = x * (x > 0 ? 1.f : 0.f);"
-        "const float higher = -0.0530955278f + a * (0.0078875388f + a * (-0.000717747161f + a * 2.85097485e-05f));"
-        "kept - a * quick_exp2(-0.999999537f + a * (-1.1511296f + a * (-0.459006453f + a * higher)))",
         triton="a = tl.minimum(tl.abs(x), 12.0); kept = x * tl.where(x > 0, 1.0, 0.0);"
         "higher = -0.0530955278 + a * (0.0078875388 + a * (-0.000717747161 + a * 2.85097485e-05));"
         "kept - a * tl.exp2(-0.999999537 + a * (-1.1511296 + a * (-0.459006453 + a * higher)))",
@@ -145,7 +156,7 @@ ACTIVATIONS = {
     ),
     "mish": Function(
         "x * tanh(softplus(x))",
-        cuda="const float grown = quick_exp(x), squared = grown * (grown + 2);"
+        cuda="grown = quick_exp(x); squared = grown * (grown + 2);"
         "x > 20 ? x : x * squared * quick_inverse(squared + 2)",
         triton="squared = tl.exp(x) * (tl.exp(x) + 2); tl.where(x > 20, x, x * squared / (squared + 2))",
         cudnn=lambda pygraph, x: pygraph.mul(x, pygraph.tanh(pygraph.softplus(x))),
@@ -157,13 +168,13 @@ FUNCTIONS = {
     **OPERATORS,
     **ACTIVATIONS,
     "abs": _elementary("abs", "fabsf(x)"),
-    "cos": _elementary("cos"),
+    "cos": _wave("cos", 0.5),
     "erf": _elementary("erf")._replace(float64=_erf),
     "exp": _elementary("exp", "quick_exp(x)", is_steep=True),
     "log": _elementary("log", is_steep=True),
     "maximum": _extreme("maximum", ">"),
     "minimum": _extreme("minimum", "<"),
-    "sin": _elementary("sin"),
+    "sin": _wave("sin", 0.0),
     "softplus": Function(
         "relu(x) + log(1 + exp(-abs(x)))",
         cuda="x > 20 ? x : log1pf(quick_exp(x))",

@@ -3,25 +3,26 @@
 Only the table's text and numbers reach the source. The operands go by their places, never by their names.
 """
 
+import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from .epilogue import CORE, Epilogue
 from .evaluation import evaluate
-from .functions import FUNCTIONS
+from .functions import FUNCTIONS, Function
 
 Step = tuple[dict[str, str], list[str]]  # the value of each parameter, and the function's statements
 
 
 def _steps(
-    epilogue: Epilogue, language: Literal["cuda", "triton"], number: Callable[[float], str]
+    epilogue: Epilogue, code_of: Callable[[Function], str], number: Callable[[float], str]
 ) -> tuple[list[Step], list[str]]:
     """The steps, the nth of which computes the variable `vn`, and each output's variable."""
     steps: list[Step] = []
 
     def target(function: str, arguments: list[Any]) -> str | None:
         row = FUNCTIONS[function]
-        if not (code := getattr(row, language)):
+        if not (code := code_of(row)):
             return None
         values = (number(value) if isinstance(value, float) else value for value in arguments)
         steps.append((dict(zip(row.parameters, values)), [statement.strip() for statement in code.split(";")]))
@@ -31,11 +32,16 @@ def _steps(
     return steps, evaluate(epilogue.outputs, names | {CORE: "y"}, target)
 
 
+def _in_cuda(row: Function) -> str:
+    """Every fraction gains an f, since C++ would compute with it in float64."""
+    return re.sub(r"\d\.\d+(e-?\d+)?", r"\g<0>f", row.cuda or row.triton.replace("tl.", "tl::"))
+
+
 def cuda(epilogue: Epilogue) -> str:
-    steps, outputs = _steps(epilogue, "cuda", lambda value: f"(float){value!r}")
+    steps, outputs = _steps(epilogue, _in_cuda, lambda value: f"(float){value!r}")
     lines = []
     for number, (values, (*first, last)) in enumerate(steps):
-        statements = [*(f"const float {name} = {value}" for name, value in values.items()), *first]
+        statements = [f"const float {each}" for each in (*map(" = ".join, values.items()), *first)]
         lines.append(f"float v{number}; {{ {'; '.join(statements)}; v{number} = {last}; }}")
     lines += [f"outputs[{place}] = {name};" for place, name in enumerate(outputs)]
     body = "".join(f"    {line}\n" for line in lines)
@@ -44,7 +50,7 @@ def cuda(epilogue: Epilogue) -> str:
 
 def triton(epilogue: Epilogue, name: str = "compute") -> str:
     """The function returns a tuple of the outputs."""
-    steps, outputs = _steps(epilogue, "triton", lambda value: f"tl.cast({value!r}, tl.float32)")
+    steps, outputs = _steps(epilogue, lambda row: row.triton, lambda value: f"tl.cast({value!r}, tl.float32)")
     lines = []
     for number, (values, (*first, last)) in enumerate(steps):
         lines += [*(f"{name} = {value}" for name, value in values.items()), *first, f"v{number} = {last}"]

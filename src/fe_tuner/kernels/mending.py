@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import await_previous_kernel, is_finite
+from .common import await_previous_kernel, divide, is_finite
 from .epilogue import finish
 
 _SEARCHED = tl.constexpr(256)  # outputs at a time, for the next one that is not finite
@@ -86,15 +86,15 @@ def mend_nonfinite(
     """A block reads the sentinels of one tile of the result. Only if one is not finite does it look at the others.
 
     `tiling` has the axes in the order of memory, each with its size and stride, a tile's extent, the distance between
-    sentinels, the bits that number them, and the count of tiles, with a multiplier and a shift that divide by it.
+    sentinels, the bits that number them, and the count of tiles as a divisor.
     """
     result, tile, rest = tensors[len(KINDS)], tl.program_id(0), tl.arange(0, SENTINELS)
     sentinels = tl.zeros([SENTINELS], tl.int64)
     origin, extents, steps = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for axis in tl.static_range(4, -1, -1):
-        size, stride, extent, distance, bits, tiles, multiplier, shift = tiling[axis]
-        quotient = (tile * multiplier >> shift).to(tl.int32)  # divisions would take as long as the loads
-        first, tile = (tile - quotient * tiles) * extent, quotient
+        size, stride, extent, distance, bits, tiles = tiling[axis]
+        tile, number = divide(tile, tiles)
+        first = number * extent
         extent = tl.minimum(extent, size - first)
         sentinels += (first + tl.minimum((rest & ((1 << bits) - 1)) * distance, extent - 1)) * stride
         rest >>= bits

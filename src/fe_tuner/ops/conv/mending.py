@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..kernel import Kernel
 from ..tensor import Tensor
-from ..triton_kernel import Constant, Wide, epilogue_constants, triton_kernel
+from ..triton_kernel import Constant, Wide, divisor, epilogue_constants, triton_kernel
 from .axis import spatial_axes
 from .graph import Convolution
 
@@ -38,10 +38,8 @@ class Grid(NamedTuple):
         return -(-self.size // self.extent)
 
     @property
-    def arguments(self) -> tuple[int, ...]:
-        shift = 31 + (self.tiles - 1).bit_length()
-        division = self.tiles, Wide(-(-(2**shift) // self.tiles)), shift
-        return self.size, Wide(self.stride), self.extent, self.distance, self.bits, *division
+    def arguments(self) -> tuple[Any, ...]:
+        return self.size, Wide(self.stride), self.extent, self.distance, self.bits, divisor(self.tiles)
 
     def doubled(self) -> "Grid":
         return self._replace(bits=self.bits + 1)
