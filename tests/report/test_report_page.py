@@ -151,7 +151,7 @@ def test_a_winner_that_is_not_clearly_fastest_is_explained(show, rival_us, words
     open_row(page, "a")
     if words:
         (verdict,) = texts(page, ".verdict")
-        assert words in verdict and "A tie goes to cuDNN's first guess" in verdict
+        assert words in verdict and "A tie goes to the first guess" in verdict
     else:
         assert texts(page, ".verdict") == []
 
@@ -233,3 +233,28 @@ def test_the_screenshot_script_takes_a_picture(chromium, cache, tmp_path):
     stored(cache, entry())
     subprocess.run([sys.executable, ROOT / "benchmarks/report/screenshot.py", cache, tmp_path / "r.png"], check=True)
     assert struct.unpack(">II", (tmp_path / "r.png").read_bytes()[16:24]) == (1300, 1120)
+
+
+def test_a_speed_up_over_our_own_kernel_is_named_and_left_out_of_the_figures(show):
+    def norm(**fields):
+        return changed(timed(1, "norm", 20.0, 160.0, **fields), first_guess="norm kernel (width=16)")
+
+    page = show(timed(0, "conv", 1.0, 2.0), norm())
+    assert texts(page, ".row b") == ["8.00\xd7", "2.00\xd7"]
+    assert texts(page, ".figure") == ["2.00\xd7", "2.00\xd7", "1", "20.0 µs"]
+    assert "without the 1 that cuDNN has no plan for" in texts(page, ".glance p")[1]
+    assert found(page, "norm") and texts(page, ".row .badge") == ["fe_tuner's first guess"]
+    assert texts(page, ".figure")[:3] == ["\u2013", "\u2013", "0"]
+    open_row(page, "norm")
+    assert fact(page, "First guess") == "fe_tuner's, as cuDNN has no working plan: norm kernel (width=16)"
+    click(show(timed(1, "norm", 10.0, 20.0, gpu=A100)), "Compare")
+    assert texts(page, ".row .badge") == ["fe_tuner's first guess on B"]
+
+
+@pytest.mark.parametrize("width", [390, 1300])
+def test_the_figures_show_a_long_name_whole(show, width):
+    name = "model.decoder.layers.11.feed_forward.up_projection"
+    page = show(entry(name=name))
+    page.set_viewport_size({"width": width, "height": 800})
+    notes = page.locator(".glance p", has_text=name)
+    assert notes.evaluate_all("notes => notes.map(note => note.scrollWidth <= note.clientWidth)") == [True, True]

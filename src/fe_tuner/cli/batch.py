@@ -70,4 +70,5 @@ def figures_of(entry: Entry) -> dict[str, Any]:
         "rejected": result.effort.rejected,
         "caveats": result.caveats,
         "gpu": entry.platform.gpu.model,
+        "baseline": result.baseline,
     }

@@ -51,6 +51,7 @@ def _summary(entry: Entry, installed: Software | None) -> dict[str, Any]:
         "plan": str(entry.result.program),
         "time_us": entry.result.time_us,
         "default_time_us": entry.result.default_time_us,
+        "baseline": entry.result.baseline,
         "created": datetime.datetime.fromtimestamp(entry.created, datetime.UTC).isoformat(timespec="seconds"),
     }
 
@@ -110,7 +111,7 @@ def _show_entry(entry: Entry, summary: dict[str, Any]) -> None:
             ["status", summary["status"]],
             ["under", ", ".join(f"{name}={value}" for name, value in entry.restrictions._asdict().items())],
             ["plan", result.program],
-            ["time", f"{result.time_us:.1f} us; cuDNN's first guess {result.default_time_us:.1f} us"],
+            ["time", f"{result.time_us:.1f} us; {result.baseline}'s first guess {result.default_time_us:.1f} us"],
             ["check", result.built.check],
             *(["caveat", caveat] for caveat in result.caveats),
         ],

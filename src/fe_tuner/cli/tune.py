@@ -20,7 +20,7 @@ from ..workload.expand import Item
 from ..workload.reader import overridden, read_workloads
 from .batch import Devices, exit_on_failures, figures_of, follow, run_locally, status
 from .csv_file import require_place, write_csv
-from .output import AsJson, Cache, emit, note, reporting, say, table
+from .output import AsJson, Cache, counted, emit, note, reporting, say, table
 
 MaxWorkspace = Annotated[str | None, typer.Option(help="The most workspace that a plan may use, such as 256MiB.")]
 Deterministic = Annotated[bool | None, typer.Option(help="Take only plans that give equal bits on every run.")]
@@ -93,7 +93,8 @@ def _cells(row: Row) -> list[object]:
     if row.entry is None:
         return [row.item.name, *[None] * 5, status(row)]
     figures = figures_of(row.entry)
-    times = (f"{figures['default_time_us']:.1f}", f"{figures['time_us']:.1f}", f"{figures['speedup']:.2f}x")
+    speedup = ("" if figures["baseline"] == "cuDNN" else "*") + f"{figures['speedup']:.2f}x"
+    times = (f"{figures['default_time_us']:.1f}", f"{figures['time_us']:.1f}", speedup)
     return [row.item.name, *times, figures["tried"], figures["rejected"], status(row)]
 
 
@@ -113,5 +114,12 @@ def _show(rows: Sequence[Row], store: Store, seconds: float) -> None:
         f"{statuses.count('tuned')} tuned, {statuses.count('cache')} from the cache, {statuses.count('failed')} "
         f"failed, in {seconds:.1f} s. Cache: {store.location}"
     )
-    if speedups := [figures_of(row.entry)["speedup"] for row in rows if row.entry]:
+    _show_mean([figures_of(row.entry) for row in rows if row.entry])
+
+
+def _show_mean(results: Sequence[dict[str, Any]]) -> None:
+    if speedups := [result["speedup"] for result in results if result["baseline"] == "cuDNN"]:
         say(f"Speed-up over cuDNN's first guess, geometric mean: {geometric_mean(speedups):.2f}x")
+    if own := len(results) - len(speedups):
+        left_out = ", left out of that mean" if speedups else ""
+        say(f"* Over fe_tuner's first guess, as cuDNN has no working plan: {counted(own, 'result')}{left_out}")

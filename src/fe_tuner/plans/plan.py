@@ -77,7 +77,7 @@ class Plan(ABC):
         if result := self._result:
             lines.append(
                 f"  {result.time_us:.1f} us on {self._device.platform.gpu.model}, "
-                f"{result.default_time_us / result.time_us:.2f}x cuDNN's first guess; "
+                f"{result.default_time_us / result.time_us:.2f}x {result.baseline}'s first guess; "
                 f"{result.effort.tried} tried, {result.effort.rejected} rejected"
             )
             lines += [f"  caveat: {caveat}" for caveat in result.caveats]

@@ -92,6 +92,7 @@ def _row(entry: Entry, names: list[str], searches: list[Entry]) -> dict[str, Any
         "restrictions": _restrictions(entry.restrictions),
         "time_us": round(result.time_us, 3),
         "default_time_us": round(result.default_time_us, 3),
+        "baseline": result.baseline,
         "limit_us": limit.time_us,
         "limit_basis": limit.basis,
         **_deep_search(searches),

@@ -1,9 +1,10 @@
 """The search: try the most promising candidates, in a deep search refine them, and race the best."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..ops import Computation, describe
 from ..program import Program, Recipe
@@ -32,6 +33,12 @@ class Result(NamedTuple):
     sources: dict[str, int]  # the version of each that was searched
     caveats: tuple[str, ...] = ()
     withdrawn: str = ""  # why the winner must not run, if it is known to be wrong
+
+    @property
+    def baseline(self) -> Literal["cuDNN", "fe_tuner"]:
+        """Whose the first guess is. It is our kernel or form where cuDNN has no working plan for the graph as it is."""
+        # Entries keep only its name. There, an engine follows a form after a bare comma, and a kernel after "then".
+        return "cuDNN" if re.search(r"(^|, then )engine \d", self.first_guess) else "fe_tuner"
 
 
 def search(

@@ -23,7 +23,7 @@ function verdict(candidates) {
   const winner = candidates.find((candidate) => candidate.winner);
   const rival = candidates.find((candidate) => !candidate.winner); // the fastest of the rest
   if (!rival || rival.time_us > winner.time_us * TIE) return "";
-  const rule = "A tie goes to cuDNN's first guess, then to a plan with no form, then to the least workspace.";
+  const rule = "A tie goes to the first guess, then to a plan with no form, then to the least workspace.";
   if (rival.time_us * TIE >= winner.time_us) return `Another candidate is within 1%, which is a tie. ${rule}`;
   const lower = (100 * (1 - rival.time_us / winner.time_us)).toFixed(1);
   return (
@@ -52,6 +52,7 @@ function deepSearchInWords(row) {
 
 function facts(row, details) {
   const winner = details.candidates.find((candidate) => candidate.winner);
+  const guess = details.candidates.find((candidate) => candidate.first_guess);
   const checks = { reference: "against a reference", agreement: "by agreement between plans", none: "not checked" };
   const error = winner.error === null ? "" : `, error ${winner.error.toExponential(1)}`;
   const kept = details.kept < row.tried ? `, ${whole(details.kept)} kept in the cache` : "";
@@ -61,6 +62,7 @@ function facts(row, details) {
     ["Names", row.names.length > 1 && row.names.join(", ")],
     ["Winning form", row.form || "the graph as given"],
     ["Winning plan", html("code", {}, row.form ? details.plan.replace(`${row.form}, `, "") : details.plan)],
+    ["First guess", !isOverCudnn(row) && `${row.baseline}'s, as cuDNN has no working plan: ${guess.name}`],
     ["Workspace", bytes(winner.workspace_bytes)],
     ["Check", checks[details.check] + error],
     ["Search", `${details.search}, ${details.seconds} s, ${whole(row.tried)} tried${kept}`],

@@ -31,6 +31,8 @@ const roughTimes = (ratio) => `${ratio < 100 ? ratio.toFixed(1) : whole(Math.rou
 const toneOf = (ratio) => (ratio >= NOISE ? "good" : ratio < 1 / NOISE ? "bad" : "muted");
 const highest = (items, key) => items.reduce((best, item) => (item[key] > best[key] ? item : best), items[0]);
 const geometricMean = (items) => Math.exp(items.reduce((sum, item) => sum + Math.log(item.ratio), 0) / items.length);
+const isOverCudnn = (row) => row.baseline === "cuDNN";
+const baselineName = (row) => `${row.baseline}'s first guess`;
 const platformName = (platform) => (platform.replay ? `${REPLAYED} ` : "") + platform.label;
 
 function bytes(count) {

@@ -1,7 +1,7 @@
 // The figures above a table.
 
 function tile(title, figure, note, tone = "") {
-  const lines = [html("p", { class: `figure ${tone}` }, figure), html("p", { class: "muted", title: note }, note)];
+  const lines = [html("p", { class: `figure ${tone}` }, figure), html("p", { class: "muted" }, note)];
   return html("div", { class: "card" }, html("h2", {}, title), lines);
 }
 
@@ -21,16 +21,22 @@ const SAME_AND_FASTER = [
 ];
 
 function speedUpsAtAGlance(items) {
-  const best = highest(items, "ratio");
+  const overCudnn = items.filter(isOverCudnn);
+  const best = highest(overCudnn, "ratio");
   const furthest = highest(items.filter((item) => item.left_us !== null), "left_us");
-  const faster = items.filter((item) => item.ratio >= NOISE).length;
-  const mean = `geometric mean${items.some((item) => item.platform.replay) ? ", with replays" : ""}`;
+  const faster = overCudnn.filter((item) => item.ratio >= NOISE).length;
+  const own = items.length - overCudnn.length;
+  const mean = [
+    "geometric mean",
+    overCudnn.some((item) => item.platform.replay) && "with replays",
+    own && `without the ${whole(own)} that cuDNN has no plan for`,
+  ].filter(Boolean);
   return [
-    tile("Speed-up over the first guess", best ? times(geometricMean(items)) : "–", mean),
+    tile("Speed-up over cuDNN's first guess", best ? times(geometricMean(overCudnn)) : "–", mean.join(", ")),
     tile("Largest speed-up", best ? times(best.ratio) : "–", best?.name ?? ""),
-    tile("Faster by 3% or more", whole(faster), `of ${counted(items.length, "result")}`),
+    tile("Faster by 3% or more", whole(faster), `of ${counted(overCudnn.length, "result")}`),
     tile("Most time left", furthest ? `${micros(furthest.left_us)} µs` : "–", furthest?.name ?? "no limit is known"),
-    histogram("Results by speed-up", items, [["slower", 1 / NOISE], ...SAME_AND_FASTER]),
+    histogram("Results by speed-up", overCudnn, [["slower", 1 / NOISE], ...SAME_AND_FASTER]),
   ];
 }
 

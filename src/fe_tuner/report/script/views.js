@@ -7,6 +7,7 @@ const MOST_NAMES = 3; // beside a row's own; the opened row has them all
 function labels(row) {
   return [
     row.platform.replay && [REPLAYED, "guess"],
+    !isOverCudnn(row) && [baselineName(row)],
     row.cold_l2 && ["cold L2"],
     row.restrictions && [row.restrictions],
     row.caveats.length && ["caveat", "bad"],
@@ -74,6 +75,7 @@ function setUpComparison() {
     textColumn("Graph", (pair) => pair.a.name, ({ a, b, fair }) => [
       html("span", { class: "name", title: a.what, tabindex: -1 }, a.name),
       (a.platform.replay || b.platform.replay) && badge(REPLAYED, "guess"),
+      ...Object.entries({ A: a, B: b }).map(([side, row]) => !isOverCudnn(row) && badge(`${baselineName(row)} on ${side}`)),
       a.restrictions && badge(a.restrictions),
       a.caveats.length + b.caveats.length > 0 && badge("caveat", "bad"),
       fair ? a.cold_l2 && badge("cold L2") : badge(`cold L2 on ${a.cold_l2 ? "A" : "B"} only: not counted`, "bad"),
