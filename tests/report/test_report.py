@@ -147,7 +147,8 @@ def test_the_command_writes_one_file_and_may_replace_it(cache, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path / "here")
     before = snapshot(tmp_path)
     assert "REPLAY: 1 of 7" in cli("report", *arguments).stdout
-    assert cli_json("report", *arguments) == {"report": path, "graphs": 7, "results": 7, "platforms": 2, "replayed": 1}
+    counts = {"graphs": 7, "results": 7, "platforms": 2, "replayed": 1}
+    assert cli_json("report", *arguments) == {"report": path, **counts, "without_plan": []}
     assert [new for new in snapshot(tmp_path) if new not in before and new.is_file()] == [tmp_path / "here" / path]
 
 
@@ -161,6 +162,30 @@ def test_a_bundle_is_reported_without_gpu_libraries(cache, tmp_path):
     """
     assert run_python(code, tmp_path / "r.html", tmp_path / "plans.zip").endswith("set()\n")
     assert '"names":["bundled"]' in (tmp_path / "r.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", ["plans.zip", "plans.bundle", "folder"])
+def test_a_bare_bundle_or_folder_is_read_and_left_as_it_is(cache, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    stored(cache, entry(numbered(0)), entry(numbered(1)))
+    stored(tmp_path / "folder", entry())
+    for bundle in ("plans.zip", "plans.bundle"):
+        cli("cache", "export", bundle, "--cache", "folder")
+    before = snapshot(tmp_path)
+    assert cli("report", name).stdout.startswith("Wrote report.html: 1 graph on")
+    assert cli("report", name, "-o", "a.html").stdout.startswith("Wrote a.html: 1 graph on")
+    assert {path: data for path, data in snapshot(tmp_path).items() if path.suffix != ".html"} == before
+
+
+def test_a_workloads_untuned_graphs_are_named(cache, tmp_path):
+    stored(cache, entry())
+    untuned = {f"g{number}": numbered(number) for number in range(12)}
+    done = cli(
+        "report", tmp_path / "r.html", "--workload", workload_of(tmp_path / "w.json", a=GRAPH, **untuned), "--json"
+    )
+    assert re.fullmatch(r"warning: no plan is stored for 12 of .*: g0, g1, .*, g9 and 2 more\n", done.stderr)
+    assert json.loads(done.stdout)["without_plan"] == list(untuned)
+    assert cli("report", tmp_path / "r.html", "--workload", workload_of(tmp_path / "w.json", a=GRAPH)).stderr == ""
 
 
 def test_a_missing_or_empty_cache_is_an_error(cache, tmp_path):
@@ -190,7 +215,10 @@ def test_a_damaged_entry_costs_only_itself(cache, tmp_path):
     [
         (["model.yaml"], "model.yaml exists and is not an HTML page"),
         (["notes.html"], "notes.html exists and is not an HTML page"),
-        (["cache"], "cache exists and is not an HTML page"),
+        (["-o", "cache"], "cache names a bundle or a folder"),
+        (["-o", "new.zip"], "new.zip names a bundle or a folder"),
+        (["new.zip"], "there is no cache or bundle at"),
+        (["new.zip", "--cache", "cache"], "name the cache once"),
         (["model.yaml/r.html"], "cannot write model.yaml/r.html"),
         (["a.html", "-o", "b.html"], "name the output once"),
     ],

@@ -67,3 +67,11 @@ def test_graphs_without_a_name_or_a_builder_show_their_shapes(show):
     assert found(page, "4x8x16 float16") == ["own"]
     assert texts(page, ".shape") == ["pygraph 4\xd78\xd716 float16 "]
     assert texts(page, "[data-title='Deep search'], [data-title='Over the limit']") == ["unknown", "not possible"]
+
+
+def test_the_page_names_a_workloads_untuned_graphs(show, tmp_path):
+    assert texts(show(entry()), "#untuned") == []
+    workload = workload_of(tmp_path / "model.json", tuned=GRAPH, **{"<b>a": numbered(0), "b": numbered(1)})
+    page = show(flags=["--workload", workload])
+    page.get_by_text("No plan is stored for 2 of the workload's graphs").click()
+    assert texts(page, "#untuned p") == ["<b>a, b"]

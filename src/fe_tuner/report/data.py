@@ -27,6 +27,7 @@ def collect(store: Store, workload: Sequence[Item] | None = None) -> dict[str, A
     """One row for each graph, platform, set of restrictions and state of the L2 cache.
 
     A workload selects its graphs, and gives the names that the cache lacks, where a graph was tuned under another.
+    Those of its graphs that have no row are listed by name.
     """
     if not os.path.exists(store.location):
         raise ArgumentError(f"there is no cache or bundle at {store.location}. {_next_step(store)}")
@@ -40,10 +41,12 @@ def collect(store: Store, workload: Sequence[Item] | None = None) -> dict[str, A
         which = "" if workload is None else " for the workload's graphs"
         raise ArgumentError(f"there is no plan in {store.location}{which}. {_next_step(store)}")
     platforms = sorted({platform for platform, _ in found}, key=_platform_order)
+    planned = {row["key"] for _, row in found}
     return {
         "cache": store.location.name,  # not the whole path, since pages get passed round
         "platforms": [_platform(platform) for platform in platforms],
         "rows": [row | {"platform": platforms.index(platform)} for platform, row in found],
+        "without_plan": [item.name for item in workload or () if item.graph.key not in planned],
     }
 
 

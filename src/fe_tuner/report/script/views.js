@@ -1,6 +1,6 @@
 // The page's two views, and its start.
 
-const { cache, platforms, rows } = JSON.parse(document.getElementById("data").textContent);
+const { cache, platforms, rows, without_plan: untuned } = JSON.parse(document.getElementById("data").textContent);
 const DEEP_TONES = { finished: "good", unfinished: "guess" };
 const MOST_NAMES = 3; // beside a row's own; the opened row has them all
 
@@ -122,6 +122,9 @@ function setUpHeader() {
   const notice = `${whole(replayed)} of ${counted(rows.length, "result")} came from a recorded search. `;
   filled(find("#replay"), {}, [html("b", {}, "REPLAY "), notice, "No GPU ran for those, and they are never served."]);
   find("#replay").hidden = !replayed;
+  const lacking = `No plan is stored for ${whole(untuned.length)} of the workload's graphs, so the table lacks them.`;
+  filled(find("#untuned"), {}, [html("summary", {}, lacking), html("p", {}, untuned.join(", "))]);
+  find("#untuned").hidden = !untuned.length;
   for (const picker of document.querySelectorAll("select")) {
     picker.append(...platforms.map((platform, value) => html("option", { value }, platformName(platform))));
   }
