@@ -63,7 +63,8 @@ def test_a_deep_search_shows_its_true_count_and_its_final_times(cache):
     result, shown = deep.result, details(deep)
     (row,) = collect(stored(cache, deep))["rows"]
     assert row["tried"] == result.effort.tried > shown["kept"]
-    assert len(shown["candidates"]) + sum(len(group["candidates"]) for group in shown["failures"]) == shown["kept"]
+    failed = sum(len(group["candidates"]) for group in shown["failures"])
+    assert len(shown["candidates"]) + failed + len(shown["unrecorded"]) == shown["kept"]
     assert marked(shown, "winner") == [(str(result.program), row["time_us"])]
     assert marked(shown, "first_guess") == [(result.first_guess, row["default_time_us"])]
 

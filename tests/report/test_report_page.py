@@ -258,3 +258,13 @@ def test_the_figures_show_a_long_name_whole(show, width):
     page.set_viewport_size({"width": width, "height": 800})
     notes = page.locator(".glance p", has_text=name)
     assert notes.evaluate_all("notes => notes.map(note => note.scrollWidth <= note.clientWidth)") == [True, True]
+
+
+def test_what_a_recording_lacks_is_skipped_and_is_no_failure(show):
+    cli("tune", "--replay")
+    lines = [line for line in cli("cache", "show", "resnet_3x3").stdout.splitlines() if "not recorded" in line]
+    assert lines and all(" skipped " in line for line in lines)
+    page = show()
+    open_row(page, "resnet_3x3")
+    assert texts(page, ".failures") == []
+    assert texts(page, "summary .badge") == [f"{len(lines)} skipped"]

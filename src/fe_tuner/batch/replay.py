@@ -21,6 +21,12 @@ from ..search.options import Options, Restrictions
 
 RECORDINGS = Path(__file__).parent.with_name("recordings")
 RECORDED_ROUNDS = 5
+_UNRECORDED = ("build", "it is not recorded")  # stored entries hold these words
+
+
+def is_unrecorded(trial: Trial) -> bool:
+    """Whether a replay passed over the candidate because its recording lacks it. It may well work on a GPU."""
+    return (trial.outcome, trial.reason) == _UNRECORDED
 
 
 class ReplayBench:
@@ -77,7 +83,7 @@ class ReplayBench:
         return ready
 
     def check(self, program: Program, patience_s: float = math.inf) -> Trial:
-        trial = Trial(str(program), *self._answer("check", program, default=["build", "it is not recorded"]))
+        trial = Trial(str(program), *self._answer("check", program, default=_UNRECORDED))
         if reason := self._restrictions.workspace_fault(trial.workspace_bytes):
             return Trial(trial.candidate, "excluded", reason)
         return trial

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import arguments
+from ..batch.replay import is_unrecorded
 from ..cache import Store, open_store
 from ..cache.entry import Entry
 from ..cache.maintenance import Selection, existing, export_bundle, faults_of, import_stores, require_cache
@@ -124,7 +125,7 @@ def _show_entry(entry: Entry, summary: dict[str, Any]) -> None:
                 trial.time_us and f"{trial.time_us:.1f}",
                 trial.workspace_bytes,
                 None if trial.error is None else f"{trial.error:.1e}",
-                trial.outcome,
+                "skipped" if is_unrecorded(trial) else trial.outcome,
                 trial.candidate + (f": {trial.reason}" if trial.reason else ""),
             ]
             for trial in result.trials

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..batch.replay import is_unrecorded
 from ..cache.entry import Entry
 from ..search.bench import Trial
 from ..search.search import Result
@@ -18,7 +19,8 @@ def details(entry: Entry) -> dict[str, Any]:
         "created": entry.created,
         "kept": len(result.trials),
         "candidates": _candidates(result),
-        "failures": failures(result.trials),
+        "failures": failures(trial for trial in result.trials if not is_unrecorded(trial)),
+        "unrecorded": [trial.candidate for trial in result.trials if is_unrecorded(trial)],
     }
 
 

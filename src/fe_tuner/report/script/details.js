@@ -92,9 +92,16 @@ const CANDIDATE_COLUMNS = [
   numberColumn("Error", (candidate) => candidate.error, (error) => error.toExponential(1)),
 ];
 
+const NAME_COLUMN = textColumn("Candidate", null, ([name]) => html("code", {}, name));
+
+function unrecordedGroup(names, partial) {
+  const words = `not in the recording, so the replay could not time them. They may work on a GPU${partial}`;
+  return foldedList([badge(`${names.length} skipped`), words], [NAME_COLUMN], names.map((name) => [name]));
+}
+
 function failureGroup({ outcome, reason, candidates }) {
   const [words, tone] = OUTCOMES[outcome] ?? [outcome, "muted"];
-  const columns = [textColumn("Candidate", null, ([name]) => html("code", {}, name))];
+  const columns = [NAME_COLUMN];
   if (candidates.some(([, own]) => own !== reason)) columns.push(textColumn("Reason", null, ([, own]) => own));
   return foldedList([badge(`${candidates.length} ${words}`, tone), reason], columns, candidates);
 }
@@ -102,7 +109,7 @@ function failureGroup({ outcome, reason, candidates }) {
 async function fillDetails(row, cell) {
   const chartWidth = Math.min(700, cell.clientWidth - 28); // drawn to size, since scaling would shrink its words
   const details = await unpack(row.details);
-  const { candidates, failures } = details;
+  const { candidates, failures, unrecorded } = details;
   const partial = details.kept < row.tried ? ` (the cache keeps only some of the ${whole(row.tried)} tried)` : "";
   const title = html("h2", {}, `${counted(candidates.length, "timed candidate")}, fastest first${partial}`);
   const why = verdict(candidates);
@@ -110,6 +117,7 @@ async function fillDetails(row, cell) {
   filled(cell, {}, [
     html("div", { class: "panes" }, plot, facts(row, details)),
     foldedList("The timed candidates as a list", CANDIDATE_COLUMNS, candidates),
+    unrecorded.length > 0 && unrecordedGroup(unrecorded, partial),
     failures.length > 0 && html("h2", { class: "failures" }, `Rejected or failed${partial}`),
     failures.map(failureGroup),
   ]);
