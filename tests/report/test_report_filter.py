@@ -1,7 +1,7 @@
 """Finding graphs in the report by shape, type and name, in a real browser."""
 
-from entries import GRAPH, cli, entry, numbered, workload_of
-from report_actions import fact, found, open_row, texts
+from entries import A100, GRAPH, OLD_SOFTWARE, cli, entry, numbered, workload_of
+from report_actions import click, fact, found, open_row, texts
 
 import fe_tuner
 
@@ -75,3 +75,20 @@ def test_the_page_names_a_workloads_untuned_graphs(show, tmp_path):
     page = show(flags=["--workload", workload])
     page.get_by_text("No plan is stored for 2 of the workload's graphs").click()
     assert texts(page, "#untuned p") == ["<b>a, b"]
+
+
+def test_the_tables_follow_the_controls_after_leaving_the_page_and_going_back(show):
+    layers = {"stem": GRAPH, "head": numbered(0)}
+    platforms = ({}, {"gpu": A100}, {"software": OLD_SOFTWARE})
+    page = show(*(entry(graph, name=name, **fields) for name, graph in layers.items() for fields in platforms))
+    page.get_by_label("Platform").select_option(index=1)
+    assert found(page, "stem") == ["stem"]
+    click(page, "Compare")
+    page.get_by_label("Filter the comparison").fill("head")
+    page.goto("about:blank")
+    page.go_back()
+    page.get_by_text("1 of 2 rows").first.wait_for()
+    assert page.get_by_label("Filter graphs").input_value() == "stem"
+    assert texts(page, ".name") == ["stem"]
+    click(page, "Compare")
+    assert texts(page, ".name") == ["head"]

@@ -25,6 +25,14 @@ function description(row) {
   ];
 }
 
+/** Calls `update` now, and whenever the pickers may have changed. */
+function follow(pickers, update) {
+  for (const picker of pickers) picker.addEventListener("change", update);
+  // On the way back to a page that it did not keep, a browser refills the controls and sends them no event.
+  addEventListener("pageshow", (event) => event.persisted || update());
+  update();
+}
+
 function setUpGraphs() {
   const most = highest(rows, "ratio").ratio;
   const speedUp = numberColumn("Speed-up", (row) => row.ratio, (ratio) => meter(ratio, most));
@@ -52,8 +60,7 @@ function setUpGraphs() {
   const show = resultsTable(find("#graphs"), settings);
   const picker = find("#platform");
   const update = () => show(rows.filter((row) => !picker.value || row.platform === platforms[picker.value]));
-  picker.addEventListener("change", update);
-  update();
+  follow([picker], update);
 }
 
 /** Pairs the rows that were timed alike. A warm row meets a cold one only if neither has a better partner. */
@@ -97,11 +104,8 @@ function setUpComparison() {
     show(pairs);
   }
 
-  pickers.forEach((picker, side) => {
-    picker.selectedIndex = side;
-    picker.addEventListener("change", update);
-  });
-  update();
+  pickers.forEach((picker, side) => (picker.selectedIndex = side));
+  follow(pickers, update);
 
   const views = ["graphs", "compare"];
   for (const chosen of views) {
