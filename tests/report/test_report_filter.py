@@ -1,7 +1,11 @@
 """Finding graphs in the report by shape, type and name, in a real browser."""
 
+import re
+
 from entries import A100, GRAPH, OLD_SOFTWARE, cli, entry, numbered, workload_of
 from report_actions import click, fact, found, open_row, texts
+from report_entries import changed, cold, effort
+from support import ROOT
 
 import fe_tuner
 
@@ -92,3 +96,41 @@ def test_the_tables_follow_the_controls_after_leaving_the_page_and_going_back(sh
     assert texts(page, ".name") == ["stem"]
     click(page, "Compare")
     assert texts(page, ".name") == ["head"]
+
+
+def test_a_dtype_or_a_layout_is_found_by_its_usual_spellings(show):
+    graphs = {
+        "a": fe_tuner.conv((2, 8, 9), (8, 8, 3), layout="nhwc"),
+        "b": fe_tuner.conv((2, 8, 9), (8, 8, 3), dtype="bfloat16"),
+        "c": fe_tuner.matmul((64, 64), (64, 64), dtype="float32", layout="nt"),
+        "d": fe_tuner.matmul((64, 64), (64, 64), dtype="e5m2", layout="nt", out_dtype="bfloat16"),
+        "a_linear_layer_at_the_front": fe_tuner.matmul((64, 64), (64, 64), dtype="float32"),
+    }
+    page = show(*(entry(graph, name=name) for name, graph in graphs.items()))
+    spellings = {
+        ("a",): ["fp16", "FP16", "f16", "half", "torch.float16", "dtype=fp16", "channels_last", "channels last", "NLC"],
+        ("b",): ["channels-first", "ncdhw", "bf16 layout='nchw'"],
+        ("b", "d"): ["bf16"],
+        ("d",): ["fp8", "e5m2"],
+        ("c", "d"): ["nt"],
+        ("a_linear_layer_at_the_front", "c"): ["fp32", "linear fp32"],
+        (): ["e4m3", "constructor"],
+    }
+    expected = {words: list(names) for names, each in spellings.items() for words in each}
+    assert {words: found(page, words) for words in expected} == expected
+
+
+def test_a_row_is_found_by_all_the_words_that_it_shows(show):
+    cli("cache", "import", ROOT / "tests/release_fd2df08/bundle.zip")
+    deep = [effort(entry(numbered(n), name=f"g{n}"), search="deep", budget=1.0, settled=bool(n)) for n in range(2)]
+    page = show(*deep, cold(changed(entry(numbered(0), name="g0", gpu=A100), caveats=("a weakness",))))
+    markup = [row.inner_html() for row in page.locator(".row").all()]
+    shown = {name: re.sub("<.*?>", " ", row) for name, row in zip(texts(page, ".name"), markup)}
+    assert len(shown) == 12
+    for name, text in shown.items():
+        assert name in found(page, " ".join(word for word in text.split() if re.search("[a-zA-Z]", word)))
+    assert (found(page, "unfinished"), found(page, "finished")) == (["g0"], ["g1"])
+    assert found(page, "unknown") == ["decode", "padded", "paged"]
+    click(page, "Compare")
+    page.get_by_label("Filter the comparison").fill(" ".join(texts(page, ".row .badge")))
+    assert texts(page, ".row .badge") == ["caveat", "cold L2 on A only: not counted"]

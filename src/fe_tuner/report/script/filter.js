@@ -4,6 +4,7 @@
 function normalized(text) {
   return text
     .toLowerCase()
+    .replace(/channels[ -](?=first|last)/g, "channels_")
     .replace(/torch\.size\((.*?)\)/g, "$1")
     .replace(/\b\d+(\s*[x×,]\s*\d+)+/g, (sizes) => sizes.match(/\d+/g).join("x"))
     .replace(/\(\s*|\[\s*/g, "[")
@@ -17,21 +18,28 @@ function searchable(names, shapes, otherWords) {
   return { shapes: joined([...names, ...bracketed]), all: joined([...names, ...shapes, ...otherWords]) };
 }
 
-function wordTest(word) {
+/** The dtypes or layouts that a word is a spelling of. "fp8" is the start of two. */
+function meanings(word, spellings) {
+  const bare = word.replace(/^(dtype=|layout=)?['"]?(torch\.)?|['"]$/g, "").replaceAll("-", "_");
+  return Object.entries(spellings).flatMap(([spelling, name]) => (`${spelling}_`.startsWith(`${bare}_`) ? name : []));
+}
+
+function wordTest(word, spellings) {
   let pattern = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
   // Numbers are whole: 64 is no part of 640. But layer1 is the start of a name, and finds layer10.
   if (/^\d/.test(word)) pattern = `(?<!\\d)${pattern}`;
   if (/(^|\W|\dx)\d+$/.test(word)) pattern += "(?!\\d)";
   // Four sizes are a tensor's whole shape. Fewer may be a part of one, as 56x56 is.
   if (/^\d+(x\d+){3,}$/.test(word)) pattern = `(?<!\\dx)${pattern}(?!x\\d)`;
-  if (word.startsWith("float")) pattern = `(?<!b)${pattern}`;
+  // These are also the ends of other words: bfloat16, unfinished, element.
+  if (/^(float|finished$|n[nt]$)/.test(word)) pattern = `(?<![a-z])${pattern}`;
   const field = /^\[?\d+(x\d+)+\]?$/.test(word) ? "shapes" : "all";
-  const expression = new RegExp(pattern);
+  const expression = new RegExp([pattern, ...meanings(word, spellings).map((name) => `\\b${name}\\b`)].join("|"));
   return (text) => expression.test(text[field]);
 }
 
 /** Returns a function that says whether a `searchable` text has every word of the query. */
-function queryTest(query) {
-  const tests = normalized(query).split(/\s+/).map((word) => wordTest(word.replace(/,$/, "")));
+function queryTest(query, spellings) {
+  const tests = normalized(query).split(/\s+/).map((word) => wordTest(word.replace(/,$/, ""), spellings));
   return (text) => tests.every((test) => test(text));
 }

@@ -28,7 +28,7 @@ function sortOrder(column, descending) {
  * Returns the function that gives the table its items. It starts sorted by the column `lead`, which a narrow screen
  * shows beside the name. If `fillDetails` is given, a click opens a cell under the row, which that function fills.
  */
-function resultsTable(section, { columns, lead, glance, fillDetails }) {
+function resultsTable(section, { columns, lead, glance, spellings, fillDetails }) {
   const [toolbar, filter] = [find(".toolbar", section), find("input", section)];
   const count = html("span", { class: "count muted", role: "status" });
   const [body, more] = [html("tbody"), html("button", { class: "more" }, "Show more")];
@@ -81,7 +81,7 @@ function resultsTable(section, { columns, lead, glance, fillDetails }) {
   }
 
   function update(wanted) {
-    const matches = queryTest(filter.value);
+    const matches = queryTest(filter.value, spellings);
     matching = items.filter((item) => item.texts.some(matches)).sort(sortOrder(sortedBy, descending));
     for (const heading of headings) heading.removeAttribute("aria-sort");
     headings[columns.indexOf(sortedBy)].setAttribute("aria-sort", descending ? "descending" : "ascending");

@@ -1,7 +1,8 @@
 // The page's two views, and its start.
 
-const { cache, platforms, rows, without_plan: untuned } = JSON.parse(document.getElementById("data").textContent);
+const { cache, platforms, rows, spellings, without_plan: untuned } = JSON.parse(document.getElementById("data").textContent);
 const DEEP_TONES = { finished: "good", unfinished: "guess" };
+const UNKNOWN = "unknown";
 const MOST_NAMES = 3; // beside a row's own; the opened row has them all
 
 function labels(row) {
@@ -12,6 +13,26 @@ function labels(row) {
     row.restrictions && [row.restrictions],
     row.caveats.length && ["caveat", "bad"],
   ].filter(Boolean);
+}
+
+function pairLabels(a, b) {
+  return [
+    (a.platform.replay || b.platform.replay) && [REPLAYED, "guess"],
+    !isOverCudnn(a) && [`${baselineName(a)} on A`],
+    !isOverCudnn(b) && [`${baselineName(b)} on B`],
+    a.restrictions && [a.restrictions],
+    a.caveats.length + b.caveats.length > 0 && ["caveat", "bad"],
+    a.cold_l2 && b.cold_l2 && ["cold L2"],
+    a.cold_l2 !== b.cold_l2 && [`cold L2 on ${a.cold_l2 ? "A" : "B"} only: not counted`, "bad"],
+  ].filter(Boolean);
+}
+
+/** What the filter looks in: every word that the row shows beside its figures, with these labels. */
+function searchableRow(row, shownLabels) {
+  const { gpu, cudnn } = row.platform;
+  const cells = [gpu, cudnn, row.over === null ? UNKNOWN : "", row.deep, row.form];
+  const words = [row.what, ...row.settings, ...cells, ...shownLabels.map(([label]) => label)];
+  return searchable(row.names, row.shapes, words);
 }
 
 /** The lines under a row's name. */
@@ -47,7 +68,7 @@ function setUpGraphs() {
     numberColumn("First guess (µs)", (row) => row.default_time_us, micros),
     numberColumn("Tuned (µs)", (row) => row.time_us, micros),
     speedUp,
-    numberColumn("Over the limit", (row) => row.over, roughTimes, "unknown"),
+    numberColumn("Over the limit", (row) => row.over, roughTimes, UNKNOWN),
     numberColumn("Time left (µs)", (row) => row.left_us, micros),
     textColumn("Deep search", (row) => row.deep, (row) =>
       html("span", { class: `state ${DEEP_TONES[row.deep] ?? "muted"}` }, row.deep),
@@ -56,7 +77,7 @@ function setUpGraphs() {
     numberColumn("Tried", (row) => row.tried, whole),
     numberColumn("Rejected", (row) => row.rejected, whole),
   ].filter(Boolean);
-  const settings = { columns, lead: speedUp, glance: speedUpsAtAGlance, fillDetails };
+  const settings = { columns, lead: speedUp, glance: speedUpsAtAGlance, spellings, fillDetails };
   const show = resultsTable(find("#graphs"), settings);
   const picker = find("#platform");
   const update = () => show(rows.filter((row) => !picker.value || row.platform === platforms[picker.value]));
@@ -71,7 +92,8 @@ function paired(onA, onB) {
     const [alike, unlike] = [id(a, a.cold_l2), id(a, !a.cold_l2)];
     const b = byIdB.get(alike) ?? (byIdA.has(unlike) ? undefined : byIdB.get(unlike));
     if (!b) return [];
-    return { a, b, ratio: a.time_us / b.time_us, fair: a.cold_l2 === b.cold_l2, texts: [...a.texts, ...b.texts] };
+    const texts = [a, b].map((row) => searchableRow(row, pairLabels(a, b)));
+    return { a, b, ratio: a.time_us / b.time_us, fair: a.cold_l2 === b.cold_l2, texts };
   });
 }
 
@@ -79,13 +101,9 @@ function setUpComparison() {
   const pickers = [find("#side-a"), find("#side-b")];
   const speed = numberColumn("Speed of B over A", (p) => p.ratio, (r) => html("b", { class: toneOf(r) }, times(r)));
   const columns = [
-    textColumn("Graph", (pair) => pair.a.name, ({ a, b, fair }) => [
+    textColumn("Graph", (pair) => pair.a.name, ({ a, b }) => [
       html("span", { class: "name", title: a.what, tabindex: -1 }, a.name),
-      (a.platform.replay || b.platform.replay) && badge(REPLAYED, "guess"),
-      ...Object.entries({ A: a, B: b }).map(([side, row]) => !isOverCudnn(row) && badge(`${baselineName(row)} on ${side}`)),
-      a.restrictions && badge(a.restrictions),
-      a.caveats.length + b.caveats.length > 0 && badge("caveat", "bad"),
-      fair ? a.cold_l2 && badge("cold L2") : badge(`cold L2 on ${a.cold_l2 ? "A" : "B"} only: not counted`, "bad"),
+      ...pairLabels(a, b).map((label) => badge(...label)),
       ...description(a),
     ]),
     numberColumn("A first guess (µs)", (pair) => pair.a.default_time_us, micros),
@@ -94,7 +112,7 @@ function setUpComparison() {
     numberColumn("B tuned (µs)", (pair) => pair.b.time_us, micros),
     speed,
   ];
-  const show = resultsTable(find("#compare"), { columns, lead: speed, glance: comparisonAtAGlance });
+  const show = resultsTable(find("#compare"), { columns, lead: speed, glance: comparisonAtAGlance, spellings });
 
   function update() {
     const [onA, onB] = pickers.map((picker) => rows.filter((row) => row.platform === platforms[picker.value]));
@@ -141,8 +159,7 @@ for (const row of rows) {
   row.name = row.names[0] ?? `${row.op} ${row.shapes[0]?.split("=").at(-1) ?? ""}`;
   row.over = row.limit_us === null ? null : row.time_us / row.limit_us;
   row.left_us = row.limit_us === null ? null : Math.max(0, row.time_us - row.limit_us);
-  const words = [row.what, ...row.settings, row.form, row.platform.gpu, row.platform.cudnn];
-  row.texts = [searchable(row.names, row.shapes, [...words, ...labels(row).map(([label]) => label)])];
+  row.texts = [searchableRow(row, labels(row))];
 }
 rows.sort((a, b) => collator.compare(a.name, b.name)); // settles ties in the other columns
 setUpHeader();
