@@ -73,6 +73,26 @@ def test_graphs_without_a_name_or_a_builder_show_their_shapes(show):
     assert texts(page, "[data-title='Deep search'], [data-title='Over the limit']") == ["unknown", "not possible"]
 
 
+def test_an_epilogue_is_shown_apart_and_is_found_by_its_words(show, tmp_path):
+    operands = {"alpha": "float32 channel", "skip": "element"}
+    snake = fe_tuner.conv((4, 8, 80), (8, 8, 7), epilogue="y + sin(alpha * y)**2 + skip", operands=operands)
+    bare = fe_tuner.matmul((8, 64), (64, 64), epilogue="cos(y)")
+    page = show(entry(snake, name="snake"), entry(bare, name="bare"), entry(name="plain"))
+    assert found(page, "epilogue") == ["bare", "snake"]
+    for words in ("sin", "sin(a1 * y) ** 2", "y + sin(a1*y)**2", "a2: element", "channel", "fp32"):
+        assert found(page, words) == ["snake"]
+    assert texts(page, ".shape") == ["conv x=4\xd78\xd780 w=8\xd78\xd77 float16 nchw "]
+    assert texts(page, ".epilogue") == ["epilogue y + sin(a1 * y) ** 2 + a2"]
+    assert texts(page, ".operands") == ["a1: float32 channel, a2: element"]
+
+    page = show(flags=["--workload", workload_of(tmp_path / "model.json", snake=snake)])
+    assert found(page, "sin(alpha*y)") == ["snake"]
+    open_row(page, "snake")
+    assert fact(page, "Epilogue") == "y + sin(alpha * y) ** 2 + skip"
+    assert fact(page, "Operands") == "alpha: float32 channel, skip: element"
+    assert "{" not in page.locator("#graphs").text_content()
+
+
 def test_the_page_names_a_workloads_untuned_graphs(show, tmp_path):
     assert texts(show(entry()), "#untuned") == []
     workload = workload_of(tmp_path / "model.json", tuned=GRAPH, **{"<b>a": numbered(0), "b": numbered(1)})

@@ -10,9 +10,10 @@ import re
 import faults
 import pytest
 from entries import GRAPH, cli, entry
-from report_actions import click, found, open_row, texts
+from report_actions import click, fact, found, open_row, texts
 from support import ROOT
 
+import fe_tuner
 from fe_tuner.batch.local import tune_locally
 from fe_tuner.batch.work import jobs_for
 from fe_tuner.cache import open_store
@@ -91,3 +92,17 @@ def test_names_speed_ups_and_opened_rows_fit_the_screen(page, show, width):
     click(page, "Compare")
     page.locator("#side-b").select_option(index=0)
     assert texts(page, ".name") and outside_the_screen(page) == []
+
+
+def on_a_phone(page, name):
+    page.set_viewport_size({"width": 390, "height": 800})
+    open_row(page, name)
+    return page
+
+
+def test_a_long_epilogue_takes_two_lines_of_a_phones_row_and_is_whole_once_opened(show):
+    expression = " + ".join(f"gelu_tanh(y * a1 + {number}.5)" for number in range(20))
+    graph = fe_tuner.matmul((8, 64), (64, 64), epilogue=expression, operands={"a1": "scalar"})
+    page = on_a_phone(show(entry(graph, name="long")), "long")
+    assert page.locator(".epilogue").bounding_box()["height"] < 40
+    assert fact(page, "Epilogue") == expression and outside_the_screen(page) == []

@@ -21,7 +21,7 @@ from ..workload.expand import WORDS, Item
 from .details import details
 from .peaks import published_limit
 from .reasons import readable
-from .shapes import shapes_and_settings
+from .shapes import shapes_and_settings, split_epilogue
 
 
 def collect(store: Store, workload: Sequence[Item] | None = None) -> dict[str, Any]:
@@ -32,12 +32,12 @@ def collect(store: Store, workload: Sequence[Item] | None = None) -> dict[str, A
     """
     if not os.path.exists(store.location):
         raise ArgumentError(f"there is no cache or bundle at {store.location}. {_next_step(store)}")
-    names = defaultdict(list)
+    items = defaultdict(list)
     for item in workload or ():
-        names[item.graph.key].append(item.name)
-    keys = store.problem_keys() if workload is None else list(names)
+        items[item.graph.key].append(item)
+    keys = store.problem_keys() if workload is None else list(items)
     # Entries hold megabytes of native code, so only one graph's are in memory at a time.
-    found = [pair for key in keys for pair in _rows(store.entries(key), names[key])]
+    found = [pair for key in keys for pair in _rows(store.entries(key), items[key])]
     if not found:
         which = "" if workload is None else " for the workload's graphs"
         raise ArgumentError(f"there is no plan in {store.location}{which}. {_next_step(store)}")
@@ -62,7 +62,7 @@ def _next_step(store: Store) -> str:
     )
 
 
-def _rows(entries: list[Entry], given_names: list[str]) -> Iterator[tuple[Platform, dict[str, Any]]]:
+def _rows(entries: list[Entry], items: list[Item]) -> Iterator[tuple[Platform, dict[str, Any]]]:
     """The rows of one graph, each with its platform."""
     rivals = defaultdict(list)
     for entry in entries:
@@ -70,8 +70,10 @@ def _rows(entries: list[Entry], given_names: list[str]) -> Iterator[tuple[Platfo
     stored_names = sorted({name for entry in entries for name in (entry.name, *entry.other_names)})
     for searches in rivals.values():
         if best := choose.best(searches):
-            names = [name for name in dict.fromkeys([*given_names, best.name, *stored_names]) if name]
-            yield best.platform, _row(best, names, searches)
+            names = [name for name in dict.fromkeys([*(item.name for item in items), best.name, *stored_names]) if name]
+            # The cache numbers an epilogue's operands, and a workload has their names.
+            problem = best.problem | ({"arguments": items[0].graph.arguments} if items else {})
+            yield best.platform, _row(best, problem, names, searches)
 
 
 def _platform_order(platform: Platform) -> tuple[object, ...]:
@@ -84,16 +86,19 @@ def _platform(platform: Platform) -> dict[str, Any]:
     return {"gpu": gpu.model, "cudnn": software.cudnn, "label": f"{gpu}, {software}", "replay": kind == "replay"}
 
 
-def _row(entry: Entry, names: list[str], searches: list[Entry]) -> dict[str, Any]:
+def _row(entry: Entry, problem: dict[str, Any], names: list[str], searches: list[Entry]) -> dict[str, Any]:
     result, limit = entry.result, published_limit(entry)
-    shapes, settings = shapes_and_settings(entry.problem)
+    bare, epilogue, operands = split_epilogue(problem)
+    shapes, settings = shapes_and_settings(bare)
     return {
         "names": names,
         "key": entry.key,
         "op": entry.problem["op"],
-        "what": describe(entry.problem),
+        "what": describe(bare),
         "shapes": shapes,
         "settings": settings,
+        "epilogue": epilogue,
+        "operands": operands,
         "restrictions": _restrictions(entry.restrictions),
         "time_us": round(result.time_us, 3),
         "default_time_us": round(result.default_time_us, 3),

@@ -1,11 +1,22 @@
-"""A stored graph's shapes and settings, in few enough characters for a table."""
+"""A stored graph's shapes, settings and epilogue, in few enough characters for a table."""
 
 from typing import Any
 
 from ..ops.tensor import DTYPES
 
 _SHAPE_ARGUMENTS = ("x", "w", "a", "b", "q", "k", "v")
+_EPILOGUE_ARGUMENTS = ("epilogue", "operands")
 _DTYPE_NAMES = {dtype.cudnn_name: name for name, dtype in DTYPES.items() if name != "bool"}
+
+
+def split_epilogue(problem: dict[str, Any]) -> tuple[dict[str, Any], str, list[str]]:
+    """The problem without its epilogue, that expression, and words for its operands, such as "a1: channel"."""
+    arguments = problem.get("arguments", {})
+    if "epilogue" not in arguments:
+        return problem, "", []
+    rest = {name: value for name, value in arguments.items() if name not in _EPILOGUE_ARGUMENTS}
+    operands = [f"{name}: {kind}" for name, kind in arguments.get("operands", {}).items()]
+    return problem | {"arguments": rest}, arguments["epilogue"], operands
 
 
 def shapes_and_settings(problem: dict[str, Any]) -> tuple[list[str], list[str]]:

@@ -59,6 +59,8 @@ function facts(row, details) {
   const day = new Date(1000 * details.created).toISOString().slice(0, 10);
   const pairs = [
     ["Graph", html("code", {}, row.what)],
+    ["Epilogue", row.epilogue && html("code", {}, row.epilogue)],
+    ["Operands", row.operands.join(", ")],
     ["Names", row.names.length > 1 && row.names.join(", ")],
     ["Winning form", row.form || "the graph as given"],
     ["Winning plan", html("code", {}, row.form ? details.plan.replace(`${row.form}, `, "") : details.plan)],

@@ -31,7 +31,9 @@ function pairLabels(a, b) {
 function searchableRow(row, shownLabels) {
   const { gpu, cudnn } = row.platform;
   const cells = [gpu, cudnn, row.over === null ? UNKNOWN : "", row.deep, row.form];
-  const words = [row.what, ...row.settings, ...cells, ...shownLabels.map(([label]) => label)];
+  // People space an expression in many ways.
+  const epilogue = row.epilogue ? ["epilogue", row.epilogue, row.epilogue.replaceAll(" ", ""), ...row.operands] : [];
+  const words = [row.what, ...row.settings, ...epilogue, ...cells, ...shownLabels.map(([label]) => label)];
   return searchable(row.names, row.shapes, words);
 }
 
@@ -43,6 +45,8 @@ function description(row) {
   return [
     others && html("p", { class: "also muted" }, `also ${others}`, hidden > 0 && ` and ${whole(hidden)} more`),
     html("p", { class: "shape" }, words([row.op, ...row.shapes], ""), words(row.settings, "muted")),
+    row.epilogue && html("p", { class: "epilogue" }, words(["epilogue"], "muted"), html("code", {}, row.epilogue)),
+    row.operands.length > 0 && html("p", { class: "operands muted" }, row.operands.join(", ")),
   ];
 }
 
