@@ -30,7 +30,7 @@ def show(chromium, cache, tmp_path):
     with sync_playwright() as playwright:
         # Chromium's sandbox cannot start as root.
         browser = playwright.chromium.launch(executable_path=chromium, args=quiet, chromium_sandbox=os.geteuid() != 0)
-        page = browser.new_page(offline=True)
+        page = browser.new_page(offline=True, has_touch=True)
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", errors.append)
         page.on("console", lambda message: errors.append(message.text))

@@ -106,3 +106,22 @@ def test_a_long_epilogue_takes_two_lines_of_a_phones_row_and_is_whole_once_opene
     page = on_a_phone(show(entry(graph, name="long")), "long")
     assert page.locator(".epilogue").bounding_box()["height"] < 40
     assert fact(page, "Epilogue") == expression and outside_the_screen(page) == []
+
+
+@pytest.mark.parametrize("search", ["heuristic", "deep"])
+def test_a_tap_names_a_bar_however_thin(show, search):
+    cli("tune", "--replay", "--search", search)
+    page = on_a_phone(show(), "resnet_stem")
+    page.locator(".chart").scroll_into_view_if_needed()
+    for bar in (page.locator(".chart rect").nth(rank) for rank in (3, 0, -1)):
+        box = bar.bounding_box()
+        page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] - 5)
+        assert texts(page, ".caption") == texts(page, "rect.picked") == [bar.text_content()]
+
+
+def test_a_phone_shows_a_list_of_candidates_whole(show):
+    cli("tune", "--replay")
+    page = on_a_phone(show(), "resnet_stem")
+    page.get_by_text("The 10 timed candidates as a list").tap()
+    shown, seen = page.locator("details[open] .scroll").evaluate("list => [list.scrollHeight, list.clientHeight]")
+    assert shown == seen < 1200 and len(texts(page, "details[open] [data-title='Time (µs)']")) == 10

@@ -79,8 +79,8 @@ function facts(row, details) {
 }
 
 function foldedList(summary, columns, items) {
-  const head = html("tr", {}, columns.map((column) => html("th", alignment(column), column.title)));
-  const lines = items.map((item) => html("tr", {}, columns.map((c) => html("td", alignment(c), c.cell(item)))));
+  const head = html("tr", { class: "head" }, columns.map((column) => html("th", alignment(column), column.title)));
+  const lines = items.map((item) => html("tr", {}, columns.map((column) => dataCell(column, item))));
   const list = html("div", { class: "scroll" }, html("table", {}, head, lines));
   return html("details", {}, html("summary", {}, summary), list);
 }
@@ -118,7 +118,7 @@ async function fillDetails(row, cell) {
   const plot = html("div", {}, title, chart(row, candidates, chartWidth), why && html("p", { class: "verdict" }, why));
   filled(cell, {}, [
     html("div", { class: "panes" }, plot, facts(row, details)),
-    foldedList("The timed candidates as a list", CANDIDATE_COLUMNS, candidates),
+    foldedList(`The ${counted(candidates.length, "timed candidate")} as a list`, CANDIDATE_COLUMNS, candidates),
     unrecorded.length > 0 && unrecordedGroup(unrecorded, partial),
     failures.length > 0 && html("h2", { class: "failures" }, `Rejected or failed${partial}`),
     failures.map(failureGroup),

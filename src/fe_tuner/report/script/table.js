@@ -8,6 +8,7 @@ const NO_MATCH =
 const collator = new Intl.Collator("en", { numeric: true });
 const textColumn = (title, value, cell = (item) => clipped(value(item) || "–")) => ({ title, value, cell });
 const alignment = (column) => ({ class: column.number ? "number" : "" });
+const dataCell = (column, item) => html("td", { ...alignment(column), "data-title": column.title }, column.cell(item));
 
 /** A value of null is unknown. */
 function numberColumn(title, value, format, unknown = "–") {
@@ -60,7 +61,7 @@ function resultsTable(section, { columns, lead, glance, spellings, fillDetails }
   }
 
   function append(item) {
-    const cells = columns.map((c) => html("td", { ...alignment(c), "data-title": c.title }, c.cell(item)));
+    const cells = columns.map((column) => dataCell(column, item));
     cells[columns.indexOf(lead)].classList.add("lead");
     const line = html("tr", { class: "row" }, cells);
     body.append(line);
