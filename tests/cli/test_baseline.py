@@ -58,7 +58,7 @@ def test_tune_marks_a_speed_up_over_our_own_kernel_and_leaves_it_out_of_the_mean
     assert " 2.00x " in text and " *8.00x " in text
     assert text.splitlines()[-2:] == [
         "Speed-up over cuDNN's first guess, geometric mean: 2.00x",
-        "* Over fe_tuner's first guess, as cuDNN has no working plan: 1 result, left out of that mean",
+        "* Over fe_tuner's first guess, as cuDNN gave no working plan: 1 result, left out of that mean",
     ]
     rows = csv.DictReader((tmp_path / "r.csv").read_text("utf-8-sig").splitlines())
     assert [(row["speedup"], row["baseline"]) for row in rows] == [("2.0", "cuDNN"), ("8.0", "fe_tuner")]

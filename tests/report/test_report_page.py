@@ -242,11 +242,11 @@ def test_a_speed_up_over_our_own_kernel_is_named_and_left_out_of_the_figures(sho
     page = show(timed(0, "conv", 1.0, 2.0), norm())
     assert texts(page, ".row b") == ["8.00\xd7", "2.00\xd7"]
     assert texts(page, ".figure") == ["2.00\xd7", "2.00\xd7", "1", "20.0 µs"]
-    assert "without the 1 that cuDNN has no plan for" in texts(page, ".glance p")[1]
-    assert found(page, "norm") and texts(page, ".row .badge") == ["fe_tuner's first guess"]
+    assert "without the 1 over fe_tuner's" in texts(page, ".glance p")[1]
+    assert found(page, "norm") and texts(page, ".row .badge") == ["over fe_tuner's first guess"]
     assert texts(page, ".figure")[:3] == ["\u2013", "\u2013", "0"]
     open_row(page, "norm")
-    assert fact(page, "First guess") == "fe_tuner's, as cuDNN has no working plan: norm kernel (width=16)"
+    assert fact(page, "First guess") == "fe_tuner's, as cuDNN gave no working plan: norm kernel (width=16)"
     click(show(timed(1, "norm", 10.0, 20.0, gpu=A100)), "Compare")
     assert texts(page, ".row .badge") == ["fe_tuner's first guess on B"]
 

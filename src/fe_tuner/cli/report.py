@@ -20,7 +20,7 @@ _MOST_NAMES = 10  # in a warning; the page and the JSON have them all
 def report(
     place: Annotated[
         Path | None,
-        typer.Argument(metavar="[PATH]", help="A bundle or a cache folder to read; else the page to write."),
+        typer.Argument(metavar="PATH", help="A bundle or a cache folder to read; else the page to write."),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The page to write.", show_default="report.html")

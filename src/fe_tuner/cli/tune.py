@@ -122,4 +122,4 @@ def _show_mean(results: Sequence[dict[str, Any]]) -> None:
         say(f"Speed-up over cuDNN's first guess, geometric mean: {geometric_mean(speedups):.2f}x")
     if own := len(results) - len(speedups):
         left_out = ", left out of that mean" if speedups else ""
-        say(f"* Over fe_tuner's first guess, as cuDNN has no working plan: {counted(own, 'result')}{left_out}")
+        say(f"* Over fe_tuner's first guess, as cuDNN gave no working plan: {counted(own, 'result')}{left_out}")

@@ -64,7 +64,7 @@ function facts(row, details) {
     ["Names", row.names.length > 1 && row.names.join(", ")],
     ["Winning form", row.form || "the graph as given"],
     ["Winning plan", html("code", {}, row.form ? details.plan.replace(`${row.form}, `, "") : details.plan)],
-    ["First guess", !isOverCudnn(row) && `${row.baseline}'s, as cuDNN has no working plan: ${guess.name}`],
+    ["First guess", !isOverCudnn(row) && `${row.baseline}'s, as cuDNN gave no working plan: ${guess.name}`],
     ["Workspace", bytes(winner.workspace_bytes)],
     ["Check", checks[details.check] + error],
     ["Search", `${details.search}, ${details.seconds} s, ${whole(row.tried)} tried${kept}`],

@@ -29,7 +29,7 @@ function speedUpsAtAGlance(items) {
   const mean = [
     "geometric mean",
     overCudnn.some((item) => item.platform.replay) && "with replays",
-    own && `without the ${whole(own)} that cuDNN has no plan for`,
+    own && `without the ${whole(own)} over fe_tuner's`,
   ].filter(Boolean);
   return [
     tile("Speed-up over cuDNN's first guess", best ? times(geometricMean(overCudnn)) : "–", mean.join(", ")),

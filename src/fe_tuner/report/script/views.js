@@ -1,6 +1,6 @@
 // The page's two views, and its start.
 
-const { cache, platforms, rows, spellings, without_plan: untuned } = JSON.parse(document.getElementById("data").textContent);
+const { cache, platforms, rows, spellings, without_plan: untuned } = JSON.parse(find("#data").textContent);
 const DEEP_TONES = { finished: "good", unfinished: "guess" };
 const UNKNOWN = "unknown";
 const MOST_NAMES = 3; // beside a row's own; the opened row has them all
@@ -8,7 +8,7 @@ const MOST_NAMES = 3; // beside a row's own; the opened row has them all
 function labels(row) {
   return [
     row.platform.replay && [REPLAYED, "guess"],
-    !isOverCudnn(row) && [baselineName(row)],
+    !isOverCudnn(row) && [`over ${baselineName(row)}`],
     row.cold_l2 && ["cold L2"],
     row.restrictions && [row.restrictions],
     row.caveats.length && ["caveat", "bad"],
@@ -148,9 +148,11 @@ function setUpHeader() {
   const notice = `${whole(replayed)} of ${counted(rows.length, "result")} came from a recorded search. `;
   filled(find("#replay"), {}, [html("b", {}, "REPLAY "), notice, "No GPU ran for those, and they are never served."]);
   find("#replay").hidden = !replayed;
-  const lacking = `No plan is stored for ${whole(untuned.length)} of the workload's graphs, so the table lacks them.`;
-  filled(find("#untuned"), {}, [html("summary", {}, lacking), html("p", {}, untuned.join(", "))]);
-  find("#untuned").hidden = !untuned.length;
+  if (untuned.length) {
+    const lacking = html("summary", {}, `No plan is stored for ${whole(untuned.length)} of the workload's graphs`);
+    const names = html("p", {}, untuned.join(", "));
+    find("main").before(html("details", { id: "untuned", class: "notice" }, lacking, names));
+  }
   for (const picker of document.querySelectorAll("select")) {
     picker.append(...platforms.map((platform, value) => html("option", { value }, platformName(platform))));
   }
