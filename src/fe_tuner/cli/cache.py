@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import arguments
+from ..batch.replay import is_unrecorded
 from ..cache import Store, open_store
 from ..cache.entry import Entry
 from ..cache.maintenance import Selection, existing, export_bundle, faults_of, import_stores, require_cache
@@ -51,6 +52,7 @@ def _summary(entry: Entry, installed: Software | None) -> dict[str, Any]:
         "plan": str(entry.result.program),
         "time_us": entry.result.time_us,
         "default_time_us": entry.result.default_time_us,
+        "baseline": entry.result.baseline,
         "created": datetime.datetime.fromtimestamp(entry.created, datetime.UTC).isoformat(timespec="seconds"),
     }
 
@@ -110,7 +112,7 @@ def _show_entry(entry: Entry, summary: dict[str, Any]) -> None:
             ["status", summary["status"]],
             ["under", ", ".join(f"{name}={value}" for name, value in entry.restrictions._asdict().items())],
             ["plan", result.program],
-            ["time", f"{result.time_us:.1f} us; cuDNN's first guess {result.default_time_us:.1f} us"],
+            ["time", f"{result.time_us:.1f} us; {result.baseline}'s first guess {result.default_time_us:.1f} us"],
             ["check", result.built.check],
             *(["caveat", caveat] for caveat in result.caveats),
         ],
@@ -123,7 +125,7 @@ def _show_entry(entry: Entry, summary: dict[str, Any]) -> None:
                 trial.time_us and f"{trial.time_us:.1f}",
                 trial.workspace_bytes,
                 None if trial.error is None else f"{trial.error:.1e}",
-                trial.outcome,
+                "skipped" if is_unrecorded(trial) else trial.outcome,
                 trial.candidate + (f": {trial.reason}" if trial.reason else ""),
             ]
             for trial in result.trials

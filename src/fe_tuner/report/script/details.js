@@ -23,7 +23,7 @@ function verdict(candidates) {
   const winner = candidates.find((candidate) => candidate.winner);
   const rival = candidates.find((candidate) => !candidate.winner); // the fastest of the rest
   if (!rival || rival.time_us > winner.time_us * TIE) return "";
-  const rule = "A tie goes to cuDNN's first guess, then to a plan with no form, then to the least workspace.";
+  const rule = "A tie goes to the first guess, then to a plan with no form, then to the least workspace.";
   if (rival.time_us * TIE >= winner.time_us) return `Another candidate is within 1%, which is a tie. ${rule}`;
   const lower = (100 * (1 - rival.time_us / winner.time_us)).toFixed(1);
   return (
@@ -52,15 +52,19 @@ function deepSearchInWords(row) {
 
 function facts(row, details) {
   const winner = details.candidates.find((candidate) => candidate.winner);
+  const guess = details.candidates.find((candidate) => candidate.first_guess);
   const checks = { reference: "against a reference", agreement: "by agreement between plans", none: "not checked" };
   const error = winner.error === null ? "" : `, error ${winner.error.toExponential(1)}`;
   const kept = details.kept < row.tried ? `, ${whole(details.kept)} kept in the cache` : "";
   const day = new Date(1000 * details.created).toISOString().slice(0, 10);
   const pairs = [
     ["Graph", html("code", {}, row.what)],
+    ["Epilogue", row.epilogue && html("code", {}, row.epilogue)],
+    ["Operands", row.operands.join(", ")],
     ["Names", row.names.length > 1 && row.names.join(", ")],
     ["Winning form", row.form || "the graph as given"],
     ["Winning plan", html("code", {}, row.form ? details.plan.replace(`${row.form}, `, "") : details.plan)],
+    ["First guess", !isOverCudnn(row) && `${row.baseline}'s, as cuDNN gave no working plan: ${guess.name}`],
     ["Workspace", bytes(winner.workspace_bytes)],
     ["Check", checks[details.check] + error],
     ["Search", `${details.search}, ${details.seconds} s, ${whole(row.tried)} tried${kept}`],
@@ -75,8 +79,8 @@ function facts(row, details) {
 }
 
 function foldedList(summary, columns, items) {
-  const head = html("tr", {}, columns.map((column) => html("th", alignment(column), column.title)));
-  const lines = items.map((item) => html("tr", {}, columns.map((c) => html("td", alignment(c), c.cell(item)))));
+  const head = html("tr", { class: "head" }, columns.map((column) => html("th", alignment(column), column.title)));
+  const lines = items.map((item) => html("tr", {}, columns.map((column) => dataCell(column, item))));
   const list = html("div", { class: "scroll" }, html("table", {}, head, lines));
   return html("details", {}, html("summary", {}, summary), list);
 }
@@ -90,9 +94,16 @@ const CANDIDATE_COLUMNS = [
   numberColumn("Error", (candidate) => candidate.error, (error) => error.toExponential(1)),
 ];
 
+const NAME_COLUMN = textColumn("Candidate", null, ([name]) => html("code", {}, name));
+
+function unrecordedGroup(names, partial) {
+  const words = `not in the recording, so the replay could not time them. They may work on a GPU${partial}`;
+  return foldedList([badge(`${names.length} skipped`), words], [NAME_COLUMN], names.map((name) => [name]));
+}
+
 function failureGroup({ outcome, reason, candidates }) {
   const [words, tone] = OUTCOMES[outcome] ?? [outcome, "muted"];
-  const columns = [textColumn("Candidate", null, ([name]) => html("code", {}, name))];
+  const columns = [NAME_COLUMN];
   if (candidates.some(([, own]) => own !== reason)) columns.push(textColumn("Reason", null, ([, own]) => own));
   return foldedList([badge(`${candidates.length} ${words}`, tone), reason], columns, candidates);
 }
@@ -100,14 +111,15 @@ function failureGroup({ outcome, reason, candidates }) {
 async function fillDetails(row, cell) {
   const chartWidth = Math.min(700, cell.clientWidth - 28); // drawn to size, since scaling would shrink its words
   const details = await unpack(row.details);
-  const { candidates, failures } = details;
+  const { candidates, failures, unrecorded } = details;
   const partial = details.kept < row.tried ? ` (the cache keeps only some of the ${whole(row.tried)} tried)` : "";
   const title = html("h2", {}, `${counted(candidates.length, "timed candidate")}, fastest first${partial}`);
   const why = verdict(candidates);
   const plot = html("div", {}, title, chart(row, candidates, chartWidth), why && html("p", { class: "verdict" }, why));
   filled(cell, {}, [
     html("div", { class: "panes" }, plot, facts(row, details)),
-    foldedList("The timed candidates as a list", CANDIDATE_COLUMNS, candidates),
+    foldedList(`The ${counted(candidates.length, "timed candidate")} as a list`, CANDIDATE_COLUMNS, candidates),
+    unrecorded.length > 0 && unrecordedGroup(unrecorded, partial),
     failures.length > 0 && html("h2", { class: "failures" }, `Rejected or failed${partial}`),
     failures.map(failureGroup),
   ]);

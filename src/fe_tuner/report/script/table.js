@@ -8,6 +8,7 @@ const NO_MATCH =
 const collator = new Intl.Collator("en", { numeric: true });
 const textColumn = (title, value, cell = (item) => clipped(value(item) || "–")) => ({ title, value, cell });
 const alignment = (column) => ({ class: column.number ? "number" : "" });
+const dataCell = (column, item) => html("td", { ...alignment(column), "data-title": column.title }, column.cell(item));
 
 /** A value of null is unknown. */
 function numberColumn(title, value, format, unknown = "–") {
@@ -28,7 +29,7 @@ function sortOrder(column, descending) {
  * Returns the function that gives the table its items. It starts sorted by the column `lead`, which a narrow screen
  * shows beside the name. If `fillDetails` is given, a click opens a cell under the row, which that function fills.
  */
-function resultsTable(section, { columns, lead, glance, fillDetails }) {
+function resultsTable(section, { columns, lead, glance, spellings, fillDetails }) {
   const [toolbar, filter] = [find(".toolbar", section), find("input", section)];
   const count = html("span", { class: "count muted", role: "status" });
   const [body, more] = [html("tbody"), html("button", { class: "more" }, "Show more")];
@@ -60,7 +61,7 @@ function resultsTable(section, { columns, lead, glance, fillDetails }) {
   }
 
   function append(item) {
-    const cells = columns.map((c) => html("td", { ...alignment(c), "data-title": c.title }, c.cell(item)));
+    const cells = columns.map((column) => dataCell(column, item));
     cells[columns.indexOf(lead)].classList.add("lead");
     const line = html("tr", { class: "row" }, cells);
     body.append(line);
@@ -81,7 +82,7 @@ function resultsTable(section, { columns, lead, glance, fillDetails }) {
   }
 
   function update(wanted) {
-    const matches = queryTest(filter.value);
+    const matches = queryTest(filter.value, spellings);
     matching = items.filter((item) => item.texts.some(matches)).sort(sortOrder(sortedBy, descending));
     for (const heading of headings) heading.removeAttribute("aria-sort");
     headings[columns.indexOf(sortedBy)].setAttribute("aria-sort", descending ? "descending" : "ascending");
