@@ -124,13 +124,16 @@ def test_pytorch(calls):
     assert_is_the_definition(graph, arrays, {t.name: each.numpy() for t, each in zip(graph.outputs, found)})
 
 
+UNCHECKABLE = ["y ** b", "maximum(y, b)", "minimum(y, b)", "b ** y", "maximum(b, y)", "minimum(b, y)"]
+
+
 def calls_without_a_plan_of_cudnns():
     card = cards.Card("A100")
     graphs = {
         call: fe_tuner.conv(
             (2, 16, 8, 8), (16, 16, 1, 1), layout="nhwc", epilogue=f"({call}) + b", operands={"b": "channel"}
         )
-        for call in CALLS
+        for call in [*CALLS, "maximum(y, -1)", "y ** 1.5"]
     }
     return [
         call
@@ -139,9 +142,9 @@ def calls_without_a_plan_of_cudnns():
     ]
 
 
-def test_cudnn_lists_fused_plans_for_every_function():
+def test_cudnn_lists_fused_plans_for_every_function_that_a_check_can_vouch_for():
     with cards.processes() as processes:
-        assert processes.submit(calls_without_a_plan_of_cudnns).result() == []
+        assert processes.submit(calls_without_a_plan_of_cudnns).result() == UNCHECKABLE
 
 
 def test_only_a_steep_function_magnifies_errors():

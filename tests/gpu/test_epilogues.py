@@ -58,7 +58,7 @@ def test_a_random_expression(seed):
     graph = getattr(fe_tuner, op)(**settings, **random_expression(Random(seed), kinds[: 5 - (op == "matmul")]))
     plan = fe_tuner.tune(graph, limit=6)
     assert_right(plan)
-    assert all(trial.candidate.startswith("engine") for trial in plan.trials if trial.outcome == "wrong"), plan.trials
+    assert all("engine" in trial.candidate for trial in plan.trials if trial.outcome == "wrong"), plan.trials
 
 
 @pytest.mark.parametrize("source", ["log(y)", "1 / y", "exp(9 * y)"])

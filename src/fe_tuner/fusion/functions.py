@@ -179,7 +179,6 @@ FUNCTIONS = {
         "relu(x) + log(1 + exp(-abs(x)))",
         cuda="x > 20 ? x : log1pf(quick_exp(x))",
         triton="e = tl.exp(x); tl.where(x > 20, x, tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e)))",
-        cudnn="softplus",
         aten="softplus",
     ),
     "sqrt": _elementary("sqrt", is_steep=True),

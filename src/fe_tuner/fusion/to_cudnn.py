@@ -9,6 +9,17 @@ from .expression import Call, fold, parts
 from .functions import FUNCTIONS, cudnn_constant
 
 
+def is_safe(epilogue: Epilogue) -> bool:
+    """Whether cuDNN's fused plans for it may be tried.
+
+    With an operand by sample, those of cuDNN 9.19 end in a misaligned access, which breaks the context. And no check
+    would see them go wrong only at a whole exponent, or at a NaN in one of two tensors that are compared.
+    """
+    calls = (part for output in epilogue.outputs for part in parts(output) if isinstance(part, Call))
+    arguments = (call.arguments for call in calls if call.function in ("**", "minimum", "maximum"))
+    return not epilogue.count("sample") and all(float in map(type, pair) for pair in arguments)
+
+
 def lower(epilogue: Epilogue, pygraph: Any, values: Mapping[str, Any], shaped: Callable[[Any], Any]) -> list[Any]:
     """The outputs. `values` has the product and the operands. `shaped` gives a tensor the result's shape."""
 

@@ -30,7 +30,7 @@ DTYPES = {
     "bool": DType(1, "UINT8"),  # cuDNN's own booleans are bits
 }
 
-_SPELLINGS = {
+SPELLINGS = {
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
     **dict.fromkeys(("float32", "fp32", "f32", "float", "single"), "float32"),
@@ -44,7 +44,7 @@ _MOST_ELEMENTS = 2**40
 def dtype_name(value: Any, argument: str = "dtype") -> str:
     # Python's float means float64 to NumPy and PyTorch, so it must not pass as the word "float".
     word = "float64" if value is float else value.__name__ if isinstance(value, type) else value
-    return arguments.choice(argument, word, _SPELLINGS)
+    return arguments.choice(argument, word, SPELLINGS)
 
 
 def is_fp8(dtype: str) -> bool:

@@ -22,7 +22,7 @@ log = logging.getLogger("fe_tuner")
 
 _NAMED_IN_THE_LOG = 5
 _ACTIONS = {
-    "heuristic": "Using cuDNN's first guess that passes the check for",
+    "heuristic": "Using the first guess that passes the check for",
     "nearest": "Trying the plans of the nearest tuned sizes for",
     "tune": "Tuning",
 }

@@ -76,7 +76,7 @@ class Request:
         try:
             return self.stored_or_searched(search="nearest", limit=1, budget=None)
         except (NoPlanError, SetupError) as error:  # a worker may lack the memory for its own CUDA context
-            log.warning("trying only cuDNN's first guess for %s: %s", self.label, error)
+            log.warning("trying only the first guess for %s: %s", self.label, error)
             return self.stored_or_searched(search="heuristic", limit=1, budget=None)
 
     def load_winner(self, tuned: Tuned, inputs: Any = None) -> Plan:
@@ -95,7 +95,7 @@ class Request:
         if self.on_miss == "error":
             raise CacheMiss(message)
         if self.on_miss == "heuristic":
-            log.warning("%s. Using cuDNN's first guess that passes the check", message)
+            log.warning("%s. Using the first guess that passes the check", message)
 
     def fallback(self) -> Plan:
         """The plan that `on_miss` asks for."""

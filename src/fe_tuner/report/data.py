@@ -15,7 +15,6 @@ from ..cache.entry import Entry
 from ..errors import ArgumentError
 from ..hardware import Platform
 from ..ops import describe
-from ..ops.tensor import _SPELLINGS as DTYPE_SPELLINGS
 from ..search.options import Restrictions
 from ..workload.expand import WORDS, Item
 from .details import details
@@ -47,7 +46,7 @@ def collect(store: Store, workload: Sequence[Item] | None = None) -> dict[str, A
         "cache": store.location.name,  # not the whole path, since pages get passed round
         "platforms": [_platform(platform) for platform in platforms],
         "rows": [row | {"platform": platforms.index(platform)} for platform, row in found],
-        "spellings": {**DTYPE_SPELLINGS, **WORDS["layout"]},
+        "spellings": {**DTYPESPELLINGS, **WORDS["layout"]},
         "without_plan": [item.name for item in workload or () if item.graph.key not in planned],
     }
 

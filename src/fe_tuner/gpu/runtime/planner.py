@@ -14,6 +14,7 @@ from ...candidates import all_sources
 from ...candidates.forms.exact_product import exact_program
 from ...candidates.forms.fusion import split_program
 from ...errors import ArgumentError, Error, NoPlanError
+from ...fusion import to_cudnn
 from ...ops import Computation, Graph, describe
 from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
@@ -126,8 +127,8 @@ class GraphPlanner(Planner):
         if not split:
             return self._with_each_plan(plain)
         bare, fused = self._with_each_plan(split), []
-        if isinstance(self.graph, Product) and self.graph.epilogue.count("sample"):
-            return bare  # cuDNN 9.19's fused plans for it end in a misaligned access, which breaks the context
+        if isinstance(self.graph, Product) and not to_cudnn.is_safe(self.graph.epilogue):
+            return bare
         with contextlib.suppress(NoPlanError):
             fused = self._with_each_plan(plain)
         depthwise = isinstance(self.graph, Convolution) and self.graph.is_depthwise
