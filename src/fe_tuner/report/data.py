@@ -46,7 +46,7 @@ def collect(store: Store, workload: Sequence[Item] | None = None) -> dict[str, A
         "cache": store.location.name,  # not the whole path, since pages get passed round
         "platforms": [_platform(platform) for platform in platforms],
         "rows": [row | {"platform": platforms.index(platform)} for platform, row in found],
-        "spellings": {**DTYPESPELLINGS, **WORDS["layout"]},
+        "spellings": {**SPELLINGS, **WORDS["layout"]},
         "without_plan": [item.name for item in workload or () if item.graph.key not in planned],
     }
 
