@@ -15,6 +15,7 @@ from ..cache.entry import Entry
 from ..errors import ArgumentError
 from ..hardware import Platform
 from ..ops import describe
+from ..ops.tensor import SPELLINGS
 from ..search.options import Restrictions
 from ..workload.expand import WORDS, Item
 from .details import details
