@@ -182,6 +182,25 @@ def test_the_check_allows_a_rounded_product_and_finds_a_wrong_output(source):
         assert not expected.error(memory) <= expected.tolerance
 
 
+@pytest.mark.parametrize("source", ["relu(y - 100)", "y * 1e-4 + r", "log(y - 10)", "sin(1000 * y)", "exp(99 * y)"])
+@pytest.mark.parametrize("op", ["conv", "group_norm"])
+def test_no_epilogue_hides_a_wrong_core_from_the_check(op, source):
+    settings = {"w": (8, 8, 3)} if op == "conv" else {"groups": 2}
+    graph = getattr(fe_tuner, op)(
+        (4, 8, 40), **settings, epilogue=source, operands={"r": "element"} if "+ r" in source else {}
+    )
+    memory = solved(graph)
+    [expected], second = reference(graph, memory, False), graph.inputs[1].name
+    assert expected.error(memory) <= expected.tolerance
+    memory.arrays |= evaluate(graph, memory.arrays | {second: memory.arrays[second] * 1.25})
+    assert not expected.error(memory) <= expected.tolerance
+
+
+def test_an_epilogue_that_is_never_finite_has_no_plan():
+    with pytest.raises(fe_tuner.NoPlanError, match="cannot be checked"):
+        solved(fe_tuner.conv((4, 8, 40), (8, 8, 3), epilogue="log(-1 - y * y)"))
+
+
 def test_a_pole_does_not_hide_a_difference_between_two_plans():
     graph = fe_tuner.conv((4, 8, 40), (16, 8, 3), epilogue="1 / y")
     ours, theirs = solved(graph), solved(graph)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .finished import finished
+from .finished import finished, telling_size
 from .missing_data import Gap
 from .product import Product
 from .sampling import Axis, Expected, Memory, expected_sums, read_scale, tolerance, write_all
@@ -19,8 +19,8 @@ _FP8_DEVIATION = 16.0  # far from both ends of the range
 
 def fill_product(graph: Product, memory: Memory) -> None:
     # Sums of about 1 stay clear of float16's limits. An activation that clips needs some past its corners.
-    clips = any(name in graph.epilogue.text for name in ("relu6", "hardsigmoid", "hardswish"))
-    deviation = graph.sum_length**-0.25 * (2 if clips else 1)
+    clips = graph.epilogue.arguments.get("activation") in ("relu6", "hardsigmoid", "hardswish")
+    deviation = graph.sum_length**-0.25 * telling_size(graph) ** 0.5 * (2 if clips else 1)
     for tensor in graph.inputs:
         if tensor in graph.factors:
             memory.randomize(tensor, deviation=_FP8_DEVIATION if is_fp8(graph.dtype) else deviation)

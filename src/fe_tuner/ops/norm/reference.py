@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..finished import finished
+from ..finished import finished, telling_size
 from ..missing_data import Gap
 from ..sampling import (
     BLOCK_ELEMENTS,
@@ -37,7 +37,7 @@ def fill_inputs(graph: GroupNorm, memory: Memory, hard: bool) -> None:
     corner = [np.zeros(1, dtype=np.int64)] * len(graph.x[2:])
     memory.write(x, memory.xp.asarray(_MEANS[graph.dtype] + outliers), samples, groups * graph.group_channels, *corner)
     for tensor in affine:
-        memory.randomize(tensor, deviation=2.0)
+        memory.randomize(tensor, deviation=2.0 * telling_size(graph))
     for tensor in graph.operands:
         memory.randomize(tensor)
 
