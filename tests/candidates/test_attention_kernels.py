@@ -47,9 +47,7 @@ def test_a_kernel_gives_attention(seed, tmp_path):
 @pytest.mark.parametrize(("dtype", "tf32"), [("bfloat16", True), ("float32", True), ("float32", False)])
 def test_gradients_are_right_on_very_negative_scores(dtype, tf32, tmp_path):
     graph = fe_tuner.sdpa_backward((1, 2, 1, 32), (1, 1, 70, 32), dtype=dtype)
-    assert_right_on_the_cpu(
-        attention.SOURCE.first_guess(graph, H100, Restrictions(tf32=tf32)), graph, tmp_path, hard=True
-    )
+    assert_right_on_the_cpu(next(attention.programs(graph, H100, tf32)), graph, tmp_path, hard=True)
 
 
 @needs_compiler
@@ -68,7 +66,7 @@ def test_padding_is_never_read_and_a_length_out_of_range_gives_nan(split, tmp_pa
 @needs_compiler
 def test_many_lone_warps_share_a_block(tmp_path):
     graph = fe_tuner.sdpa((7, 5, 3, 16), dtype="bfloat16", layout="bshd")
-    program = attention.SOURCE.first_guess(graph, H100._replace(sm_count=1), Restrictions(tf32=True))
+    program = next(attention.programs(graph, H100._replace(sm_count=1)))
     assert (program.kernels[0].blocks, program.kernels[0].threads) == (9, 128)
     assert_right_on_the_cpu(program, graph, tmp_path)
 
