@@ -133,7 +133,7 @@ def test_constant_weights_are_folded_once_and_for_each_model():
             assert_like_eager(each, model, x)
     assert len(session.graphs) == 3  # so they share their code
     before = compiled[0](x)
-    models[0].norm.running_var.mul_(3)
+    models[0].norm.running_var.data.mul_(3)
     assert torch.equal(compiled[0](x), before)
 
 
@@ -177,14 +177,14 @@ def test_a_buffer_that_the_model_changes_is_no_constant():
 
 def folded_bytes():
     gc.collect()
-    return sum(tensor.nbytes for tensor in folded._by_contents.values())
+    return sum(tensor.nbytes for tensor in folded._by_origin.values())
 
 
 def test_sizes_share_their_folded_weights_and_a_reset_frees_them():
     model = randomized(CASES["bottleneck"].build())
     compiled = ByDefinition(constant_weights=True).compile(model, dynamic=False)
     compiled(torch.randn(IMAGE))
-    first = {tensor.data_ptr() for each in folded._all for made, _ in each.made.values() for tensor in made}
+    first = {tensor.data_ptr() for each in folded._all for made in each.made.values() for tensor in made.constants}
     for batch in (3, 4):
         assert_like_eager(compiled, model, torch.randn(batch, *IMAGE[1:]))
     assert set(constant_addresses) == first and folded_bytes() > model.first.weight.nbytes

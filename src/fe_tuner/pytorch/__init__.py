@@ -16,5 +16,6 @@ if release(torch.__version__) < (2, 9):
 from .benchmarking import benchmark
 from .eager.acceleration import accelerate, summary, undo
 from .record.tracing import recording, trace
+from .refreshing import refresh
 
-__all__ = ["accelerate", "benchmark", "recording", "summary", "trace", "undo"]
+__all__ = ["accelerate", "benchmark", "recording", "refresh", "summary", "trace", "undo"]

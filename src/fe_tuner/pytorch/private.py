@@ -1,12 +1,16 @@
 """Every private name of PyTorch's that this package uses, by feature. A feature that lacks one gets None."""
 
 import functools
+import inspect
+import operator
 from typing import Any
 
 from ..gpu.system.torch_private import find
 
 DISLIKES_PADDING = "dislike_padding"  # a key of a node's meta, which Inductor reads
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
+
+version = operator.attrgetter("_version")  # how often PyTorch has changed a tensor in place
 
 
 def switches() -> Any:
@@ -91,7 +95,9 @@ def boxed(function: Any) -> Any:
 
 
 def uncompiled(model: Any) -> Any:
-    """The module that `torch.compile` has wrapped, or else the model itself."""
+    """The module or function that `torch.compile` has wrapped, or else the model itself."""
+    if inspect.isfunction(model):
+        return getattr(model, "_torchdynamo_orig_callable", model)
     return getattr(model, "_orig_mod", model)
 
 

@@ -1,8 +1,9 @@
 """Calls an Executable on the user's arrays. Everything here is on the hot path."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
 from ...ops import Graph
@@ -17,7 +18,16 @@ _HOST_TO_DEVICE = 1
 _MOST_REMEMBERED = 32
 
 Wanted = list[tuple[Tensor, set[Hashable]]]  # each tensor, and the kinds of array that were found to fit it
-Constants = Mapping[int, dict[Any, Any]]  # the addresses of tensors that never change, and what kernels made of each
+
+
+class PreparedFilter(NamedTuple):
+    """What a kernel has made of a constant filter. `prepare(stream)` makes it again, in the same memory."""
+
+    memory: Any
+    prepare: Callable[[int], None]
+
+
+Constants = Mapping[int, dict[str, PreparedFilter]]  # by each constant's address, and then by the kernel
 
 
 class Runner:
@@ -140,10 +150,11 @@ class Caller(Runner):
                 return 0
             # Not from the caller's allocator, which may be filling a CUDA graph's own pool.
             memory = self.device.cupy.cuda.Memory(self.executable.weights_bytes)
-            self.executable.prepare_weights(addresses, memory.ptr, stream)
+            prepared = PreparedFilter(memory, functools.partial(self.executable.prepare_weights, addresses, memory.ptr))
+            prepared.prepare(stream)
             self._runtime.streamSynchronize(stream)
-            made[kernel] = memory
-        return made[kernel].ptr
+            made[kernel] = prepared
+        return made[kernel].memory.ptr
 
     def call(self, library: Library, arrays: Sequence[Any], out: Any) -> Any:
         device = self.device

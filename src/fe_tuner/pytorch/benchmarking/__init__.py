@@ -16,7 +16,8 @@ from ...ops import Graph
 from ...workers import ahead
 from .. import private
 from ..choose import Choice, listeners
-from ..eager.acceleration import require_module, undo
+from ..eager.acceleration import undo
+from ..models import require_module
 from ..record.tracing import recording
 from .steps import WARM_UP, Step, Timing, captured, timing
 from .verdict import LayerGain, Times, Verdict

@@ -106,12 +106,14 @@ def _compile_aten(
         if prepares_weights and not session.constant_weights:
             batch_preparations(module.graph, weights)
 
-    def compile_rest(inputs: Sequence[Any], static: Sequence[int]) -> Compiled:
-        module.recompile()
-        # Among our layers, a convolution that stays with Inductor must be channels last too.
-        with inductor.config.patch({"force_layout_optimization": True} if has_layers else {}):
-            return session.compile_rest(module, inputs, **settings | {"static_input_idxs": static})
-
-    if prepares_weights and session.constant_weights:
-        return hoist_constants(module, weights, inputs, settings["static_input_idxs"], compile_rest)
-    return compile_rest(inputs, settings["static_input_idxs"])
+    hoisted = hoist_constants(module.graph, weights) if prepares_weights and session.constant_weights else None
+    # Among our layers, a convolution that stays with Inductor must be channels last too.
+    config = {"force_layout_optimization": True} if has_layers else {}
+    if hoisted:
+        inputs = hoisted.new_inputs(module.graph, inputs)
+        settings["static_input_idxs"] = hoisted.new_places(settings["static_input_idxs"])
+        config |= {"size_asserts": False} if hoisted.checks else {}
+    module.recompile()
+    with inductor.config.patch(config):
+        compiled = session.compile_rest(module, inputs, **settings)
+    return private.boxed(hoisted.around(compiled)) if hoisted else compiled

@@ -2,36 +2,64 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from ...ops.graph import digest
 from .. import private
 from ..aten import has_symbolic_sizes
 from ..op import RUN
-from .folded import Folded
+from .folded import Constant, Folded, Folding
 from .nodes import aten, is_layer, is_tensor, value
 from .weights import Weights
 
 Boxed = Callable[[list[Any]], Any]
 
 
-def hoist_constants(
-    module: fx.GraphModule,
-    weights: Weights,
-    inputs: Sequence[Any],
-    static: Sequence[int],
-    compile_rest: Callable[[Sequence[Any], Sequence[int]], Boxed],
-) -> Boxed:
-    """Compile the module with its constants as new inputs, and return a function of the original inputs.
+class Hoisted(NamedTuple):
+    """How to call a graph whose constants have become its first inputs. Places are among the old inputs."""
+
+    folding: Folding
+    sources: list[int]  # the weights that the folding takes
+    kept: list[int]  # the inputs that the graph still takes
+    checks: list[tuple[int, tuple[int, ...], tuple[int, ...]]]  # a place, with the shape and the strides to check
+
+    def around(self, compiled: Boxed) -> Boxed:
+        """Wrap the graph's compiled code to take the old inputs."""
+        (_, sources, kept, checks), folded = self, Folded(self.folding)
+        check = private.compiler().assert_size_stride
+
+        def run(inputs: list[Any]) -> Any:
+            at = inputs.__getitem__
+            for place, shape, strides in checks:
+                check(at(place), shape, strides)
+            arguments = [*folded.of([*map(at, sources)]), *map(at, kept)]
+            inputs.clear()
+            return compiled(arguments)
+
+        return run
+
+    def new_inputs(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
+        constants = graph.find_nodes(op="placeholder")[: len(self.folding.constants)]
+        return [*map(value, constants), *(inputs[place] for place in self.kept)]
+
+    def new_places(self, static: Sequence[int]) -> list[int]:
+        """The new inputs whose addresses stay the same, given the old ones."""
+        count = len(self.folding.constants)
+        return [*range(count), *(count + new for new, old in enumerate(self.kept) if old in static)]
+
+
+def hoist_constants(graph: fx.Graph, weights: Weights) -> Hoisted | None:
+    """Make the graph's constants its first inputs. Returns None if it has none.
 
     Dynamo gives all models of one class the same compiled code, so the constants cannot be a part of it.
     """
-    graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
+    placeholders = graph.find_nodes(op="placeholder")
     if not (constants := _constants(graph, weights)):
-        return compile_rest(inputs, static)
-    folding, sources = _subgraph(constants)
+        return None
+    folding, sources = _folding(constants)
     for number, node in enumerate(constants):
         with graph.inserting_before(placeholders[0]):
             new = graph.placeholder(f"constant{number}")
@@ -40,19 +68,13 @@ def hoist_constants(
         node.replace_all_uses_with(new)
     graph.eliminate_dead_code()
     kept = [place for place, node in enumerate(placeholders) if node.users or not weights.decide(node)]
-    for node in set(placeholders).difference(placeholders[place] for place in kept):
-        graph.erase_node(node)
-    added = graph.find_nodes(op="placeholder")[: len(constants)]
-    examples = list(map(value, added))
-    stay_put = [*range(len(constants)), *(len(constants) + n for n, place in enumerate(kept) if place in static)]
-    # Inductor's code would spend 0.5 µs on each constant in every call, to check strides that `Folded` has set.
     others = [placeholders[place] for place in kept]
+    for node in set(placeholders).difference(others):
+        graph.erase_node(node)
+    # Inductor's code would spend 0.5 µs on each constant in every call, to check strides that `Folded` has set.
     checks_here = _only_inputs_need_checks(graph, others)
-    with private.compiler().config.patch({"size_asserts": False} if checks_here else {}):
-        compiled = compile_rest(examples + [inputs[place] for place in kept], stay_put)
-    folded = Folded(folding, [example.stride() for example in examples])
     checks = [(place, *_geometry(node)) for place, node in zip(kept, others) if checks_here and value(node).numel()]
-    return _with_constants(compiled, folded, [placeholders.index(node) for node in sources], kept, checks)
+    return Hoisted(folding, [placeholders.index(node) for node in sources], kept, checks)
 
 
 def _only_inputs_need_checks(graph: fx.Graph, inputs: list[fx.Node]) -> bool:
@@ -114,30 +136,28 @@ def _is_transposed_for(node: fx.Node, reader: fx.Node) -> bool:
     return node.target is aten.permute.default and reader.target in (aten.addmm.default, aten.mm.default)
 
 
-def _subgraph(results: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """A module that computes these nodes, and the placeholders that it takes."""
+def _folding(results: list[fx.Node]) -> tuple[Folding, list[fx.Node]]:
+    """How to compute these nodes, and from which placeholders."""
     needed = set(results)
     for node in reversed(results[0].graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
-    graph = fx.Graph()
+    nodes = list(filter(needed.__contains__, results[0].graph.nodes))
+    sources, graph = [node for node in nodes if node.op == "placeholder"], fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
-    for node in filter(needed.__contains__, results[0].graph.nodes):
+    formulas: dict[fx.Node, str] = {}
+    reads: dict[fx.Node, tuple[int, ...]] = {node: (place,) for place, node in enumerate(sources)}
+    for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node in reads:
+            formulas[node] = digest(repr((_geometry(node), value(node).dtype)))
+            continue
+        inputs: list[fx.Node] = []
+        fx.map_arg((node.args, node.kwargs), inputs.append)
+        reads[node] = tuple(dict.fromkeys(place for each in inputs for place in reads[each]))
+        # The numbering tells `a * b + a` from `a * b + b`, and is the same in every graph.
+        named = {each: (formulas[each], [*map(reads[node].index, reads[each])]) for each in inputs}
+        formulas[node] = digest(repr((str(node.target), fx.map_arg((node.args, node.kwargs), named.__getitem__))))
     graph.output([copies[node] for node in results])
-    return fx.GraphModule({}, graph), [node for node in copies if node.op == "placeholder"]
-
-
-def _with_constants(compiled: Boxed, folded: Folded, sources: list[int], kept: list[int], checks: list[Any]) -> Boxed:
-    """Wrap the compiled code to take the old inputs, among which `sources`, `kept` and `checks` give places."""
-    check = private.compiler().assert_size_stride
-
-    def run(inputs: list[Any]) -> Any:
-        at = inputs.__getitem__
-        for place, shape, strides in checks:
-            check(at(place), shape, strides)
-        arguments = [*folded.of([*map(at, sources)]), *map(at, kept)]
-        inputs.clear()
-        return compiled(arguments)
-
-    return private.boxed(run)
+    constants = tuple(Constant(formulas[node], reads[node], value(node).stride()) for node in results)
+    return Folding(graph.python_code("self").src, constants), sources

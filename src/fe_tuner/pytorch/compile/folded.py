@@ -6,12 +6,14 @@ It watches the weights' storages, since `torch.utils.swap_tensors` refuses a ten
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from ...gpu.runtime.calls import PreparedFilter
 from .. import private
 from ..switches import no_autocast
 
@@ -20,10 +22,10 @@ Addresses = tuple[int, ...]
 _ADDRESS = torch.Tensor.data_ptr
 _all: weakref.WeakSet["Folded"] = weakref.WeakSet()
 # A model is compiled again for a new size, and should not get a second copy of its weights for that.
-_by_contents: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+_by_origin: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
 
 
-class _ConstantAddresses(dict[int, dict[Any, Any]]):
+class _ConstantAddresses(dict[int, dict[str, PreparedFilter]]):
     """Maps the address of each living constant to the filters that plans have prepared from it."""
 
     def __init__(self) -> None:
@@ -45,34 +47,87 @@ class _ConstantAddresses(dict[int, dict[Any, Any]]):
 constant_addresses = _ConstantAddresses()
 
 
-class Folded:
-    """Caches the results of the module `folding`, with these strides, by the addresses of the weights."""
+class Constant(NamedTuple):
+    formula: str  # a digest of the steps that compute it
+    weights: tuple[int, ...]  # the places of those that the steps read
+    strides: tuple[int, ...]
 
-    def __init__(self, folding: fx.GraphModule, strides: Sequence[Sequence[int]]) -> None:
-        self._folding, self._strides = folding, strides
-        self.made: dict[Addresses, tuple[list[torch.Tensor], list[Any]]] = {}  # results, and weakrefs to storages
+
+class Folding(NamedTuple):
+    """How to compute some constants. `source` defines `forward(self, *weights)`, as FX writes it."""
+
+    source: str
+    constants: tuple[Constant, ...]
+
+
+class _Made(NamedTuple):
+    """The constants of one model, and the state of its weights when they were computed."""
+
+    constants: list[torch.Tensor]
+    identities: list[Hashable]
+    has_version: list[bool]  # a tensor that was made in inference mode has none
+    versions: list[int] | None  # None if the constants are known to be stale
+    storages: list[Any]  # weak references
+
+
+class Folded:
+    """Computes a folding once for each model, and again when PyTorch has counted a change to one of its weights."""
+
+    def __init__(self, folding: Folding) -> None:
+        names = fx.Graph().python_code("self").globals
+        exec(folding.source, names)
+        self._forward, self._constants = names["forward"], folding.constants
+        self.made: dict[Addresses, _Made] = {}
         _all.add(self)
 
     def of(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
-        known = self.made.get(addresses := tuple(map(_ADDRESS, weights)))
-        return known[0] if known else self._make(weights, addresses)
+        known = self.made.get(tuple(map(_ADDRESS, weights)))
+        if known and [*map(private.version, compress(weights, known.has_version))] == known.versions:
+            return known.constants
+        return self.fold(weights)
 
-    def _make(self, weights: list[torch.Tensor], addresses: Addresses) -> list[torch.Tensor]:
+    def fold(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Compute the constants. Any that exist are overwritten, since a CUDA graph may hold their addresses."""
+        addresses, has_version = tuple(map(_ADDRESS, weights)), [not weight.is_inference() for weight in weights]
+        versions = [*map(private.version, compress(weights, has_version))]
         gpu = next((weight.device for weight in weights if weight.is_cuda), None)
         with torch.inference_mode(False), torch.no_grad(), no_autocast(gpu or torch.device("cpu")):
-            made = list(map(_with_strides, self._folding(*(weight.detach() for weight in weights)), self._strides))
+            results = self._forward(None, *(weight.detach() for weight in weights))
+            made = [_with_strides(result, constant.strides) for result, constant in zip(results, self._constants)]
             if any(tensor.is_cuda for tensor in made) and torch.cuda.is_current_stream_capturing():
                 return made  # they are filled only when the caller's graph runs
             storages = [weight.untyped_storage() for weight in weights]
             theirs = {storage.data_ptr() for storage in storages}
-            made = [_borrowed(t) if t.untyped_storage().data_ptr() in theirs else _shared(t) for t in made]
-        for device in {tensor.device for tensor in made if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()  # other streams may use them
-        for tensor in made:
-            constant_addresses.add(tensor)
+            for place, (tensor, constant) in enumerate(zip(made, self._constants)):
+                origin = constant.formula, constant.strides, *(addresses[each] for each in constant.weights)
+                is_a_view = tensor.untyped_storage().data_ptr() in theirs
+                made[place] = _borrowed(tensor) if is_a_view else _shared(tensor, origin)
+        _publish(made)
         forget = functools.partial(_forget, weakref.ref(self), addresses)
-        self.made[addresses] = made, [weakref.ref(storage, forget) for storage in storages]
+        watched = [weakref.ref(storage, forget) for storage in storages]
+        self.made[addresses] = _Made(made, list(map(_identity, weights)), has_version, versions, watched)
         return made
+
+
+def fold_again(weights: Iterable[torch.Tensor]) -> None:
+    """Compute all constants of these weights again. Those that need other weights too wait for their next call."""
+    given = {_identity(weight): weight for weight in weights if weight.layout == torch.strided}
+    addresses = set(map(_ADDRESS, given.values()))
+    for folded in list(_all):
+        for key, known in list(folded.made.items()):
+            if all(identity in given for identity in known.identities):
+                folded.fold([given[identity] for identity in known.identities])
+            elif not addresses.isdisjoint(key):
+                folded.made[key] = known._replace(versions=None)
+
+
+def forget_constants() -> None:
+    for folded in list(_all):
+        folded.made.clear()
+
+
+def _identity(weight: torch.Tensor) -> Hashable:
+    return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
 
 
 def _forget(owner: "weakref.ref[Folded]", addresses: Addresses, storage: object) -> None:
@@ -80,9 +135,15 @@ def _forget(owner: "weakref.ref[Folded]", addresses: Addresses, storage: object)
         folded.made.pop(addresses, None)
 
 
-def forget_constants() -> None:
-    for folded in list(_all):
-        folded.made.clear()
+def _publish(constants: list[torch.Tensor]) -> None:
+    """Let plans keep filters that they prepare from these constants, and prepare those that they have again."""
+    for tensor in constants:
+        constant_addresses.add(tensor)
+        for prepared in list(constant_addresses[tensor.data_ptr()].values()):
+            with torch.cuda.device_of(tensor):
+                prepared.prepare(torch.cuda.current_stream().cuda_stream if tensor.is_cuda else 0)
+    for device in {tensor.device for tensor in constants if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()  # other streams may use them
 
 
 def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -99,10 +160,10 @@ def _borrowed(view: torch.Tensor) -> torch.Tensor:
     return view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
 
 
-def _shared(tensor: torch.Tensor) -> torch.Tensor:
-    """A cached tensor with the same contents if there is one, or else this one, which is then cached."""
-    bits = tensor.flatten().contiguous().view(torch.uint8)
-    kept = _by_contents.setdefault(
-        (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, int(bits.sum())), tensor
-    )
-    return kept if kept is tensor or torch.equal(kept.flatten().contiguous().view(torch.uint8), bits) else tensor
+def _shared(tensor: torch.Tensor, origin: Hashable) -> torch.Tensor:
+    """The one tensor that is kept for this formula of these weights, with the values of `tensor`."""
+    kept = _by_origin.setdefault((origin, tensor.device), tensor)
+    if kept is not tensor:
+        once = tuple(slice(None) if stride else slice(1) for stride in kept.stride())  # it may be expanded
+        kept[once].copy_(tensor[once])
+    return kept

@@ -13,6 +13,7 @@ from ...errors import ArgumentError
 from ...search.options import Options
 from ...workload.misses import misses_file
 from ..choose import ON_MISS, Chooser
+from ..models import require_module
 from ..private import REPLICATE
 from ..switches import is_watched
 from .copying import PickleNotice, follow_replicas
@@ -87,13 +88,6 @@ def _routed(kind: type[torch.nn.Module], method: str, router: Router) -> Any:
     routed.__name__ = method  # so that pickle stores the class's own method
     routed.router = router  # type: ignore[attr-defined]
     return routed
-
-
-def require_module(model: Any) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise ArgumentError("model must not be TorchScript, whose calls do not pass through Python")
 
 
 def undo(model: torch.nn.Module) -> torch.nn.Module:

@@ -9,8 +9,8 @@ import torch
 
 from ... import arguments
 from ..eager import interception
-from ..eager.acceleration import require_module
 from ..eager.stand_ins import find_names
+from ..models import require_module
 from .mode import LINEAR, RecordingMode
 from .recorder import Recorder
 from .traces import Trace
