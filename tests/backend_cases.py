@@ -20,6 +20,21 @@ class Net(nn.Module):
         return self.function(self, *inputs)
 
 
+class Attending(nn.Module):
+    """A block with a layer of every kind, which another process can import."""
+
+    def __init__(self, width=16):
+        super().__init__()
+        self.first, self.norm = conv(8, width), nn.BatchNorm2d(width)
+        self.group_norm, self.second, self.activation = nn.GroupNorm(2, width), conv(width, 8), F.relu
+
+    def forward(self, x):
+        y = F.silu(self.group_norm(self.activation(self.norm(self.first(x)))))
+        rows = y.transpose(1, 3).contiguous()
+        y = y + F.scaled_dot_product_attention(rows, rows, rows).transpose(1, 3)
+        return self.second(F.interpolate(y, scale_factor=2))
+
+
 def randomized(model, seed=0):
     """In evaluation, with norms that do something."""
     random = torch.Generator().manual_seed(seed)

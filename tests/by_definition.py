@@ -2,37 +2,36 @@
 
 import torch
 from gpu import oracle
-from torch_cases import with_stand_in_plans
+from torch_cases import StandInPlan
 
 from fe_tuner.cache import open_store
-from fe_tuner.pytorch import aten, native
-from fe_tuner.pytorch.choose import Chooser
+from fe_tuner.pytorch import native
+from fe_tuner.pytorch.choose import Choice, Chooser
 from fe_tuner.pytorch.compile import backend, compile_module
 from fe_tuner.pytorch.compile.session import Session
 from fe_tuner.pytorch.eager.router import Router
-from fe_tuner.pytorch.switches import autocast_dtype
 from fe_tuner.pytorch.tensors import copied, fits
 from fe_tuner.search.options import Options
 
 
 class _Router(Router):
-    """Gives each pass of a convolution a plan, where training would route it."""
+    """Gives a plan to each pass of a convolution that training routes, and to attention in inference."""
 
     def __init__(self, session):
         super().__init__(session.chooser)
         self._session = session
 
-    def _route(self, function, operands, settings, eager):
-        call = aten.describe(function, operands, settings, autocast_dtype("cpu"), eager=eager)
-        if isinstance(call, str):
-            return None, ((function.name, "PyTorch", call),)
-        if function.op == "sdpa":
-            return None, ()
-        route = with_stand_in_plans(call, operands, call.graphs, eager, self._run)
-        return route, tuple((repr(graph), "plan", "") for graph in call.graphs.values())
+    def takes(self, device):
+        return True
+
+    def _choices(self, call, eager):
+        takes = call.function.op != "sdpa" or (not call.needs_grad and self._session.wins(call.graphs["forward"]))
+        return {name: Choice(StandInPlan(g, self._run) if takes else None, "") for name, g in call.graphs.items()}
 
     def _run(self, graph, *tensors):
         self._session.passes += 1
+        if graph.op == "sdpa":
+            return oracle.expected(graph, tensors)[0]
         return native.convolution(graph, *(tensor.double() for tensor in tensors))
 
 
@@ -43,9 +42,6 @@ class ByDefinition(Session):
         super().__init__(Chooser(Options(), open_store(None), "tune"), constant_weights)
         self.router, self.expected = _Router(self), []
         self.wins, self.graphs, self.peers, self.calls, self.passes = wins, [], [], 0, 0
-
-    def takes(self, device):
-        return True
 
     def needs_notice(self, blueprint, shape):
         return True

@@ -78,7 +78,7 @@ def conv2d_has_plans(monkeypatch):
     def route(self, function, operands, settings, eager):
         call = aten.describe(function, operands, settings, None)
         found = with_stand_in_plans(call, operands, call.graphs, eager, compute) if function.name == "conv2d" else None
-        return found, ((function.name, "plan" if found else "PyTorch", ""),)
+        return call, found, ((function.name, "plan" if found else "PyTorch", ""),)
 
     ran = []
     monkeypatch.setattr(Router, "_route", route)

@@ -10,10 +10,8 @@ from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
-from torch_cases import with_stand_in_plans  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.pytorch import aten, native  # noqa: E402
 from fe_tuner.pytorch.compile import backend  # noqa: E402
 from fe_tuner.pytorch.compile.nodes import is_layer  # noqa: E402
 from fe_tuner.pytorch.eager import compiled  # noqa: E402
@@ -125,25 +123,16 @@ def test_a_layer_keeps_its_stream_and_takes_in_nothing_from_another(without_indu
 
 
 @pytest.mark.parametrize("constant", [False, True])
-def test_attention_on_a_plan_is_no_fused_layer_and_moves_no_norm_to_channels_last(constant, monkeypatch):
-    def route(function, operands, settings, eager):
-        call = aten.describe(function, operands, settings, None)
-        return with_stand_in_plans(call, operands, call.graphs, eager, compute), ()
-
-    def compute(graph, *tensors):
-        ran.append(graph.op)
-        return native.layer(graph, *tensors)
-
+def test_attention_on_a_plan_is_no_fused_layer_and_moves_no_norm_to_channels_last(constant):
     def forward(net, x):
         y = F.silu(net.norm(x))
         return F.scaled_dot_product_attention(y, y, y, net.bias.expand(2, 8, 16, 16))
 
     model = Net(forward, norm=nn.GroupNorm(2, 8), bias=nn.Parameter(torch.randn(16, 16))).half()
-    session, ran = ByDefinition(constant), []
-    monkeypatch.setattr(session.router, "_route", route)
+    session = ByDefinition(constant)
     assert_like_eager(session.compile(model), model, torch.randn(2, 8, 16, 16).half(), atol=1e-2, rtol=1e-2)
     assert_has_layers(session.graphs, [("group_norm", {"layout": "nchw"})])
-    assert ran == ["sdpa"]
+    assert session.passes == 1
 
 
 @pytest.fixture

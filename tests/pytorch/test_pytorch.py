@@ -383,7 +383,7 @@ def test_inductor_calls_attentions_plans_directly_and_takes_each_of_their_result
 
     def route(self, function, operands, settings, eager):
         call = aten.describe(function, operands, settings, None)
-        return with_stand_in_plans(call, operands, call.graphs, eager, by_definition), ()
+        return call, with_stand_in_plans(call, operands, call.graphs, eager, by_definition), ()
 
     def forward(*tensors):
         return functional.scaled_dot_product_attention(*tensors, **settings).sin()

@@ -109,6 +109,7 @@ class Chooser:
 
     def __init__(self, options: Options, store: Store, on_miss: str, misses_file: Path | None = None) -> None:
         self._options, self._store, self._on_miss, self._misses_file = options, store, on_miss, misses_file
+        self.records_misses = bool(misses_file)
         self._made: dict[tuple[Passes, int, Peer], list[Choice]] = {}
         self._lock = threading.Lock()
         self.tally = Tally(store.location, misses_are_served=on_miss in ("tune", "nearest"))
@@ -145,7 +146,7 @@ class Chooser:
 
     def needs_notice(self, graph: Graph) -> bool:
         """Whether calling `expect` would be of use: misses are recorded, or this graph will be searched."""
-        return bool(self._misses_file) or self._will_search_lightly(graph)
+        return self.records_misses or self._will_search_lightly(graph)
 
     def expect(self, graphs: Mapping[Graph, bool], ordinal: int) -> None:
         """Record these graphs' misses, and start compiling their candidates. Each maps to its `constant_weights`."""

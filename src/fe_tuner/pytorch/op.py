@@ -12,6 +12,7 @@ from ..errors import ArgumentError
 from ..gpu.runtime.arrays import torch_library
 from ..gpu.runtime.calls import Constants
 from ..ops import Graph
+from ..ops.graph import digest
 from ..ops.tensor import Tensor, packed_strides
 from ..plans.plan import GraphPlan, unchecked_call
 from . import native
@@ -55,6 +56,11 @@ class Layer:
 
 
 layers: dict[str, Layer] = {}  # never emptied, since compiled code calls them by name
+
+
+def layer_name(identity: Any, device: torch.device, owner: str) -> str:
+    """A name for a layer that is the same in every process. `identity` is JSON data with the graph's key."""
+    return f"{digest(identity)[:16]}-{device.index}-{owner}"
 
 
 def checked_call(plan: GraphPlan, *tensors: torch.Tensor) -> Any:

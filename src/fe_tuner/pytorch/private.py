@@ -5,7 +5,10 @@ import inspect
 import operator
 from typing import Any
 
+import torch
+
 from ..gpu.system.torch_private import find
+from ..gpu.system.versions import release
 
 DISLIKES_PADDING = "dislike_padding"  # a key of a node's meta, which Inductor reads
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
@@ -73,6 +76,28 @@ def compiler() -> Any:
         tracer="_dynamo.symbolic_convert:InstructionTranslator.current_tx",
         borrowed_storage="_C:_construct_storage_from_data_pointer",
     )
+
+
+def output_code() -> type:
+    """The class of what AOTAutograd can store for a compiled graph."""
+    return getattr(find("the backend cannot run", base="_inductor.output_code:OutputCode"), "base", object)
+
+
+def stored_code() -> Any:
+    """What storing compiled code of our own needs. PyTorch has had that since 2.11."""
+    if release(torch.__version__) < (2, 11):
+        return None
+    return find(
+        "every process traces its models again",
+        ByKey="_functorch._aot_autograd.aot_autograd_result:CompiledForward",
+        InFull="_functorch._aot_autograd.aot_autograd_result:BundledCompiledForward",
+        Bypass="_functorch._aot_autograd.autograd_cache:BypassAOTAutogradCache",
+    )
+
+
+def cache_key_of(compiled: Any) -> str | None:
+    """The key under which Inductor has cached some compiled code."""
+    return getattr(compiled, "_fx_graph_cache_key", None)
 
 
 def source_of(placeholder: Any) -> Any:

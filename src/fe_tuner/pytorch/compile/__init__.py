@@ -18,7 +18,10 @@ from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
 from . import prepare
 from .batching import batch_preparations
+from .caching import circumstances, past_the_cache, through_the_cache
+from .code import Code
 from .constants import hoist_constants
+from .decisions import Decision, journal
 from .folded import forget_constants
 from .fusing import group_norm
 from .fusing.pointwise import KEPT_WHOLE
@@ -74,15 +77,22 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
         table = inductor.decompositions() | {UPSAMPLE: upsampled}
     kept = {operator for operator in (*KEPT_WHOLE, *group_norm.TARGETS, UPSAMPLE) if operator in table}
     given = weights_among(module, inputs, session.constant_weights)
-    finish = functools.partial(_compile_aten, session, given, table, kept)
-    # A hit in AOTAutograd's cache would skip the rewrite. Inductor's own cache sees the rewritten graph.
-    with inductor.autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        others = {operator: function for operator, function in table.items() if operator not in kept}
-        return inductor.compile_fx(module, inputs, finish, config | {"freezing": False}, others)
+    others = {operator: function for operator, function in table.items() if operator not in kept}
+
+    def compile_with(more: dict[str, Any]) -> Compiled:
+        with journal(session) as decisions:
+            finish = functools.partial(_compile_aten, session, decisions, given, table, kept)
+            return inductor.compile_fx(module, inputs, finish, config | {"freezing": False} | more, others)
+
+    # A backward pass is compiled later, when our settings are no longer in force.
+    if private.stored_code() and not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+        return through_the_cache(compile_with, session, circumstances(module, session, given))
+    return past_the_cache(compile_with)
 
 
 def _compile_aten(
     session: Session,
+    decisions: list[Decision],
     given: list[Kind | None],
     table: dict[Any, Any],
     kept: set[Any],
@@ -96,7 +106,7 @@ def _compile_aten(
     # Inductor can only cache a graph that is compiled with its own table of decompositions.
     settings.pop("get_decomp_fn", None)
     with torch.no_grad():
-        has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights)
+        has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights, decisions)
         # Inductor refuses operators that it has decompositions for, including those that the rewrite added.
         decompose(module, kept | (table.keys() - inductor.lowerings.keys()), table)
         if has_layers:
@@ -114,6 +124,7 @@ def _compile_aten(
         settings["static_input_idxs"] = hoisted.new_places(settings["static_input_idxs"])
         config |= {"size_asserts": False} if hoisted.checks else {}
     module.recompile()
-    with inductor.config.patch(config):
+    # Bundling turns Inductor's own cache off, which must still serve the graphs that AOTAutograd cannot store.
+    with inductor.config.patch(config), inductor.autograd_config.patch(bundled_autograd_cache=session.is_portable):
         compiled = session.compile_rest(module, inputs, **settings)
-    return private.boxed(hoisted.around(compiled)) if hoisted else compiled
+    return Code(compiled, hoisted, decisions, session.is_portable) if settings.get("is_inference") else compiled

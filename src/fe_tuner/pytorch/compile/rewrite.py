@@ -9,6 +9,7 @@ from torch import fx
 from ...errors import ArgumentError
 from ...workers import ahead
 from ..op import RUN
+from .decisions import Decision, Outlook, Proposed, Remark
 from .fusing import convolution, group_norm, linear
 from .fusing.proposal import Context, Proposal
 from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, order_of, value
@@ -19,19 +20,26 @@ Accept = Callable[[Blueprint, tuple[int, ...], torch.device], str | None]  # giv
 Note = Callable[[str, str], object]
 
 
-def rewrite(graph: fx.Graph, session: Session, weights: Weights) -> bool:
-    """Rewrite the graph in place. Returns whether it now has a convolution of ours."""
+def rewrite(graph: fx.Graph, session: Session, weights: Weights, decisions: list[Decision]) -> bool:
+    """Rewrite the graph in place, and add to `decisions`. Returns whether it now has a convolution of ours."""
     has_looked_ahead = False
 
     def accept(blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str | None:
         nonlocal has_looked_ahead
         if not has_looked_ahead and session.needs_notice(blueprint, shape):
             has_looked_ahead = True
-            session.expect(_likely_layers(graph, session, weights), device)
-        return session.accept(blueprint, shape, device)
+            session.expect(likely := _likely_layers(graph, session, weights), device)
+            decisions.append(Outlook(likely, device))
+        name = session.accept(blueprint, shape, device)
+        decisions.append(Proposed(blueprint, shape, device, name))
+        return name
+
+    def note(subject: str, reason: str) -> None:
+        decisions.append(remark := Remark(((subject, "PyTorch", reason),)))
+        remark.adopt(session)
 
     try:
-        return _replace_layers(graph, session, weights, accept, session.note)
+        return _replace_layers(graph, session, weights, accept, note)
     finally:
         ahead.abandon()
 

@@ -1,7 +1,6 @@
 """The backend's options, and what all compilations with the same options share: choices, layers and the summary."""
 
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,14 +10,13 @@ from ... import arguments
 from ...cache import open_store
 from ...errors import ArgumentError
 from ...ops import BUILDERS, Graph
-from ...ops.graph import digest
 from ...search.options import Options
 from ...workload.misses import misses_file
 from .. import private
-from ..aten import is_nvidia_gpu, require_cudnn
+from ..aten import require_cudnn
 from ..choose import ON_MISS, Chooser
 from ..eager.router import Router
-from ..op import Layer, Run, layers, quick_call
+from ..op import Layer, Run, layer_name, layers, quick_call
 from ..peers import Peer
 from .folded import constant_addresses
 
@@ -43,14 +41,13 @@ class Session:
     """Decides which fused graphs become layers, and runs them on plans."""
 
     prepares_weights = True  # whether to compute what depends only on weights once, or in one kernel
-    _numbers = itertools.count()
+    is_portable = False  # whether its compiled code must run without Inductor's cache
 
     def __init__(self, chooser: Chooser, constant_weights: bool) -> None:
         self.chooser, self.constant_weights, self.router = chooser, constant_weights, Router(chooser)
-        self._number = next(self._numbers)
 
     def takes(self, device: torch.device) -> bool:
-        return is_nvidia_gpu(device)
+        return self.router.takes(device)
 
     def compile_rest(self, module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         return private.compiler().compile_inner(module, inputs, **settings)
@@ -70,11 +67,13 @@ class Session:
 
     def layer_for(self, blueprint: Blueprint, graph: Graph, device: torch.device) -> str:
         """Register a layer. Its name is the same in the next process, so that Inductor's cache can hit."""
-        name = (
-            f"{digest([graph.key, blueprint.peer, blueprint.has_constant_filter])[:16]}-{device.index}-{self._number}"
-        )
-        layers.setdefault(name, Layer(graph, functools.partial(self._choose, blueprint), resizable=True))
+        name = layer_name([graph.key, blueprint.peer, blueprint.has_constant_filter], device, self.router.name)
+        if name not in layers:
+            self.add_layer(name, blueprint, graph)
         return name
+
+    def add_layer(self, name: str, blueprint: Blueprint, graph: Graph) -> None:
+        layers[name] = Layer(graph, functools.partial(self._choose, blueprint), resizable=True)
 
     def needs_notice(self, blueprint: Blueprint, shape: tuple[int, ...]) -> bool:
         return self.chooser.needs_notice(self._graph(blueprint, shape))

@@ -18,7 +18,7 @@ from ..choose import Choice, Chooser, pays_for_autograd
 from ..op import warn_of_low_memory
 from ..switches import autocast_dtype, is_watched
 from .interception import intercepted
-from .routes import Route
+from .routes import Route, add_layers
 from .signatures import Passes, Signature
 
 log = logging.getLogger("fe_tuner")
@@ -33,12 +33,15 @@ class Router:
     by_name: ClassVar[weakref.WeakValueDictionary[str, "Router"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
 
-    def __init__(self, chooser: Chooser) -> None:
+    def __init__(self, chooser: Chooser, name: str = "") -> None:
         self._chooser, self._lock = chooser, threading.Lock()
         self._signatures: dict[Hashable, tuple[Signature, ...]] = {}
         self._compiled: dict[Passes, None] = {}
         self._watched: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self.name = str(next(self._numbers))  # a string, since Dynamo could make a number symbolic
+        self.listener: Callable[[Call | None, dict[str, str], Passes], None] | None = (
+            None  # hears of each compiled call
+        )
+        self.name = name or str(next(self._numbers))  # a string, since Dynamo could make a number symbolic
         self.by_name[self.name] = self
 
     def counts(self) -> list[tuple[Passes, int]]:
@@ -120,7 +123,7 @@ class Router:
             return None, ()
         if not all(map(is_plain, operands)) or is_watched():
             return None, ()
-        signature = Signature(function, args, kwargs, *self._route(function, operands, settings, eager=True))
+        signature = Signature(function, args, kwargs, *self._route(function, operands, settings, eager=True)[1:])
         self._remember(key, signature)
         return signature, operands
 
@@ -131,16 +134,25 @@ class Router:
         operands, settings = split(function, args, kwargs)
         if not all(is_plain(tensor, dynamo.FakeTensor, dynamo.FunctionalTensor) for tensor in operands):
             return function.original(*args, **kwargs)
+        passes: Passes
         if has_symbolic_sizes(operands):
-            passes: Passes = ((function.name, "PyTorch", SYMBOLIC),)
+            call, route, passes = None, None, ((function.name, "PyTorch", SYMBOLIC),)
             if passes not in self._compiled:
                 log.warning("%s stays with PyTorch: %s", function.name, SYMBOLIC)
-            self.note(passes)
-            return function.original(*args, **kwargs)
-        route, passes = self._route(function, operands, settings, eager=False)
+        else:
+            call, route, passes = self._route(function, operands, settings, eager=False)
         self.note(passes)
         self._chooser.tally.log_first_miss()
+        if self.listener:
+            self.listener(call, route.layer_names if route else {}, passes)
         return route.apply(*operands) if route else function.original(*args, **kwargs)
+
+    def layers_for(self, call: Call, names: dict[str, str] | None = None) -> dict[str, str]:
+        """Do for stored code what `compile` did for one of its calls. `names` are those that the code must find."""
+        choices, passes = self._decide(call, eager=False)
+        self.note(passes)
+        self._chooser.tally.log_first_miss()
+        return add_layers(call, choices, self.name, names)
 
     def _remember(self, key: Hashable, signature: Signature) -> None:
         with self._lock:
@@ -148,23 +160,36 @@ class Router:
             if len(self._signatures) > _MOST_SIGNATURES:
                 del self._signatures[next(iter(self._signatures))]
 
-    def _route(self, function: Function, operands: Any, settings: Any, eager: bool) -> tuple[Route | None, Passes]:
-        """The call's route, or None if PyTorch runs all of it, and its rows for the summary."""
+    def takes(self, device: torch.device) -> bool:
+        return is_nvidia_gpu(device)
+
+    def _route(
+        self, function: Function, operands: Any, settings: Any, eager: bool
+    ) -> tuple[Call | None, Route | None, Passes]:
+        """The call's graphs if it has any, its route unless PyTorch runs all of it, and its rows for the summary."""
         call: Call | str = "it is not on an NVIDIA GPU"
-        if is_nvidia_gpu(operands[0].device):
-            call = describe(function, operands, settings, autocast_dtype("cuda"), eager=eager)
+        if self.takes(device := operands[0].device):
+            call = describe(function, operands, settings, autocast_dtype(device.type), eager=eager)
         if isinstance(call, str):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in operands)
-            return None, ((f"{function.name}({shapes})", "PyTorch", call),)
-        capturing = torch.cuda.is_current_stream_capturing()
-        choices = self._chooser.choices(call, capturing, compiled=not eager)
+            return None, None, ((f"{function.name}({shapes})", "PyTorch", call),)
+        choices, passes = self._decide(call, eager)
+        needed = any(choice.plan or choice.miss for choice in choices.values())
+        return call, Route(call, choices, operands, eager, self.name) if needed else None, passes
+
+    def _decide(self, call: Call, eager: bool) -> tuple[dict[str, Choice], Passes]:
+        choices = self._choices(call, eager)
         if miss := choices["forward"].miss:
             raise miss
-        if call.needs_grad and eager and not capturing and not pays_for_autograd(choices.values()):
-            choices = {name: Choice(None, _SAVES_TOO_LITTLE) if c.plan else c for name, c in choices.items()}
         passes = tuple((repr(call.graphs[n]), "plan" if c.plan else "PyTorch", c.reason) for n, c in choices.items())
-        needed = any(choice.plan or choice.miss for choice in choices.values())
-        return Route(call, choices, operands, eager) if needed else None, passes
+        return choices, passes
+
+    def _choices(self, call: Call, eager: bool) -> dict[str, Choice]:
+        capturing = torch.cuda.is_current_stream_capturing()
+        choices = self._chooser.choices(call, capturing, compiled=not eager)
+        if call.needs_grad and eager and not capturing and not pays_for_autograd(choices.values()):
+            return {name: Choice(None, _SAVES_TOO_LITTLE) if c.plan else c for name, c in choices.items()}
+        return choices
 
 
 def router_of(method: object) -> Router | None:

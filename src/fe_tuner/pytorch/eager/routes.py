@@ -1,7 +1,6 @@
 """Runs one kind of call pass by pass, each pass on a plan or on PyTorch, and computes its gradients."""
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,30 +11,28 @@ from ...plans.plan import GraphPlan
 from .. import native
 from ..aten import Call
 from ..choose import Choice
-from ..op import RUN, Layer, Run, checked_call, layers, quick_call
+from ..op import RUN, Layer, Run, checked_call, layer_name, layers, quick_call
 from ..switches import switches_for
 from ..tensors import fits, fitted, laid_out
-
-_names: dict[Hashable, str] = {}
-_numbers = itertools.count()
 
 
 class Route:
     """A call of which at least one pass has a plan. `apply` runs it on operands that are like `operands`.
 
     Unless it is `eager`, each pass on a plan is a call of the operator, for a compiler to trace. PyTorch's passes are
-    traced as they are, so that the compiler can fuse them.
+    traced as they are, so that the compiler can fuse them. The layers' names end with `owner`.
     """
 
-    def __init__(self, call: Call, choices: dict[str, Choice], operands: Sequence[torch.Tensor], eager: bool) -> None:
-        self.call, self._layers = call, dict[str, Run]()
-        for name, graph in call.graphs.items():
-            if not ((choice := choices[name]).plan or choice.miss):
-                continue
-            if not eager:
-                self._layers[name] = partial(_call_operator, _layer_name(graph, choice))
-            else:  # the forward pass's operands have been checked, but a saved tensor's `.data` may change after it
-                self._layers[name] = _layer(graph, choice, quick_call if name == "forward" else _checking_call)
+    def __init__(
+        self, call: Call, choices: dict[str, Choice], operands: Sequence[torch.Tensor], eager: bool, owner: str = ""
+    ) -> None:
+        self.call, self.layer_names = call, {} if eager else add_layers(call, choices, owner)
+        self._layers: dict[str, Run] = {name: partial(_call_operator, own) for name, own in self.layer_names.items()}
+        for name, choice in choices.items():
+            if eager and (choice.plan or choice.miss):
+                # The forward pass's operands have been checked, but a saved tensor's `.data` may change after it.
+                call_of = quick_call if name == "forward" else _checking_call
+                self._layers[name] = _layer(call.graphs[name], choice, call_of)
         wanted = call.graphs["forward"].inputs
         self._unfit = [(place, wanted[place]) for place, t in enumerate(operands) if not fits(t, wanted[place])]
         self._forward: Run = partial(Differentiable.apply, self)
@@ -90,12 +87,16 @@ def _layer(graph: Graph, choice: Choice, call_of: Callable[[GraphPlan], Run]) ->
     return Layer(graph, choose)
 
 
-def _layer_name(graph: Graph, choice: Choice) -> str:
-    """Register a layer for compiled code. Its name holds the graph's key, so cached code cannot call another graph."""
-    if (identity := (graph, choice, switches_for(graph))) not in _names:
-        name = f"{graph.key[:20]}-{next(_numbers)}"
-        layers[name], _names[identity] = _layer(graph, choice, quick_call), name
-    return _names[identity]
+def add_layers(
+    call: Call, choices: dict[str, Choice], owner: str, names: dict[str, str] | None = None
+) -> dict[str, str]:
+    """Register a layer for compiled code for each pass that needs one, or in `names`. Returns their names by pass."""
+    if names is None:
+        needed = {name: graph for name, graph in call.graphs.items() if choices[name].plan or choices[name].miss}
+        names = {name: layer_name([g.key, repr(switches_for(g))], call.device, owner) for name, g in needed.items()}
+    for name, layer in names.items():
+        layers[layer] = _layer(call.graphs[name], choices[name], quick_call)
+    return names
 
 
 def _call_operator(name: str, *tensors: torch.Tensor) -> Any:

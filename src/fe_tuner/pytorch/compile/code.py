@@ -1,0 +1,47 @@
+"""One compiled graph, in the form in which AOTAutograd stores it: Inductor's code, and what we did round it."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from .. import private
+from .constants import Boxed, Hoisted
+from .decisions import Decision
+
+# Set to a list while stored code may be loaded. It gets each piece that is.
+loaded: ContextVar[list["Code"]] = ContextVar("loaded")
+
+
+class Code(private.output_code()):  # type: ignore[misc]
+    """Inductor's code is stored as its key in Inductor's cache or, if it must be `portable`, in full."""
+
+    def __init__(self, compiled: Boxed, hoisted: Hoisted | None, decisions: list[Decision], portable: bool) -> None:
+        super().__init__()
+        self._hoisted, self.decisions, self._portable = hoisted, decisions, portable
+        self._stored: Any = None
+        self._take(compiled)
+        private.boxed(self)
+
+    def _take(self, compiled: Boxed) -> None:
+        self._compiled, self._run = compiled, self._hoisted.around(compiled) if self._hoisted else compiled
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        return self._run(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        """AOTAutograd calls this on a copy, which it then pickles."""
+        storing, compiled = private.stored_code(), self._compiled
+        del self._compiled, self._run
+        if self._portable:
+            self._stored = storing.InFull(compiled)
+        elif key := private.cache_key_of(compiled):
+            self._stored = storing.ByKey((key, []), getattr(compiled, "guards_expr", None))
+        else:
+            raise storing.Bypass("Inductor has not cached its part")
+        self._stored.pre_save()
+
+    def post_compile(self, inputs: Sequence[Any], constants: Any, settings: Any) -> None:
+        """AOTAutograd calls this on what it has unpickled."""
+        self._take(self._stored.post_compile(self._stored.load(inputs), settings))
+        self._stored = None  # it holds the inputs
+        loaded.get([]).append(self)
