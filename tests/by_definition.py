@@ -1,6 +1,7 @@
 """The backend with each graph's float64 definition in the place of its plan, for the CPU."""
 
 import torch
+from entries import entry
 from gpu import oracle
 from torch_cases import StandInPlan
 
@@ -18,7 +19,7 @@ class _Router(Router):
     """Gives a plan to each pass of a convolution that training routes, and to attention in inference."""
 
     def __init__(self, session):
-        super().__init__(session.chooser)
+        super().__init__(session.chooser, session.router.name)
         self._session = session
 
     def takes(self, device):
@@ -38,8 +39,8 @@ class _Router(Router):
 class ByDefinition(Session):
     """Takes the graphs for which `wins` holds. It counts the `calls` of layers, and the `passes` of training."""
 
-    def __init__(self, constant_weights=False, wins=lambda graph: True):
-        super().__init__(Chooser(Options(), open_store(None), "tune"), constant_weights)
+    def __init__(self, constant_weights=False, wins=lambda graph: True, chooser=None, is_portable=False):
+        super().__init__(chooser or Chooser(Options(), open_store(None), "tune"), constant_weights, is_portable)
         self.router, self.expected = _Router(self), []
         self.wins, self.graphs, self.peers, self.calls, self.passes = wins, [], [], 0, 0
 
@@ -71,3 +72,20 @@ class ByDefinition(Session):
 
     def compile(self, model, **settings):
         return torch.compile(model, backend=self, **settings)
+
+
+class WithEntries(ByDefinition):
+    """Takes the place of the backend's own Session. To tune a graph, it stores a replay's entry under its key."""
+
+    made, tuned = [], []
+
+    def __init__(self, chooser, constant_weights, is_portable=False):
+        super().__init__(constant_weights, lambda graph: graph.op != "group_norm", chooser, is_portable)
+        self.made.append(self)
+
+    def _run_on_plan(self, blueprint, graph, device):
+        if not (store := self.chooser._store).entries(graph.key):
+            self.tuned.append(graph)
+            store.add(graph.key, entry(graph).encode())
+        self.chooser._announce([graph], [Choice(None, "")])
+        return super()._run_on_plan(blueprint, graph, device)

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from .errors import ArgumentError
 
 TEMPORARY_SUFFIX = ".tmp"
+_USUAL_FILE_BYTES = 2**16
 
 
 @contextlib.contextmanager
@@ -29,6 +30,19 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
+
+
+def write_fault(folder: Path) -> str | None:
+    """Why no file could be written in this folder, which need not exist yet. None if one could."""
+    import tempfile
+
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    try:
+        with tempfile.TemporaryFile(dir=existing) as file:  # permissions would not show a full disk
+            file.write(bytes(_USUAL_FILE_BYTES))
+    except OSError as error:
+        return str(error.strerror)
+    return None
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.fusion.functions import FUNCTIONS, Function  # noqa: E402
 from fe_tuner.pytorch import native  # noqa: E402
-from fe_tuner.pytorch.compile.session import session_for  # noqa: E402
+from fe_tuner.pytorch.compile.options import session_for  # noqa: E402
 from fe_tuner.pytorch.tensors import copied  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import ArgumentError, CacheError
 from ..hardware import Software
-from .bundle import Bundle, write_bundle
+from .bundle import require_replaceable, write_bundle
 from .entry import NewerFormat
 from .store import ENTRY_PATH, File, Folder, Store, Unreadable, entry_path
 
@@ -50,11 +50,7 @@ def export_bundle(
     store: Store, target: Path, gpus: Sequence[str] = (), keys: Collection[str] | None = None
 ) -> Exported:
     """Write the real plans for these GPUs and problems, or for all."""
-    if os.path.exists(target) and not (os.path.isfile(target) and os.path.getsize(target) == 0):  # as mktemp leaves it
-        try:
-            Bundle(target)
-        except CacheError as error:
-            raise ArgumentError(f"{target} exists, and only a bundle is replaced: {error}") from None
+    require_replaceable(target)
     others: set[str] = set()
     return Exported(write_bundle(target, _exported(store, gpus, keys, others)), len(others))
 

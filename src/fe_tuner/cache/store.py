@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import CacheError
-from ..files import atomic_write, locked
+from ..files import atomic_write, locked, write_fault
 from ..hardware import Platform
 from ..ops.graph import digest
 from .entry import LARGEST_ENTRY_BYTES, Entry, decode
@@ -22,7 +22,6 @@ log = logging.getLogger("fe_tuner")
 # The only names that a store reads, writes or removes.
 ENTRY_PATH = re.compile(r"([0-9a-f]{2})/(\1[0-9a-f]{62})/[0-9a-f]{32}\.entry")
 _SHARD = re.compile("[0-9a-f]{2}")
-_USUAL_ENTRY_BYTES = 2**16
 
 _unwritten_indexes: dict[Path, str] = {}  # those of read-only folders
 
@@ -163,16 +162,8 @@ class Folder(Store):
         return fresh
 
     def write_fault(self, key: str) -> str | None:
-        import tempfile
-
-        folder = self.location / key[:2] / key
-        existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-        try:
-            with tempfile.TemporaryFile(dir=existing) as file:  # permissions would not show a full disk
-                file.write(bytes(_USUAL_ENTRY_BYTES))
-        except OSError as error:
-            return f"cannot write to the cache at {self.location}: {error.strerror}"
-        return None
+        fault = write_fault(self.location / key[:2] / key)
+        return fault and f"cannot write to the cache at {self.location}: {fault}"
 
     def add(self, key: str, data: bytes) -> None:
         if len(data) > LARGEST_ENTRY_BYTES:

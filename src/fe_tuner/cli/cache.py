@@ -13,6 +13,7 @@ import typer
 from .. import arguments
 from ..batch.replay import is_unrecorded
 from ..cache import Store, open_store
+from ..cache.bundle import Bundle, SavedModel
 from ..cache.entry import Entry
 from ..cache.maintenance import Selection, existing, export_bundle, faults_of, import_stores, require_cache
 from ..cache.store import Folder
@@ -76,6 +77,15 @@ def list_entries(cache: Cache = None, as_json: AsJson = False) -> None:
                 ),
             )
         say(f"{counted(len(rows), 'entry', 'entries')} in {store.location}")
+        if isinstance(store, Bundle) and store.model:
+            _show_model(store.model)
+
+
+def _show_model(model: SavedModel) -> None:
+    say("")
+    options = ", ".join(f"{name}={value!r}" for name, value in model.options.items())
+    calls = (["code for", call] for call in model.calls or ["nothing, so it is compiled when it is loaded"])
+    table(["saved model", model.name], [*model.made_for.items(), ["options", options or "none"], *calls])
 
 
 @app.command()

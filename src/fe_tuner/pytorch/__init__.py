@@ -16,6 +16,6 @@ if release(torch.__version__) < (2, 9):
 from .benchmarking import benchmark
 from .eager.acceleration import accelerate, summary, undo
 from .record.tracing import recording, trace
-from .refreshing import refresh
+from .shipping import load, refresh, save
 
-__all__ = ["accelerate", "benchmark", "recording", "refresh", "summary", "trace", "undo"]
+__all__ = ["accelerate", "benchmark", "load", "recording", "refresh", "save", "summary", "trace", "undo"]

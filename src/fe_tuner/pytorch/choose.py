@@ -1,10 +1,11 @@
 """Chooses between a stored plan and PyTorch, for each graph."""
 
+import contextlib
 import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +63,17 @@ def pays_for_autograd(choices: Collection[Choice]) -> bool:
 
 Passes = tuple[tuple[Graph, Options], ...]
 
-listeners: list[Callable[[Graph, Choice], None]] = []  # called with every choice, new or remembered
+_listeners: list[Callable[[Graph, Choice], None]] = []
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Graph, Choice], None]) -> Iterator[None]:
+    """Call the listener with every choice, new or remembered."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 class Tally:
@@ -135,7 +146,7 @@ class Chooser:
         return choice
 
     def _announce(self, graphs: Iterable[Graph], choices: Iterable[Choice]) -> None:
-        for (graph, choice), listener in itertools.product(zip(graphs, choices), listeners):
+        for (graph, choice), listener in itertools.product(zip(graphs, choices), _listeners):
             listener(graph, choice)
 
     def options_for(self, graph: Graph, constant_weights: bool) -> Options:

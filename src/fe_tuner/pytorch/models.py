@@ -1,5 +1,6 @@
 """What the public functions take for a model: a module, or one of its methods."""
 
+import copy
 import inspect
 import types
 from collections.abc import Callable
@@ -20,6 +21,14 @@ class Model(NamedTuple):
     @property
     def call(self) -> Callable[..., Any]:
         return types.MethodType(self.method, self.module) if self.method else self.module
+
+    def copy(self, shares_parameters: bool = False) -> "Model":
+        """A deep copy. Unlike `deepcopy`, it takes the computed weights that `weight_norm` leaves in a module."""
+        attributes = (each for module in self.module.modules() for each in vars(module).values())
+        computed = (each for each in attributes if isinstance(each, torch.Tensor) and not each.is_leaf)
+        known: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed}
+        known |= {id(parameter): parameter for parameter in self.module.parameters() if shares_parameters}
+        return self._replace(module=copy.deepcopy(self.module, known))
 
     @property
     def name(self) -> str:

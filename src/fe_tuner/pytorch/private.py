@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..gpu.system.versions import release
 
 DISLIKES_PADDING = "dislike_padding"  # a key of a node's meta, which Inductor reads
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
+GUARDS, AOT_GUARDS = "_guards", "_aotautograd_guards"  # fields of the state of Dynamo's guards
 
 version = operator.attrgetter("_version")  # how often PyTorch has changed a tensor in place
 
@@ -26,6 +28,11 @@ def switches() -> Any:
         cudnn_attention_enabled="_C:_get_cudnn_sdp_enabled",
         precision="_C:_get_fp32_precision_getter",
     )
+
+
+def trees() -> Any:
+    """Takes nested arguments apart, and puts them together."""
+    return find("no model can be saved", flatten="utils._pytree:tree_flatten", unflatten="utils._pytree:tree_unflatten")
 
 
 def modes() -> Any:
@@ -95,6 +102,41 @@ def stored_code() -> Any:
     )
 
 
+def saving() -> Any:
+    """What a saved model's code needs of Dynamo's precompilation."""
+    return stored_code() and find(
+        "a saved model holds only its plans",
+        capture="_dynamo.convert_frame:fullgraph_capture",
+        metrics="_dynamo.utils:get_metrics_context",
+        timed="_dynamo.utils:dynamo_timed",
+        mark_dynamic="_dynamo:maybe_mark_dynamic",
+        CompileError="_dynamo.exc:TorchDynamoException",
+        TracingContext="_guards:TracingContext",
+        tracing="_guards:tracing",
+        Source="_guards:Source",
+        Guard="_guards:Guard",
+        GuardsSet="_guards:GuardsSet",
+        CheckFunctionManager="_dynamo.guards:CheckFunctionManager",
+        concrete="_dynamo.guards:convert_to_concrete_values",
+        GlobalStateGuard="_C._dynamo.guards:GlobalStateGuard",
+        OutputGraphCommon="_dynamo.output_graph:OutputGraphCommon",
+        SerializedCode="_dynamo.package:SerializedCode",
+        load_code="_functorch._aot_autograd.aot_autograd_result:deserialize_bundled_cache_entry",
+        clear_caches="_inductor.utils:clear_caches",
+        OrderedSet="utils._ordered_set:OrderedSet",
+    )
+
+
+def builtins_name(guards_state: Any) -> str:
+    """The global under which Dynamo's guards look for Python's builtins."""
+    return guards_state.name_of_builtins_dict_key_in_fglobals
+
+
+def unlimited_compilations() -> Any:
+    """A context in which Dynamo compiles each new call, where past its own limit it would run them eagerly."""
+    return compiler().dynamo_config.patch(recompile_limit=1024)
+
+
 def cache_key_of(compiled: Any) -> str | None:
     """The key under which Inductor has cached some compiled code."""
     return getattr(compiled, "_fx_graph_cache_key", None)
@@ -111,6 +153,13 @@ def traced_objects() -> list[Any]:
         return compiler().tracer().output.side_effects.keepalive
     except AttributeError:  # the backend was called without Dynamo
         return []
+
+
+def forward_hooks(model: Any) -> Iterator[tuple[str, str]]:
+    """The path of each module that has hooks round its forward, and how many. Dynamo does not guard their absence."""
+    for path, module in model.named_modules():
+        if module._forward_pre_hooks or module._forward_hooks:
+            yield path, f"{len(module._forward_pre_hooks)} hooks before it, and {len(module._forward_hooks)} after"
 
 
 def boxed(function: Any) -> Any:

@@ -58,6 +58,11 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False)
 
 
+def kept_random_state() -> contextlib.AbstractContextManager[Any]:
+    """A context that leaves PyTorch's random numbers as they were."""
+    return torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
+
+
 def cudnn_switch(op: str) -> Callable[[], bool]:
     return _get.cudnn_attention_enabled if op == "sdpa" else _get.cudnn_enabled
 

@@ -15,7 +15,7 @@ from ...errors import ArgumentError, SetupError
 from ...ops import Graph
 from ...workers import ahead
 from .. import private
-from ..choose import Choice, listeners
+from ..choose import Choice, listening
 from ..eager.acceleration import undo
 from ..models import require_module
 from ..record.tracing import recording
@@ -25,7 +25,6 @@ from .verdict import LayerGain, Times, Verdict
 # Our difference from eager may be so many times torch.compile's, or so many roundings of the outputs.
 _TIMES_THEIRS, _ROUNDINGS = 4, 8
 _TF32_ROUNDING = 2**-10
-_MOST_COMPILATIONS = 1024  # past its own limit, Dynamo would run eagerly, and all sides would be alike
 
 
 def benchmark(model: torch.nn.Module, /, *inputs: Any, **options: Any) -> Verdict:
@@ -42,7 +41,7 @@ def benchmark(model: torch.nn.Module, /, *inputs: Any, **options: Any) -> Verdic
 def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Verdict:
     """Do the work of `benchmark`, on any device."""
     from ..compile import backend
-    from ..compile.session import session_for
+    from ..compile.options import session_for
 
     session, config = session_for(options, None)
     if not (compiler := private.compiler()):
@@ -56,7 +55,7 @@ def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext())
-        stack.enter_context(compiler.dynamo_config.patch(recompile_limit=_MOST_COMPILATIONS))
+        stack.enter_context(private.unlimited_compilations())
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True  # PyTorch at its best
         sides = [undo(copy.deepcopy(model)) for _ in range(3)]
@@ -133,11 +132,8 @@ def _tune(ours: Step, bar: Any) -> tuple[LayerGain, ...]:
         bar.update(task, completed=len(choices.keys() & calls.keys()))
 
     bar.update(task, description="Tuning", total=len(calls) + 1)
-    listeners.append(listen)
-    try:
+    with listening(listen):
         ours()
-    finally:
-        listeners.remove(listen)
     layers = (
         LayerGain(repr(graph), calls[graph] or 1, choice.time_us + choice.saved_us, choice.time_us)
         for graph, choice in choices.items()

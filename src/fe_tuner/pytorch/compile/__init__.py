@@ -27,11 +27,12 @@ from .fusing import group_norm
 from .fusing.pointwise import KEPT_WHOLE
 from .fusing.upsampling import UPSAMPLE, upsampled
 from .nodes import decompose
+from .options import session_for
 from .outputs import keep_strides_of_slices
 from .randomness import keep_eagers_order_for_random_numbers
 from .rehearsal import recorded
 from .rewrite import rewrite
-from .session import Session, session_for
+from .session import Session
 from .weights import Kind, Weights, weights_among
 
 Compiled = Callable[..., Any]
@@ -41,7 +42,12 @@ def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Compiled:
     """Compile one of Dynamo's graphs. The entry point `fe_tuner` names this, and docs/compile.md has the options."""
-    session, config = session_for(options or {}, mode)
+    return compile_or_record(module, inputs, *session_for(options or {}, mode))
+
+
+def compile_or_record(
+    module: fx.GraphModule, inputs: Sequence[Any], session: Session, config: dict[str, Any]
+) -> Compiled:
     # Dynamo guards on the modes that are on, so it uses a recording's code only in recordings.
     if isinstance(current.handler, Recorder) and not current.handler.is_paused:
         return recorded(

@@ -1,27 +1,20 @@
-"""The backend's options, and what all compilations with the same options share: choices, layers and the summary."""
+"""What all compilations with the same options share: choices, layers and the summary."""
 
 import functools
-from collections.abc import Mapping
+import os
 from typing import Any, NamedTuple
 
 import torch
 
-from ... import arguments
-from ...cache import open_store
 from ...errors import ArgumentError
 from ...ops import BUILDERS, Graph
-from ...search.options import Options
-from ...workload.misses import misses_file
 from .. import private
 from ..aten import require_cudnn
-from ..choose import ON_MISS, Chooser
+from ..choose import Chooser
 from ..eager.router import Router
 from ..op import Layer, Run, layer_name, layers, quick_call
 from ..peers import Peer
 from .folded import constant_addresses
-
-_SEARCH_OPTIONS = ("limit", "search", "budget", "max_workspace", "forms", "constant_weights")
-_OPTIONS = (*_SEARCH_OPTIONS, "on_miss", "cache", "record_misses")
 
 
 class Blueprint(NamedTuple):
@@ -41,10 +34,11 @@ class Session:
     """Decides which fused graphs become layers, and runs them on plans."""
 
     prepares_weights = True  # whether to compute what depends only on weights once, or in one kernel
-    is_portable = False  # whether its compiled code must run without Inductor's cache
 
-    def __init__(self, chooser: Chooser, constant_weights: bool) -> None:
-        self.chooser, self.constant_weights, self.router = chooser, constant_weights, Router(chooser)
+    def __init__(self, chooser: Chooser, constant_weights: bool, is_portable: bool = False) -> None:
+        """Code that `is_portable` needs none of Inductor's caches, and its layers' names clash with no others."""
+        self.chooser, self.constant_weights, self.is_portable = chooser, constant_weights, is_portable
+        self.router = Router(chooser, os.urandom(8).hex() if is_portable else "")
 
     def takes(self, device: torch.device) -> bool:
         return self.router.takes(device)
@@ -107,28 +101,3 @@ class Session:
         """The graph at this size. Raises ArgumentError with the reason if PyTorch must run it."""
         require_cudnn(blueprint.op)
         return blueprint.graph(shape)
-
-
-def session_for(options: Mapping[str, Any], mode: str | None) -> tuple[Session, dict[str, Any]]:
-    """The session for `torch.compile`'s options, and the settings that go to Inductor."""
-    inductor, given = private.compiler(), {name.replace("-", "_"): value for name, value in options.items()}
-    mode = given.pop("mode", mode)  # torch.compile refuses a mode beside options
-    config = dict(inductor.mode_options(mode) if inductor and mode else {})
-    known = inductor.config.get_config_copy() if inductor else given
-    for name in given.keys() - set(_OPTIONS):
-        if name not in known:
-            hint = arguments.suggestion(name, [*_OPTIONS, *known])
-            raise ArgumentError(f"options has {name!r}, which neither fe_tuner nor Inductor knows{hint}")
-        config[name] = given.pop(name)
-    if inductor and config.get("freezing", inductor.config.freezing):
-        given.setdefault("constant_weights", True)
-    search = Options().updated(**{name: given[name] for name in _SEARCH_OPTIONS if name in given})
-    on_miss = arguments.choice("on_miss", given.get("on_miss", "tune"), ON_MISS)
-    store = open_store(given.get("cache"))
-    return _session(search, store.location, on_miss, misses_file(given.get("record_misses"))), config
-
-
-@functools.cache
-def _session(options: Options, cache: Any, on_miss: str, record_misses: Any) -> Session:
-    chooser = Chooser(options._replace(constant_weights=False), open_store(cache), on_miss, record_misses)
-    return Session(chooser, options.constant_weights)

@@ -11,6 +11,7 @@ from ... import arguments
 from ..eager import interception
 from ..eager.stand_ins import find_names
 from ..models import require_module
+from ..switches import kept_random_state
 from .mode import LINEAR, RecordingMode
 from .recorder import Recorder
 from .traces import Trace
@@ -37,7 +38,7 @@ def trace(model: torch.nn.Module, /, *inputs: Any, backward: bool | None = None,
             if isinstance(child, torch.jit.ScriptModule):
                 recorder.trace._skip(f"{path}.{name}".lstrip("."), "forward", "TorchScript's calls cannot be seen")
     with (
-        torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)),
+        kept_random_state(),
         torch.compiler.set_stance("force_eager"),
         torch.set_grad_enabled(backward),
         _recording(recorder),

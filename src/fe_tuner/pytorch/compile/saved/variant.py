@@ -1,0 +1,104 @@
+"""A model's compiled code for one kind of call: Dynamo's bytecode and guards, and the graph that the bytecode runs."""
+
+import builtins
+import importlib
+import io
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ... import private
+from ...models import Model
+from .. import compile_module
+from ..code import Code, loaded
+from ..session import Session
+from .examples import Arguments, Outline
+from .guards import Guards, Pickler, Scope, Unfit
+
+# AOTAutograd then returns code that can be serialized, whether or not it could key a cache with the graph.
+_ALWAYS_STORED = dict.fromkeys(("bundled_autograd_cache", "force_autograd_cache", "bypass_autograd_cache_key"), True)
+_NO_HEADERS = {"cpp_cache_precompile_headers": False}  # kernels in C++ come compiled
+
+
+def _entry(module: Any, method: Any, args: Any, kwargs: Any) -> Any:
+    return module(*args, **kwargs) if method is None else method(module, *args, **kwargs)
+
+
+def scope_of(model: Model, args: Any, kwargs: Any) -> Scope:
+    """The arguments of the function that is compiled, as its guards read them."""
+    return {"module": model.module, "method": model.method, "args": args, "kwargs": kwargs}
+
+
+class Variant(NamedTuple):
+    bytecode: Any
+    imports: dict[str, str]  # the module behind each of the bytecode's names
+    guards: Guards
+    graph_name: str
+    graph: bytes
+
+    def dumps(self) -> bytes:
+        try:
+            Pickler(file := io.BytesIO()).dump(self)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise Unfit(f"its code holds an object that cannot be pickled ({error})") from None
+        return file.getvalue()
+
+    def names(self) -> Scope:
+        """The globals of the bytecode and its guards. Raises Unfit."""
+        try:
+            names: Scope = {alias: importlib.import_module(name) for alias, name in self.imports.items()}
+        except ImportError as error:
+            raise Unfit(f"it was saved with a module that is now missing ({error})") from None
+        return names | dict.fromkeys(("__builtins__", private.builtins_name(self.guards.state)), vars(builtins))
+
+    def check_for(self, scope: Scope) -> Any:
+        """The guards, built on this model. Raises Unfit if it is not like the one that was saved."""
+        return self.guards.check_for(_entry.__code__, scope, self.names())
+
+    def function(self, session: Session, config: dict[str, Any]) -> Callable[..., Any]:
+        """Load the code, with its layers on this session's plans. It takes what `scope_of` gives."""
+        found: list[Code] = []
+        token = loaded.set(found)
+        try:
+            with private.compiler().config.patch(config | _NO_HEADERS):
+                graph = private.saving().load_code(pickle.loads(self.graph))
+        finally:
+            loaded.reset(token)
+        for decision in (decision for code in found for decision in code.decisions):
+            decision.adopt(session)
+        code = private.saving().SerializedCode.to_code_object(self.bytecode)
+        return types.FunctionType(code, self.names() | {self.graph_name: graph})
+
+
+def compile_variant(
+    model: Model, example: Arguments, outline: Outline, session: Session, config: dict[str, Any]
+) -> Variant:
+    """Trace the model as one graph, and compile that. Raises Unfit if the result cannot be saved."""
+    dynamo, marked = private.saving(), example.copy()
+    for tensor, shape in zip(marked.tensors(), outline.shapes):
+        dynamo.mark_dynamic(tensor, [axis for axis, size in enumerate(shape) if size is None])
+    entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "__builtins__": vars(builtins)})
+    with dynamo.metrics(), dynamo.timed("save"), private.compiler().dynamo_config.patch(automatic_dynamic_shapes=False):
+        try:
+            captured = dynamo.capture(entry, (model.module, model.method, *marked))
+        except dynamo.CompileError as error:
+            raise Unfit(f"Dynamo cannot trace it as one graph ({str(error).strip().splitlines()[0]})") from None
+        traced, given = captured.graph_capture_output, captured.backend_input
+        if given is None:
+            raise Unfit("it does nothing to a tensor")
+        if given.graph_module.state_dict():
+            raise Unfit("its graph holds tensors, such as those whose addresses are marked as static")
+        context = dynamo.TracingContext(given.fake_mode)
+        context.tensor_to_context = given.tensor_to_context
+        with dynamo.tracing(context), private.compiler().autograd_config.patch(_ALWAYS_STORED):
+            compiled = compile_module(given.graph_module, given.example_inputs, session, config)
+        guards = Guards.of(traced, _entry.__code__, context.guards_context.aotautograd_guards)
+    if not (stored := getattr(compiled, "serialize", lambda: None)()):
+        raise Unfit("AOTAutograd cannot store its graph")
+    bytecode = dynamo.SerializedCode.from_code_object(traced.bytecode)
+    variant = Variant(bytecode, dict(traced.import_sources), guards, given.backend_id, pickle.dumps(stored))
+    if missing := traced.get_runtime_env().external_refs - {*variant.names(), *vars(builtins), given.backend_id}:
+        raise Unfit(f"its code needs {min(missing)}, which exists only in this process")
+    guards = guards.with_words(_entry.__code__, scope_of(model, *example.copy()), variant.names())
+    return variant._replace(guards=guards)
