@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from fe_tuner.ops.references import fill_inputs, reference
@@ -153,7 +154,20 @@ def attend_by_definition(graph, arrays):
     return results
 
 
+@np.errstate(all="ignore")
+def begin_by_definition(graph, arrays):
+    """What the convolution reads, before any padding. Python itself evaluates a prologue."""
+    settings, x = graph.arguments, arrays["x"]
+    if "prologue" not in settings:
+        return x
+    values = {name: each[(..., *[None] * (x.ndim - 2) * (each.ndim < 3))] for name, each in arrays.items()}
+    dtype = ml_dtypes.bfloat16 if graph.dtype == "bfloat16" else graph.dtype
+    return eval(settings["prologue"], values | FUNCTIONS).astype(dtype).astype(float)
+
+
 def evaluate(graph, inputs):
+    if graph.plain != graph:
+        return evaluate(graph.plain, inputs | {"x": begin_by_definition(graph, inputs)})
     arrays = {name: array * inputs.get(f"descale_{name}", 1) for name, array in inputs.items()}
     arrays |= {tensor.name: np.zeros(tensor.shape) for tensor in graph.outputs}
     if "sdpa" in graph.op:

@@ -1,5 +1,6 @@
 """Small graphs with each fused or attention feature, alone and in random combinations."""
 
+import re
 from random import Random
 
 import fe_tuner
@@ -75,7 +76,7 @@ def random_epilogue(random, rare=()):
     return epilogue | ({"bias_dtype": "float32"} if epilogue["bias"] and epilogue.get("channel_scale") else {})
 
 
-def random_expression(random, kinds=("scalar", "channel", "float32 channel", "sample", "element")):
+def random_expression(random, kinds=("scalar", "channel", "float32 channel", "sample", "element"), outputs=2):
     """An epilogue of one or two outputs, with results that are finite and not far from 1."""
     operands = {}
 
@@ -97,7 +98,8 @@ def random_expression(random, kinds=("scalar", "channel", "float32 channel", "sa
     terms = ["y"]
     for _ in range(random.randint(2, 4)):
         terms.append(random.choice(steps)(terms[-1]))
-    return {"epilogue": ", ".join([terms[-1], *random.sample(terms, random.random() < 0.35)]), "operands": operands}
+    chosen = [terms[-1], *random.sample(terms, random.random() < 0.35)]
+    return {"epilogue": ", ".join(chosen[:outputs]), "operands": operands}
 
 
 def at_times_an_expression(graph, settings):
@@ -128,6 +130,33 @@ def fused(random, graph):
     rare = () if "float8" in graph.dtype else ("channel_scale", "sample_bias")[: 1 if graph.op == "matmul" else 2]
     short = getattr(fe_tuner, graph.op)(**graph.arguments | random_epilogue(random, rare))
     return at_times_an_expression(short, graph.arguments)
+
+
+def random_slice(random, tensor, layout, step=1):
+    """The strides of a slice of a larger buffer: mostly of its channels, and at times of its pixels too."""
+    spatial = range(2, len(tensor.shape))
+    strides, extent = [0] * len(tensor.shape), random.choice([1] * 9 + [2]) if step == 1 else 1
+    for axis in reversed((0, *spatial, 1) if layout == "nhwc" else (0, 1, *spatial)):
+        extra = random.choice([1, 3, 8, 8, 16]) if axis == 1 else random.choice([0] * 6 + [1, 8])
+        strides[axis], extent = extent, extent * (tensor.shape[axis] + extra * step)
+    return strides
+
+
+def in_a_frame(random, graph, step=1):
+    """A forward convolution with a random prologue, random slices or both. Gaps are multiples of `step`."""
+    build, settings = getattr(fe_tuner, graph.op), graph.arguments
+    if random.random() < 0.7:
+        drawn = random_expression(random, outputs=1)
+        operands = [(f"in_{name}", kind) for name, kind in drawn["operands"].items()]
+        operands += settings.get("operands", {}).items()
+        prologue = re.sub(r"\b(a|b|skip|w|bias)\b", r"in_\1", re.sub(r"\by\b", "x", drawn["epilogue"]))
+        settings |= {"prologue": prologue, "operands": dict(random.sample(operands, len(operands)))}
+    dense = build(**settings)
+    whole = [tensor for tensor in dense.inputs + dense.outputs if len(tensor.shape) > 2 and tensor.name != "w"]
+    slices = {each.name: random_slice(random, each, graph.layout, step) for each in whole if random.random() < 0.6}
+    own = {f"{name}_strides": slices.pop(name, None) for name in "xy"}
+    found = build(**settings, **own, other_strides=slices)
+    return found if found.plain != found else in_a_frame(random, graph, step)
 
 
 def random_matmul(random, dtype, large=False):

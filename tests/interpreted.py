@@ -75,7 +75,7 @@ def run_program(program, graph, arrays):
     sizes = {tensor.name: tensor.nbytes for tensor in graph.outputs} | dict(program.temporaries)
     buffers = {name: np.full(size, 0xFF, np.uint8) for name, size in sizes.items()}
     buffers |= {tensor.name: as_bytes(tensor, arrays[tensor.name]) for tensor in graph.inputs}
-    for step in program.steps:
+    for step in (program.all_steps[place] for place in program.running_order):
         if isinstance(step, CudnnStep):
             tensors = step.graph.inputs + step.graph.outputs
             views = {tensor.name: view(tensor, buffers[name]) for tensor, name in zip(tensors, step.operands)}
@@ -84,4 +84,7 @@ def run_program(program, graph, arrays):
                 views[name][...] = values
         else:
             buffers = run(step, buffers)
-    return {tensor.name: view(tensor, buffers[tensor.name]).astype(float) for tensor in graph.outputs}
+    results = {tensor.name: view(tensor, buffers[tensor.name]) for tensor in graph.outputs}
+    for tensor in graph.outputs:
+        assert (as_bytes(tensor, results[tensor.name]) == buffers[tensor.name]).all(), "it wrote in the gaps"
+    return {name: values.astype(float) for name, values in results.items()}

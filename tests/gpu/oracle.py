@@ -16,6 +16,10 @@ ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-11, "float8_e4m
 
 
 def empty(tensor):
+    """A slice starts 16 bytes into a buffer of NaN."""
+    if tensor.is_slice:
+        buffer = torch.full((tensor.span + 16,), math.nan, dtype=getattr(torch, tensor.dtype), device="cuda")
+        return buffer.as_strided(tensor.shape, tensor.strides, 16 // tensor.itemsize)
     return torch.empty_strided(tensor.shape, tensor.strides, dtype=getattr(torch, tensor.dtype), device="cuda")
 
 
@@ -47,7 +51,7 @@ def random_inputs(graph, seed=0, exact_in_tf32=False):
     if graph.op != "group_norm" and {"activation", "epilogue"} & graph.arguments.keys():
         # Sums of about 2, where activations differ from each other.
         second = f"descale_{graph.inputs[1].name}"
-        inputs.get(second, inputs[graph.inputs[1].name]).mul_(2 / math.sqrt(graph.sum_length))
+        inputs.get(second, inputs[graph.inputs[1].name]).mul_(2 / math.sqrt(graph.plain.sum_length))
     if exact_in_tf32:
         for name in ("q", "k", "v", "do"):
             inputs[name].copy_(inputs[name].half())  # which has as many digits
@@ -90,22 +94,35 @@ def activated(arguments, y):
     return getattr(functional, name)(y) if name else y
 
 
+def evaluated(expression, values, like):
+    """Each output. Python itself evaluates the expression."""
+    own = {
+        "gelu_tanh": lambda x: activated({"activation": "gelu_tanh"}, x),
+        "leaky_relu": lambda x, slope: torch.where(x < 0, x * slope, x),
+        "minimum": lambda *both: torch.minimum(*(like.new_zeros(()) + each for each in both)),
+        "maximum": lambda *both: torch.maximum(*(like.new_zeros(()) + each for each in both)),
+    }
+    return list(eval(f"{expression},", vars(torch) | vars(torch.nn.functional) | values | own))
+
+
+def prologue(graph, inputs):
+    """What the convolution reads, before any padding."""
+    x = inputs["x"]
+    if "prologue" not in graph.arguments:
+        return x
+    values = {name: each[(..., *[None] * (x.ndim - 2) * (each.ndim < 3))] for name, each in inputs.items()}
+    return evaluated(graph.arguments["prologue"], values, x)[0].to(getattr(torch, graph.dtype)).double()
+
+
 def epilogue(graph, y, inputs):
-    """Each output. Python itself evaluates an expression."""
+    """Each output."""
     arguments, pixels = graph.arguments, (..., *[None] * (0 if graph.op == "matmul" else y.ndim - 2))
     values = [
         inputs[t.name] if o.kind == "element" else inputs[t.name][pixels]
         for o, t in zip(graph.epilogue.operands, graph.operands)
     ]
     if "epilogue" in arguments:
-        names = vars(torch) | vars(torch.nn.functional) | dict(zip(arguments.get("operands", ()), values))
-        own = {
-            "gelu_tanh": lambda x: activated({"activation": "gelu_tanh"}, x),
-            "leaky_relu": lambda x, slope: torch.where(x < 0, x * slope, x),
-            "minimum": lambda *both: torch.minimum(*(y.new_zeros(()) + each for each in both)),
-            "maximum": lambda *both: torch.maximum(*(y.new_zeros(()) + each for each in both)),
-        }
-        return list(eval(f"{arguments['epilogue']},", names | own | {"y": y}))
+        return evaluated(arguments["epilogue"], dict(zip(arguments.get("operands", ()), values)) | {"y": y}, y)
     terms = {tensor.name: value for tensor, value in zip(graph.anonymous.operands, values)}
     y = y * terms.get("channel_scale", 1) + terms.get("bias", 0) + terms.get("sample_bias", 0)
     if arguments.get("residual_last"):
@@ -176,7 +193,8 @@ def expected(graph, inputs):
     # Autograd's own thread can abort a process that ends just after it has run (pytorch/pytorch#190489).
     with torch.backends.cudnn.flags(enabled=False), torch.autograd.set_multithreading_enabled(False):
         if graph.op in ("conv", "conv_transpose"):
-            return epilogue(graph, convolution(arguments, real["x"], real["w"], graph.op != "conv"), real)
+            y = convolution(arguments, prologue(graph, real), real["w"], graph.op != "conv")
+            return epilogue(graph.plain, y, real)
         if graph.op == "matmul":
             return epilogue(graph, real["a"] @ real["b"], real)
         if graph.op == "group_norm":
@@ -222,3 +240,7 @@ def assert_right(plan, seed=0):
     plan(*inputs, out=out)
     error = error_of(plan.graph, inputs, out)
     assert error < 8, f"{error:.1f} roundings off: {plan}"
+    for tensor, found in zip(plan.graph.outputs, out):
+        if tensor.is_slice:
+            found.fill_(math.nan)
+            assert found.as_strided((tensor.span + 16,), (1,), 0).isnan().all(), f"it wrote in the gaps: {plan}"

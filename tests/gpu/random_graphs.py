@@ -36,6 +36,20 @@ def convolution(random):
     return cases.fused(random, graph) if random.random() < 0.3 else graph
 
 
+def in_a_frame(random):
+    """With a prologue or slices, round a layer that cuDNN, a form or a kernel of ours may take."""
+    makers = [
+        convolution,
+        convolution,
+        form_cases.depthwise,
+        form_cases.for_tensor_cores,
+        form_cases.CASES["merge_groups"],
+    ]
+    while (graph := random.choice(makers)(random)).op not in ("conv", "conv_transpose"):
+        pass
+    return cases.in_a_frame(random, graph, step=random.choice([1, 8]))
+
+
 def attention(random):
     op = random.choice(list(cases.ATTENTIONS))
     if random.random() < 0.6:
@@ -59,6 +73,7 @@ MAKERS = [
     lambda random: form_cases.for_tensor_cores(random, dtypes=[random.choice(cases.DTYPES[:2])]),
     lambda random: cases.random_matmul(random, random.choice(cases.DTYPES), large=True),
     norm,
+    *[in_a_frame] * 3,
 ]
 
 

@@ -1,12 +1,21 @@
 """The decisions in a call that need no GPU: which arrays fit, and where temporaries lie."""
 
+import itertools
+import threading
+from random import Random
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
+from feature_cases import random_slice
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fe_tuner import ArgumentError, conv
 from fe_tuner.gpu.runtime.checks import View, aligned, in_order, require_apart, require_fit
-from fe_tuner.program import Program
+from fe_tuner.gpu.runtime.executor import Executable
+from fe_tuner.ops.tensor import packed
+from fe_tuner.program import CudnnStep, Program, framed
 
 X = conv((1, 8, 4, 6), (8, 8, 3, 3), layout="nhwc").inputs[0]
 FITS = View((1, 8, 4, 6), (192, 1, 48, 8), "float16", device=0)
@@ -38,12 +47,53 @@ def test_an_address_must_be_a_multiple_of_16(address):
 
 
 def test_inputs_may_overlap_and_outputs_may_not():
-    names, nbytes = ["x", "w", "y", "z"], [64, 64, 32, 32]
-    require_apart(names, nbytes, [1000, 1000, 1064, 968], inputs=2)
+    nbytes = [64, 64, 32, 32]
+    tensors = [packed(name, (size,), "uint8") for name, size in zip("xwyz", nbytes)]
+    require_apart(tensors, nbytes, [1000, 1000, 1064, 968], inputs=2)
     with pytest.raises(ArgumentError, match=r"out \(y\) shares memory with w"):
-        require_apart(names, nbytes, [0, 1000, 1063, 2000], inputs=2)
+        require_apart(tensors, nbytes, [0, 1000, 1063, 2000], inputs=2)
     with pytest.raises(ArgumentError, match=r"out \(z\) shares memory with y"):
-        require_apart(names, nbytes, [0, 100, 1000, 969], inputs=2)
+        require_apart(tensors, nbytes, [0, 100, 1000, 969], inputs=2)
+
+
+def are_apart(x, y, distance):
+    try:
+        require_apart([x, y], [x.nbytes, y.nbytes], [4096, 4096 + distance * x.itemsize], inputs=1)
+    except ArgumentError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(("layout", "strides"), [("nhwc", (144, 1, 72, 24)), ("nchw", (144, 6, 3, 1))])
+def test_a_layer_may_read_some_channels_of_a_buffer_and_write_others(layout, strides):
+    graph = conv((2, 8, 2, 3), (4, 8, 1, 1), layout=layout, x_strides=strides, y_strides=strides)
+    for read, written in itertools.product(range(17), range(21)):
+        is_free = written + 4 <= read or read + 8 <= written
+        assert are_apart(graph.inputs[0], graph.outputs[0], (written - read) * strides[1]) == is_free
+
+
+def test_slices_that_share_an_element_are_always_refused():
+    random, interleaved = Random(0), 0
+    for _ in range(200):
+        layer = {"x": (2, 2, 2, 3), "w": (2, 2, 1, 1), "layout": random.choice(["nchw", "nhwc"])}
+        strides = [random_slice(random, conv(**layer).inputs[0], layer["layout"]) for _ in range(2)]
+        graph = conv(**layer, x_strides=strides[0], y_strides=random.choice([*strides, None]))
+        x, y = graph.inputs[0], graph.outputs[0]
+        read, written = ({np.dot(place, each.strides) for place in np.ndindex(each.shape)} for each in (x, y))
+        for distance in range(1 - y.span, x.span):
+            if are_apart(x, y, distance):
+                assert read.isdisjoint(offset + distance for offset in written), (graph, distance)
+                interleaved += 1
+    assert interleaved > 1000
+
+
+def test_the_executor_mends_before_a_frame_moves_the_result():
+    graph = conv((2, 8, 4), (8, 8, 1), y_strides=(64, 4, 1))
+    program, calls = framed(graph, Program.plain(graph.plain, CudnnStep(0))).mended(graph), []
+    launches = [lambda at, *_, name=name: calls.append((name, *at)) for name in ("product", "copy", "mending")]
+    device = SimpleNamespace(lock=threading.Lock(), handle=SimpleNamespace(stream=0))
+    Executable(device, graph, program, launches, 0).run([1, 2, 3], workspace=4096, stream=0)
+    assert calls == [("product", 1, 2, 4096), ("mending", 1, 2, 4096), ("copy", 4096, 3)]
 
 
 def test_inputs_come_by_position_or_by_name():

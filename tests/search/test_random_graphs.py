@@ -15,6 +15,9 @@ def test_the_graphs_are_seeded_and_cover_every_operation_and_search():
     assert drawn[:30] == [case(seed) for seed in range(30)] and len(set(drawn)) > 290
     assert {graph.op for graph, _ in drawn} == set(BUILDERS)
     assert {kind for _, kind in drawn} == {"light", "deep", "nearest"}
+    assert {"prologue", "x_strides", "y_strides", "other_strides"} <= {
+        name for graph, _ in drawn for name in graph.arguments
+    }
 
 
 def winners(options, share_left_out):

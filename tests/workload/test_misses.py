@@ -1,7 +1,10 @@
 """The file in which a service records its misses."""
 
+from random import Random
+
 import pytest
 from entries import cli_json, numbered, together
+from feature_cases import fused, in_a_frame
 
 from fe_tuner import conv, conv_transpose, sdpa
 from fe_tuner.search.options import Options
@@ -76,3 +79,9 @@ def test_a_path_that_cannot_be_written_only_warns(tmp_path, caplog, name):
     (tmp_path / "folder").mkdir()
     record_misses(tmp_path / name, requests([0]))
     assert "a miss is not recorded" in caplog.text
+
+
+def test_a_prologue_and_slices_are_read_back(path):
+    graphs = [in_a_frame(Random(seed), fused(Random(seed), numbered(seed))) for seed in range(20)]
+    record_misses(path, [(graph, Options()) for graph in graphs])
+    assert [graph.key for graph, _ in recorded(path)] == [graph.key for graph in graphs]

@@ -414,3 +414,24 @@ def test_a_file_can_give_every_argument_and_option():
 def test_the_published_schema_is_current():
     published = json.loads((ROOT / "docs/workload.schema.json").read_text())
     assert published == json_schema(), "run: python -m editors_schema > docs/workload.schema.json"
+
+
+def test_a_prologue_and_slices_serve_every_batch_and_only_the_forward_pass(read):
+    items = read("""\
+name: dense
+op: conv
+x: [1, 8, 8, 8]
+w: [8, 8, 3, 3]
+prologue: leaky_relu(x * s, 0.1)
+operands: {s: channel}
+residual: true
+x_strides: (1536, 64, 8, 1)
+other_strides: {residual: [576, 36, 6, 1]}
+sweep: {batch: [4], pass: [forward, dgrad]}
+""")
+    slices = {"x_strides": (1536, 64, 8, 1), "other_strides": {"residual": (576, 36, 6, 1)}}
+    prologue = {"prologue": "leaky_relu(x * s, 0.1)", "operands": {"s": "channel"}}
+    shapes = (4, 8, 8, 8), W
+    assert [item.graph for item in items] == [conv(*shapes, **prologue, **slices, residual=True), conv_dgrad(*shapes)]
+    with pytest.raises(ArgumentError, match="other_strides must be a mapping such as"):
+        read(f"{{{SMALL}, other_strides: [1, 2]}}")

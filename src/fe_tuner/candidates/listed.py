@@ -5,10 +5,11 @@ from ..search.options import Options
 from ..search.source import Candidate, Context, Source
 
 _SLOW_TO_TRY = 0.85  # a plan that takes a second to compile yields to the other sources
+_EACH_PASS_SAVED = 1.3  # where cuDNN does the work of a kernel that the first guess has round it. Not measured
 
 
 class Listed(Source):
-    name, version = "listed", 2
+    name, version, passes_on = "listed", 2, True
 
     def applies(self, graph: object, options: Options) -> bool:
         return True
@@ -20,7 +21,8 @@ class Listed(Source):
                 is_slow_to_try = (
                     context.options.forms and isinstance(context.graph, Graph) and context.must_compile(program)
                 )
-                found.append(Candidate(program, (_SLOW_TO_TRY if is_slow_to_try else 1) / (1 + rank / 10)))
+                gain = _EACH_PASS_SAVED ** max(0, len(context.listed[0].frame) - len(program.frame))
+                found.append(Candidate(program, gain * (_SLOW_TO_TRY if is_slow_to_try else 1) / (1 + rank / 10)))
         return found
 
 

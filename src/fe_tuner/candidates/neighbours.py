@@ -8,7 +8,7 @@ _PROMISE = 10.0  # ahead of any estimate, since it is measured
 
 
 class Neighbours(Source):
-    name, version, borrows = "neighbours", 1, True
+    name, version, borrows, passes_on = "neighbours", 1, True, True
 
     def candidates(self, context: Context) -> Iterator[Candidate]:
         for place, recipe in enumerate(context.neighbours):

@@ -1,4 +1,7 @@
-"""What follows a product or a norm: an expression for each output, and the operands that they read."""
+"""What follows a product or a norm: an expression for each output, and the operands that they read.
+
+A prologue is the same thing with one output, whose core is a product's input.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -20,6 +23,11 @@ class Operand(NamedTuple):
     name: str
     kind: Kind
     is_float32: bool = False  # although the result is narrower
+
+    @property
+    def words(self) -> str:
+        """Its kind, as a builder takes it."""
+        return "float32 " * self.is_float32 + self.kind
 
 
 class ShortForm(NamedTuple):
@@ -53,7 +61,7 @@ class Epilogue(NamedTuple):
         """A builder's arguments for it, without those that are at their defaults."""
         if short := self.short_form:
             return {name: value for name, value in short._asdict().items() if value != short._field_defaults[name]}
-        kinds = {each.name: "float32 " * each.is_float32 + each.kind for each in self.operands}
+        kinds = {each.name: each.words for each in self.operands}
         return {"epilogue": self.text} | ({"operands": kinds} if kinds else {})
 
     def count(self, kind: Kind) -> int:

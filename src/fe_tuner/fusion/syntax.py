@@ -6,7 +6,7 @@ import math
 import operator
 import reprlib
 import warnings
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
 from ..arguments import suggestion
@@ -25,8 +25,8 @@ _OF_NUMBERS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": ope
 _WHAT_IS_ALLOWED = "it may have only numbers, names, + - * / ** and calls of functions"
 
 
-def parse(source: str, names: Collection[str]) -> tuple[Term, ...]:
-    """The expression's term or, if it is a tuple, each of them. The errors' messages read on from "epilogue"."""
+def parse(source: str, names: Sequence[str]) -> tuple[Term, ...]:
+    """The expression's term or, if it is a tuple, each of them. The errors' messages read on from its name."""
     if len(source) > _MOST_CHARACTERS:
         raise ArgumentError(f"is over the limit of {_MOST_CHARACTERS:,} characters")
     if "#" in source:  # the rest would be dropped in silence
@@ -48,14 +48,14 @@ def _is_number(node: Any) -> bool:
     return isinstance(node, ast.Constant) and type(node.value) in (int, float)
 
 
-def _term(node: ast.expr, names: Collection[str]) -> Term:
+def _term(node: ast.expr, names: Sequence[str]) -> Term:
     match node:
         case ast.Constant(value=int() | float() as value) if _is_number(node):
             return number(value)
         case ast.Name(id=name) if name in names:
             return name
         case ast.Name(id=name) if name in FUNCTIONS:
-            raise ArgumentError(f"names the function {name} without calling it; write {name}(y)")
+            raise ArgumentError(f"names the function {name} without calling it; write {name}({names[0]})")
         case ast.Name(id=name):
             raise ArgumentError(f"has the unknown name {name!r}; it knows {', '.join(names)}. Add others to operands")
         case ast.UnaryOp(op=ast.UAdd() | ast.USub() as sign, operand=operand):
@@ -69,7 +69,7 @@ def _term(node: ast.expr, names: Collection[str]) -> Term:
         case ast.Call(func=ast.Name(id=name)):
             raise ArgumentError(f"gives {name} an argument by name; give them in order")
         case ast.Call(func=ast.Attribute(attr=name)) if name in FUNCTIONS:
-            raise ArgumentError(f"has a '.' before {name}; write {name}(y)")
+            raise ArgumentError(f"has a '.' before {name}; write {name}({names[0]})")
     raise ArgumentError(f"cannot have {reprlib.repr(ast.unparse(node))}; {_WHAT_IS_ALLOWED}")
 
 

@@ -28,6 +28,11 @@ def _target(xp: Any) -> Target:
 
 
 @np.errstate(all="ignore")
+def outputs_of(epilogue: Epilogue, xp: Any, core: Any, operands: Mapping[str, Any]) -> list[Any]:
+    return evaluate(epilogue.outputs, {**operands, CORE: core}, _target(xp))
+
+
+@np.errstate(all="ignore")
 def bounded_outputs(epilogue: Epilogue, xp: Any, core: Bounded, operands: Mapping[str, Any], tolerance: float) -> Any:
     """A `Bounded` for each output. `xp` is NumPy or CuPy."""
     target = _target(xp)
@@ -62,10 +67,9 @@ def _has_pole_at_zero(call: Call, place: int) -> bool:
     return (call.function, place) == ("/", 1) or ((call.function, place) == ("**", 0) and not is_positive_power)
 
 
-@np.errstate(all="ignore")
 def keeps_an_infinity(epilogue: Epilogue) -> bool:
     """Whether the first output is not finite for one of the product's two infinities, whatever its operands' signs."""
     places = np.arange(2 ** len(epilogue.operands))[:, None]
     values = {operand.name: 1.0 - 2 * (places >> bit & 1) for bit, operand in enumerate(epilogue.operands)}
-    [found] = evaluate(epilogue.outputs[:1], values | {CORE: np.array([[math.inf, -math.inf]])}, _target(np))
+    found = outputs_of(epilogue, np, np.array([[math.inf, -math.inf]]), values)[0]
     return not np.isfinite(found).all(axis=1).any()

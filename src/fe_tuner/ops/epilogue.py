@@ -19,7 +19,7 @@ from ..fusion.epilogue import (
     as_short_form,
     expanded,
 )
-from ..fusion.expression import parts, text
+from ..fusion.expression import Term, parts, text
 from ..fusion.syntax import DEFAULT_SLOPE, OTHER_NAMES, contracted, parse
 from .tensor import dtype_name, is_fp8
 
@@ -86,19 +86,28 @@ def _check_for_fp8(short: ShortForm | None, out_dtype: str) -> None:
         raise ArgumentError("dtype cannot be FP8 with channel_scale or sample_bias")
 
 
-def _checked_expression(given: Mapping[str, Any], vector_dtype: str) -> Epilogue:
-    source, operands = given["epilogue"], _checked_operands(given["operands"], vector_dtype)
+def checked_terms(
+    name: str, source: Any, core: str, operands: tuple[Operand, ...], most: int = MOST_OUTPUTS
+) -> tuple[Term, ...]:
+    """The outputs of the expression that is the argument `name`, and that starts from `core`."""
     if not isinstance(source, str):
-        raise ArgumentError(f"epilogue must be text such as 'relu(y + b)', not {reprlib.repr(source)}")
+        raise ArgumentError(f"{name} must be text such as 'relu({core} + b)', not {reprlib.repr(source)}")
     try:
-        outputs = tuple(map(contracted, parse(source, [CORE, *(operand.name for operand in operands)])))
+        outputs = tuple(map(contracted, parse(source, [core, *(operand.name for operand in operands)])))
     except ArgumentError as error:
-        raise ArgumentError(f"epilogue {error}") from None
-    if not 1 <= len(outputs) <= MOST_OUTPUTS:
-        raise ArgumentError(f"epilogue must have 1 to {MOST_OUTPUTS} outputs, not {len(outputs)}")
+        raise ArgumentError(f"{name} {error}") from None
+    if not 1 <= len(outputs) <= most:
+        allowed = f"1 to {most} outputs" if most > 1 else "one output"
+        raise ArgumentError(f"{name} must have {allowed}, not {len(outputs)}")
     for output in outputs:
-        if CORE not in parts(output):
-            raise ArgumentError(f"epilogue must use {CORE} in each output, and {text(output)!r} does not")
+        if core not in parts(output):
+            raise ArgumentError(f"{name} must use {core} in each output, and {text(output)!r} does not")
+    return outputs
+
+
+def _checked_expression(given: Mapping[str, Any], vector_dtype: str) -> Epilogue:
+    operands = checked_operands(given["operands"], vector_dtype)
+    outputs = checked_terms("epilogue", given["epilogue"], CORE, operands)
     for operand in operands:
         if not any(operand.name in parts(output) for output in outputs):
             raise ArgumentError(f"operands has {operand.name!r}, which the epilogue does not use")
@@ -118,7 +127,7 @@ def _would_swap(short: Epilogue, listed: tuple[Operand, ...], vector_dtype: str)
     return alike != [operand.name for operand in listed if operand.name in alike]
 
 
-def _checked_operands(given: Any, vector_dtype: str) -> tuple[Operand, ...]:
+def checked_operands(given: Any, vector_dtype: str) -> tuple[Operand, ...]:
     if given is None:
         return ()
     if not isinstance(given, Mapping):

@@ -16,7 +16,8 @@ def family_of(problem: dict[str, Any]) -> tuple[str, list[int]] | None:
     if "arguments" not in problem:
         return None
     rest = {name: value for name, value in problem["arguments"].items() if name not in _FOLLOW_THE_SIZES}
-    rest |= {name: True for name in ("mask", "bias", "ragged") if name in rest}
+    rest |= {name: True for name in ("mask", "bias", "ragged", "x_strides", "y_strides") if name in rest}
+    rest |= {"other_strides": sorted(rest["other_strides"])} if "other_strides" in rest else {}
     if "q" in rest:
         rest.setdefault("v", rest.setdefault("k", rest["q"]))
     sizes = []

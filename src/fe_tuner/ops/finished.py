@@ -1,6 +1,7 @@
 """Takes the float64 reference of a product or a norm through the graph's epilogue, on inputs that suit it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from ..fusion.epilogue import Epilogue
 from ..fusion.to_float64 import Bounded, bounded_outputs
 from .fused import Fused
 from .sampling import Expected, Memory, tolerance
-from .tensor import DTYPES, is_fp8
+from .tensor import DTYPES, Tensor, is_fp8
 
 _SIZES = (1.0, 8.0, 1 / 8, 64.0, 1 / 64, 1000.0, 1 / 1000)  # within float16's range
 _GROSS_ERROR = 0.5  # of the size
@@ -56,17 +57,25 @@ def _is_checked(output: Bounded, allowed: float, dtype: str) -> Any:
     return abs(output.values) + output.scale * allowed < DTYPES[dtype].largest
 
 
+def read_operands(
+    memory: Memory, expression: Epilogue, tensors: Sequence[Tensor], indices: Sequence[Any], channel_axis: int
+) -> dict[str, Any]:
+    """The operands' values at these indices of the core, by name. They broadcast together."""
+    channel = indices[channel_axis]
+    places = {"scalar": [channel * 0], "channel": [channel], "sample": [indices[0], channel], "element": indices}
+    return {each.name: memory.read(tensor, *places[each.kind]) for each, tensor in zip(expression.operands, tensors)}
+
+
 @np.errstate(all="ignore")
 def finished(graph: Fused, memory: Memory, core: Expected) -> list[Expected]:
     """What each output should hold at the places where `core` has the value that the epilogue starts from."""
     if graph.epilogue.is_empty:
         return [core]
     xp, indices, dtype = memory.xp, core.indices, DTYPES[graph.result.dtype]
-    sampled, channel = np.broadcast_shapes(*map(np.shape, indices)), indices[graph.channel_axis]
-    places = {"scalar": [channel * 0], "channel": [channel], "sample": [indices[0], channel], "element": indices}
+    sampled = np.broadcast_shapes(*map(np.shape, indices))
     operands = {
-        operand.name: (memory.read(tensor, *places[operand.kind]) + xp.zeros(sampled)).reshape(core.values.shape)
-        for operand, tensor in zip(graph.epilogue.operands, graph.operands)
+        name: (values + xp.zeros(sampled)).reshape(core.values.shape)
+        for name, values in read_operands(memory, graph.epilogue, graph.operands, indices, graph.channel_axis).items()
     }
     outputs = bounded_outputs(graph.epilogue, xp, Bounded(core.values, core.scale), operands, core.tolerance)
     found = []

@@ -9,7 +9,17 @@ from ..fusion.epilogue import CORE, Epilogue, Operand
 from .graph import Graph
 from .tensor import Tensor, is_fp8, packed
 
-_KEYWORDS_OF_A_CALL = ("out", "stream")
+KEYWORDS_OF_A_CALL = ("out", "stream")
+
+
+def operand_tensor(operand: Operand, core: Tensor, channel_axis: int) -> Tensor:
+    """The tensor of an operand, in an expression that starts from `core`."""
+    if operand.kind == "element":
+        return core._replace(name=operand.name)
+    if operand.kind == "scalar":
+        return packed(operand.name, (1,), "float32", role="number")
+    dtype, channels = "float32" if operand.is_float32 or is_fp8(core.dtype) else core.dtype, core.shape[channel_axis]
+    return packed(operand.name, (channels,) if operand.kind == "channel" else (core.shape[0], channels), dtype)
 
 
 class Fused(Graph):
@@ -33,24 +43,15 @@ class Fused(Graph):
     @cached_property
     def operands(self) -> tuple[Tensor, ...]:
         """The tensor of each of the epilogue's operands. One that is named like another tensor gains an underscore."""
-        taken = {CORE, *_KEYWORDS_OF_A_CALL, *(tensor.name for tensor in self.core_inputs + self.outputs)}
+        taken = {CORE, *KEYWORDS_OF_A_CALL, *(tensor.name for tensor in self.core_inputs + self.outputs)}
         own, tensors = {operand.name for operand in self.epilogue.operands}, []
         for operand in self.epilogue.operands:
             name = operand.name
             while name in taken or (name != operand.name and name in own):
                 name += "_"
             taken.add(name)
-            tensors.append(self._tensor_of(operand._replace(name=name)))
+            tensors.append(operand_tensor(operand._replace(name=name), self.result, self.channel_axis))
         return tuple(tensors)
-
-    def _tensor_of(self, operand: Operand) -> Tensor:
-        result, channels = self.result, self.result.shape[self.channel_axis]
-        if operand.kind == "element":
-            return result._replace(name=operand.name)
-        if operand.kind == "scalar":
-            return packed(operand.name, (1,), "float32", role="number")
-        dtype = "float32" if operand.is_float32 or is_fp8(result.dtype) else result.dtype
-        return packed(operand.name, (channels,) if operand.kind == "channel" else (result.shape[0], channels), dtype)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -19,6 +19,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+def cudnn_type(cudnn: Any, dtype: str) -> Any:
+    return getattr(cudnn.data_type, DTYPES[dtype].cudnn_name)
+
+
 class Need(NamedTuple):
     """The oldest GPU and cuDNN that have a feature."""
 
@@ -105,6 +109,11 @@ class Graph(Computation):
     layout: str
 
     @property
+    def plain(self) -> "Graph":
+        """The graph with no prologue and no slices. Sources of candidates see only this."""
+        return self
+
+    @property
     def has_forms(self) -> bool:
         """If not, `forms=False` rules out none of its plans."""
         return True
@@ -176,7 +185,7 @@ class Graph(Computation):
         `settings` are further arguments of `cudnn.pygraph`.
         """
         cudnn = frontend()
-        types = {name: getattr(cudnn.data_type, dtype.cudnn_name) for name, dtype in DTYPES.items()}
+        types = {name: cudnn_type(cudnn, name) for name in DTYPES}
         pygraph = cudnn.pygraph(
             name=self.op,
             io_data_type=types[self.dtype],

@@ -17,10 +17,14 @@ _FP8_SUM_ERROR = 2.0**-7
 _FP8_DEVIATION = 16.0  # far from both ends of the range
 
 
-def fill_product(graph: Product, memory: Memory) -> None:
+def factor_deviation(graph: Product) -> float:
     # Sums of about 1 stay clear of float16's limits. An activation that clips needs some past its corners.
     clips = graph.epilogue.arguments.get("activation") in ("relu6", "hardsigmoid", "hardswish")
-    deviation = graph.sum_length**-0.25 * telling_size(graph) ** 0.5 * (2 if clips else 1)
+    return graph.sum_length**-0.25 * telling_size(graph) ** 0.5 * (2 if clips else 1)
+
+
+def fill_product(graph: Product, memory: Memory) -> None:
+    deviation = factor_deviation(graph)
     for tensor in graph.inputs:
         if tensor in graph.factors:
             memory.randomize(tensor, deviation=_FP8_DEVIATION if is_fp8(graph.dtype) else deviation)

@@ -38,7 +38,8 @@ SPELLINGS = {
     **dict.fromkeys(("float8_e5m2", "fp8_e5m2", "e5m2"), "float8_e5m2"),
 }
 
-_MOST_ELEMENTS = 2**40
+MOST_ELEMENTS = 2**40
+ALIGNMENT = 16  # in bytes, of the first element of every tensor that a plan takes
 
 
 def dtype_name(value: Any, argument: str = "dtype") -> str:
@@ -61,6 +62,7 @@ class Tensor(NamedTuple):
     dtype: str
     role: Role = "data"
     limits: tuple[int, ...] = ()  # the largest value it may hold; for offsets, also the largest step
+    is_slice: bool = False  # of a larger buffer, so that its gaps belong to others
 
     @property
     def itemsize(self) -> int:
@@ -84,7 +86,7 @@ def packed(
     name: str, shape: tuple[int, ...], dtype: str, order: Sequence[int] | None = None, role: Role = "data"
 ) -> Tensor:
     """A tensor with no gaps. `order` lists the dimensions from the outermost in memory to the innermost."""
-    if math.prod(shape) > _MOST_ELEMENTS:
+    if math.prod(shape) > MOST_ELEMENTS:
         raise ArgumentError(f"{name} would have shape {shape}, which is over the limit of 2^40 elements")
     return Tensor(name, shape, packed_strides(shape, order or range(len(shape))), dtype, role)
 

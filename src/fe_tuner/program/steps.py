@@ -2,18 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..ops import BUILDERS, Computation, Graph
 from ..ops.conv.graph import Convolution
 from ..ops.conv.mending import mending_kernel
+from ..ops.framed.graph import Framed
 from ..ops.graph import SAFE_COPY
 from ..ops.kernel import Kernel
-from ..ops.tensor import is_fp8
+from ..ops.tensor import Tensor, is_fp8
 from .choice import Choice, choices_from_json, in_words
 
 _ALIGNMENT = 256  # of temporaries
-_SEPARATE_EPILOGUE = Choice.of("separate_epilogue", "separate epilogue")
+SEPARATE_EPILOGUE = Choice.of("separate_epilogue", "separate epilogue")
 
 
 class CudnnStep(NamedTuple):
@@ -35,6 +36,15 @@ class CudnnStep(NamedTuple):
         return f"engine {self.engine}" + (f" ({knobs})" if knobs else "")
 
 
+Step = TypeVar("Step", bound=CudnnStep | Kernel)
+
+
+def on_copies(step: Step, copies: Mapping[str, Tensor]) -> Step:
+    """The step with these copies in the place of the tensors that they are of."""
+    operands = tuple(copies[name].name if name in copies else name for name in step.operands)
+    return step._replace(operands=operands)  # type: ignore[return-value]
+
+
 class Program(NamedTuple):
     steps: tuple[CudnnStep | Kernel, ...]
     temporaries: tuple[tuple[str, int], ...] = ()  # names and bytes; they count as workspace
@@ -43,6 +53,8 @@ class Program(NamedTuple):
     source: str = "listed"  # the name of the source that made its steps
     merged_groups: int = 1  # how many of the graph's groups its steps take as one
     mending: Kernel | None = None  # what puts those outputs right. A candidate has none until it has been checked
+    frame: tuple[Choice, ...] = ()  # what the kernels round its inner graph do for a prologue or slices. It is no form
+    closing_steps: int = 0  # how many of those come at the end, and so after the mending
 
     @classmethod
     def plain(cls, graph: Computation, step: CudnnStep) -> "Program":
@@ -53,13 +65,24 @@ class Program(NamedTuple):
 
     def mended(self, graph: object) -> "Program":
         """The program with its `mending`. Raises ValueError for a graph that has no such kernel."""
+        copies = {}
+        if isinstance(graph, Framed) and self.frame:  # the inner graph is mended, before its result is moved
+            inner = (self.uses_cudnn and not self.choices and self.cudnn_step.graph) or graph.inner
+            copies, graph = graph.copies_for(inner), inner
         if not isinstance(graph, Convolution) or is_fp8(graph.dtype):
-            raise ValueError("only a convolution in 16 or 32 bits can be mended")
-        return self._replace(mending=mending_kernel(graph, self.merged_groups if self.spreads_nonfinite else 0))
+            raise ValueError("only a plain convolution in 16 or 32 bits can be mended")
+        kernel = mending_kernel(graph, self.merged_groups if self.spreads_nonfinite else 0)
+        return self._replace(mending=on_copies(kernel, copies))
 
     @property
     def all_steps(self) -> tuple[CudnnStep | Kernel, ...]:
         return (*self.steps, self.mending) if self.mending else self.steps
+
+    @property
+    def running_order(self) -> list[int]:
+        """The places in `all_steps` of the steps as they run."""
+        closing, end = len(self.steps) - self.closing_steps, len(self.steps)
+        return [*range(closing), *range(end, len(self.all_steps)), *range(closing, end)]
 
     @property
     def uses_cudnn(self) -> bool:
@@ -81,9 +104,10 @@ class Program(NamedTuple):
 
     @property
     def variant(self) -> tuple[Choice, ...]:
-        """Its choices, with a separate epilogue as one. With the engine and knobs, they identify it in its source."""
-        is_split = not self.choices and self.uses_cudnn and self.cudnn_step.graph
-        return (_SEPARATE_EPILOGUE,) if is_split else self.choices
+        """Its choices, frame and separate epilogue. With the engine and knobs, they identify it in its source."""
+        choices = self.choices + self.frame
+        is_split = not choices and self.uses_cudnn and self.cudnn_step.graph
+        return (SEPARATE_EPILOGUE,) if is_split else choices
 
     def with_plan(self, plan: CudnnStep, inner: Graph | None = None) -> "Program":
         """The same program with another engine or other knobs for an inner graph: by default, the first."""
@@ -112,13 +136,19 @@ class Program(NamedTuple):
         return offsets, end
 
     def __str__(self) -> str:
+        if self.frame:
+            inner = [self.form] * bool(self.form) + ([str(self.cudnn_step)] if self.uses_cudnn else [])
+            return f"{', '.join(inner)}, with {in_words(self.frame)}"
         if not self.form:
             return ", then ".join(str(step) for step in self.steps if not _makes_safe_copies(step))
         return f"{self.form}, {self.cudnn_step}" if self.uses_cudnn else self.form
 
     def to_json(self) -> dict[str, Any]:
         mending = self.mending and _step_to_json(self.mending)
-        return self._asdict() | {"steps": list(map(_step_to_json, self.steps)), "mending": mending}
+        data = self._asdict() | {"steps": list(map(_step_to_json, self.steps)), "mending": mending}
+        if not self.frame:  # so that versions which know of no frames can read it
+            del data["frame"], data["closing_steps"]
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
@@ -126,8 +156,8 @@ class Program(NamedTuple):
         steps = tuple(_step_from_json(**step) for step in data["steps"])
         mending: Any = program.mending and _step_from_json(**data["mending"])
         temporaries = tuple((name, size) for name, size in program.temporaries)
-        choices = choices_from_json(program.choices)
-        return program._replace(steps=steps, temporaries=temporaries, mending=mending, choices=choices)
+        choices, frame = map(choices_from_json, (program.choices, program.frame))
+        return program._replace(steps=steps, temporaries=temporaries, mending=mending, choices=choices, frame=frame)
 
 
 def _makes_safe_copies(step: CudnnStep | Kernel) -> bool:

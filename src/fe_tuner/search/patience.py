@@ -14,7 +14,7 @@ _RISKY_MULTIPLIES = 2e12
 
 def may_have_very_slow_plans(graph: Graph) -> bool:
     """Whether it is a huge convolution to a kernel that fills whole tiles of channels."""
-    if not isinstance(graph, Convolution):
+    if not isinstance(graph := graph.plain, Convolution):
         return False
     tile = graph.filters * graph.channels
     if graph.groups == 1:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 from ..hardware import Gpu
 from ..ops import Graph
-from ..program import CudnnStep, Program, Recipe
+from ..program import CudnnStep, Program, Recipe, framed
 from .bench import DeepBench
 from .history import History
 from .options import Options, Restrictions
@@ -29,9 +29,10 @@ class Context:
         sources: Sequence["Source"] = (),
         neighbours: Sequence[Recipe] = (),
     ) -> None:
-        self.graph: Graph = graph  # a user's pygraph reaches only the sources that apply to it
+        self._whole: Graph = graph
+        self.graph: Graph = _as_sources_see_it(graph)  # a user's pygraph reaches only the sources that apply to it
         self.options, self.history, self.bench = options, history, cast(DeepBench, history.bench)
-        self.sources = {source.name: source for source in sources if source.applies(graph, options)}
+        self.sources = {source.name: source for source in sources if source.applies(self.graph, options)}
         self.neighbours = neighbours  # the recipes that won at the layer's nearest other sizes
         self.listed = list(dict.fromkeys(self.bench.candidates()))
         self._plans: dict[Graph | None, list[CudnnStep]] = {
@@ -40,9 +41,11 @@ class Context:
         self._offers: dict[str, list[Candidate]] = {}
 
     def offered_by(self, name: str) -> list[Candidate]:
-        """A source's candidates, each marked as its own unless it borrows them. Empty if it does not apply."""
+        """A source's candidates for the whole graph, marked as its own unless it borrows them. Empty if it has none."""
         if name not in self._offers and (source := self.sources.get(name)):
             offers = list(source.candidates(self))
+            if not source.passes_on:
+                offers = [each._replace(program=framed(self._whole, each.program)) for each in offers]
             if not source.borrows:
                 offers = [each._replace(program=each.program._replace(source=name)) for each in offers]
             self._offers[name] = offers
@@ -75,16 +78,20 @@ class Context:
                 yield program.with_plan(plans[rank])
 
     def must_compile(self, program: Program) -> bool:
-        return program.uses_cudnn and (program.cudnn_step.graph or self.graph).compiles_every_plan
+        return program.uses_cudnn and (program.cudnn_step.graph or self._whole).compiles_every_plan
 
 
 class Source:
-    """Where candidates come from. docs/development.md says how to add one."""
+    """Where candidates come from. docs/development.md says how to add one.
+
+    It is shown only plain graphs. What it makes for one is given the kernels for any prologue and slices.
+    """
 
     name: str
     version: int  # raised when it offers something new, so that stored searches are repeated
     mended: ClassVar[Mapping[str, int]] = {}  # kernels that were wrong, and the version that put each right
     borrows = False  # whether its programs are made by other sources
+    passes_on = False  # whether its candidates come from the Context, and so are for the whole graph already
     compiles = False  # whether its refinements are slow to build, and so are built in other processes
 
     def applies(self, graph: object, options: Options) -> bool:
@@ -108,6 +115,10 @@ class Source:
         return iter(())
 
 
+def _as_sources_see_it(graph: Any) -> Any:
+    return graph.plain if isinstance(graph, Graph) else graph
+
+
 def versions(sources: Iterable[Source], graph: object, options: Options) -> dict[str, int]:
     """The version of each source that such a search asks."""
-    return {source.name: source.version for source in sources if source.applies(graph, options)}
+    return {source.name: source.version for source in sources if source.applies(_as_sources_see_it(graph), options)}

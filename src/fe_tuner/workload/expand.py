@@ -12,6 +12,7 @@ from ..ops import BUILDERS, Graph
 from ..ops.attention.builders import LAYOUTS as ATTENTION_LAYOUTS
 from ..ops.conv.builders import LAYOUTS as CONV_LAYOUTS
 from ..ops.epilogue import ACTIVATIONS, ARGUMENTS
+from ..ops.framed.builders import ARGUMENTS as FRAME_ARGUMENTS
 from ..ops.matmul.builders import LAYOUTS as MATMUL_LAYOUTS
 from ..ops.tensor import dtype_name
 from ..search.options import Options
@@ -33,7 +34,7 @@ _CONV_PASSES = {"forward": "conv", "dgrad": "conv_dgrad", "wgrad": "conv_wgrad"}
 _ATTENTION_PASSES = {"forward": "sdpa", "backward": "sdpa_backward"}
 _LAYOUTS = CONV_LAYOUTS | ATTENTION_LAYOUTS | MATMUL_LAYOUTS
 WORDS = {"op": _OPS, "pass": _PASS_NAMES, "layout": _LAYOUTS, "activation": ACTIVATIONS}
-_OF_ONE_PASS = ("stats", "bias_grad", *ARGUMENTS)  # a sweep's other passes leave them out
+_OF_ONE_PASS = ("stats", "bias_grad", *ARGUMENTS, *FRAME_ARGUMENTS)  # a sweep's other passes leave them out
 
 # For each shape, the dimension that each axis sets.
 _RESIZED = {

@@ -19,7 +19,8 @@ Padding = Annotated[
     _PER_DIMENSION,
 ]
 Causal = Annotated[bool | str, Field(union_mode="left_to_right", description="true, false, top_left or bottom_right")]
-Strides = Annotated[list[int], _SHAPE, Field(description="four strides, in elements")]
+Strides = Annotated[list[int], _SHAPE, Field(description="a stride for each dimension, in elements")]
+NamedStrides = Annotated[dict[str, Strides], Field(description="a mapping such as {skip: [6144, 1, 768, 96]}")]
 Window = Annotated[int | list[int], BeforeValidator(numbers.one_or_pair), Field(description="an integer or a pair")]
 FlagOrShape = Annotated[bool | list[int], _SHAPE, Field(description="true, false or a shape")]
 Tokens = Annotated[
@@ -81,6 +82,10 @@ class Settings(BaseModel):
     sample_bias: Flag = False
     epilogue: Expression = ""
     operands: Operands = _NOT_GIVEN
+    prologue: Expression = ""
+    x_strides: Strides = _NOT_GIVEN
+    y_strides: Strides = _NOT_GIVEN
+    other_strides: NamedStrides = _NOT_GIVEN
     eps: Number = 1e-5
     affine: Flag = True
     activation: Word = ""
@@ -114,6 +119,7 @@ _FIELDS = {field.alias or name: (name, field.description) for name, field in Set
 NULLABLE = (
     *("k", "v", "scale", "page_size", "pages", "window", "activation", "epilogue", "operands"),
     *("out_dtype", "bias_dtype", "affine_dtype", "budget", "max_workspace"),
+    *("prologue", "x_strides", "y_strides", "other_strides"),
 )
 # Names that layers have in frameworks, for what is part of a shape here.
 _BELONGS_IN = {
@@ -157,7 +163,7 @@ def _message(key: str, value: Any, cause: Exception | None) -> str:
     if key[:1].isdigit():
         return f"unknown key {key!r}; inside braces, put a list of numbers in [brackets], and no comma in a number"
     if value is None and set(key) & set("()*+/"):
-        return f"unknown key {key!r}; inside braces, put an epilogue with a comma in quotes"
+        return f"unknown key {key!r}; inside braces, put an expression with a comma in quotes"
     if ":" in key and value is None:
         return f"unknown key {key!r}; put a space after the colon"
     return f"unknown key {key!r}{suggestion(key, [*_FIELDS, 'sweep', 'buckets'])}"

@@ -117,5 +117,5 @@ def _pieces(text: str) -> list[str]:
 
 def _may_be_several(key: str, written: Any) -> bool:
     """Whether each item of a value is a sound value of the key too, as in stride: 1, 2."""
-    items = _pieces(written) if isinstance(written, str) and key != "epilogue" else _listed(written)
+    items = _pieces(written) if isinstance(written, str) and key not in ("prologue", "epilogue") else _listed(written)
     return len(items) > 1 and all(_values({key: item})[0] for item in items)

@@ -4,17 +4,19 @@ from ...ops import Graph
 from ...ops.conv.graph import is_classic
 from ...ops.product import Product
 from ...ops.tensor import packed
-from ...program import Program
+from ...program import CudnnStep, Program, framed
 from .form import Form
 from .remap import Side, index, remap
 
 
 def split_program(graph: Graph) -> Program | None:
     """The bare product and then one kernel, with the engine still open. It changes no graph, so it is no form."""
-    if not isinstance(graph, Product) or not graph.bare:
+    if not isinstance(plain := graph.plain, Product) or not (bare := plain.bare):
         return None
-    operands = tuple(tensor.name for tensor in graph.bare.inputs + graph.bare.outputs)
-    return finished_by_a_kernel(graph, Form((), graph.bare, operands, (), ())).program(constant_weights=False)
+    if plain != graph:  # the frame's own kernel reads and writes slices in place
+        return framed(graph, Program.plain(bare, CudnnStep(0)), bare)
+    operands = tuple(tensor.name for tensor in bare.inputs + bare.outputs)
+    return finished_by_a_kernel(plain, Form((), bare, operands, (), ())).program(constant_weights=False)
 
 
 def fused(graph: Product, form: Form, any_epilogue: bool = False) -> Form:

@@ -32,9 +32,12 @@ def guarded_run(executable: Executable, memory: GpuMemory, outputs: Sequence[Ten
     for row, (buffer, tensor) in enumerate(watched):
         buffer.scan(tensor, counters.data.ptr + 16 * row)
     counts = counters.tolist()
-    for (_, tensor), (changed, _) in zip(watched, counts):
+    for (buffer, tensor), (changed, _) in zip(watched, counts):
+        name = tensor.name if tensor else "its workspace"
         if changed:
-            raise Failure("overrun", f"it wrote {changed} bytes outside {tensor.name if tensor else 'its workspace'}")
+            raise Failure("overrun", f"it wrote {changed} bytes outside {name}")
+        if written := buffer.written_gaps():
+            raise Failure("overrun", f"it wrote {written} elements in the gaps of {name}")
     return [bad for _, bad in counts[:-1]]
 
 
@@ -79,9 +82,8 @@ class ReferenceChecker:
     def verify(self, executable: Executable, watch: Watch) -> float:
         for tensor, bad in zip(self._outputs, guarded_run(executable, self._memory, self._outputs, watch)):
             if bad and self._graph.has_finite_results:
-                raise Failure(
-                    "wrong", f"{bad} of the {tensor.span} elements of {tensor.name} are unwritten or not finite"
-                )
+                count = math.prod(tensor.shape)
+                raise Failure("wrong", f"{bad} of the {count} elements of {tensor.name} are unwritten or not finite")
         return self._error(self._expected)
 
     def _error(self, references: Iterable[Expected]) -> float:

@@ -9,13 +9,14 @@ import numpy as np
 
 from ...ops import Graph
 from ...ops.kernel import dtype_code
-from ...ops.tensor import Tensor
+from ...ops.tensor import ALIGNMENT, Tensor
 from ...search.options import Restrictions
 from ..runtime.planner import GraphPlanner
 from ..system import loader
 from ..system.device import open_device
 from . import kernels
 from .kernels import GUARD_BYTES, GUARD_PATTERN, MAX_TERMS
+from .slices import changed_gaps, fill_gaps
 
 _OUT_OF_RANGE = -(2**56)  # makes any sum of offsets negative
 _NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point format
@@ -24,9 +25,9 @@ _NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point format
 class Guarded:
     """A buffer between two guard bands."""
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, lead: int = 0) -> None:
         self._cuda = loader.cupy().cuda
-        self._block = self._cuda.alloc(nbytes + 2 * GUARD_BYTES)
+        self._block = self._cuda.alloc(lead + nbytes + 2 * GUARD_BYTES) + lead
         self.nbytes, self.ptr = nbytes, self._block.ptr + GUARD_BYTES
 
     def poison(self) -> None:
@@ -42,6 +43,32 @@ class Guarded:
         masked_rows = int(tensor is not None and tensor.role == "statistics")  # may be -inf
         kernels.launch("scan", max(count, GUARD_BYTES), self.ptr, self.nbytes, dtype, count, masked_rows, counts)
 
+    def spoil_gaps(self) -> None:
+        """Fill an input's gaps with NaN."""
+
+    def written_gaps(self) -> int:
+        """How many elements in an output's gaps have changed since `poison`."""
+        return 0
+
+
+class GuardedSlice(Guarded):
+    """The buffer of a slice, which is no better aligned than a call's slice must be. Its gaps are guard bands too."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.nbytes, lead=ALIGNMENT)
+        xp = loader.cupy()
+        self._slice = xp, xp.ndarray((tensor.span,), f"u{tensor.itemsize}", self._block + GUARD_BYTES), tensor
+
+    def poison(self) -> None:
+        super().poison()
+        fill_gaps(*self._slice, GUARD_PATTERN)  # which is finite, so that `scan` counts only the slice's own elements
+
+    def spoil_gaps(self) -> None:
+        fill_gaps(*self._slice, _NAN_BYTE)
+
+    def written_gaps(self) -> int:
+        return changed_gaps(*self._slice)
+
 
 class GpuMemory:
     """A buffer for each tensor. `given` has the addresses of the user's own inputs, which are never written."""
@@ -49,7 +76,11 @@ class GpuMemory:
     def __init__(self, tensors: tuple[Tensor, ...], given: Mapping[str, Any] | None = None) -> None:
         self.xp = loader.cupy()
         self.given = dict(given or {})
-        self.buffers = {tensor.name: Guarded(tensor.nbytes) for tensor in tensors if tensor.name not in self.given}
+        self.buffers = {
+            tensor.name: GuardedSlice(tensor) if tensor.is_slice else Guarded(tensor.nbytes)
+            for tensor in tensors
+            if tensor.name not in self.given
+        }
         self._by_name = self.given | {name: buffer.ptr for name, buffer in self.buffers.items()}
         self.addresses = [self._by_name[tensor.name] for tensor in tensors]
 
@@ -58,6 +89,8 @@ class GpuMemory:
             address, seed = self._by_name[tensor.name], zlib.crc32(tensor.name.encode()) >> 12
             settings = (seed, float(mean), float(deviation))
             kernels.launch("randomize", tensor.span, address, dtype_code(tensor.dtype), tensor.span, *settings)
+            if tensor.name in self.buffers:
+                self.buffers[tensor.name].spoil_gaps()
 
     def dropout_mask(self, dumping: Graph) -> Tensor:
         kept = dumping.outputs[-1]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from ...errors import ArgumentError
 from ...ops import Graph
 from ...ops.host_values import HOST_ROLES, host_bytes
-from ...ops.tensor import Tensor
+from ...ops.tensor import ALIGNMENT, Tensor
 from .arrays import NOT_AN_ARRAY, Library, checked_address, library_of
-from .checks import ALIGNMENT, require_apart
+from .checks import require_apart
 from .executor import Executable
 from .launcher import Launcher, needs_launcher
 
@@ -67,7 +67,8 @@ class Caller(Runner):
         super().__init__(executable, needs_launcher(time_us))
         self._inputs: Wanted = [(tensor, set()) for tensor in graph.inputs]
         self._outputs: Wanted = [(tensor, set()) for tensor in graph.outputs]
-        self._names, self._nbytes = zip(*((tensor.name, tensor.nbytes) for tensor in graph.inputs + graph.outputs))
+        self._tensors = graph.inputs + graph.outputs
+        self._nbytes = [tensor.nbytes for tensor in self._tensors]
         with self.device.current():
             self._full_lengths = {t.name: self._constant(t, *t.limits) for t in graph.inputs if t.role == "lengths"}
 
@@ -199,7 +200,7 @@ class Caller(Runner):
             names = ", ".join(tensor.name for tensor, _ in self._outputs)
             raise ArgumentError(f"out must have one array for each of {names}, and has {len(results)}")
         addresses += self._addresses(library, results, self._outputs, held)
-        require_apart(self._names, self._nbytes, addresses, len(self._inputs))
+        require_apart(self._tensors, self._nbytes, addresses, len(self._inputs))
         return results[0] if len(results) == 1 else results
 
     def _from_host(self, library: Library, tensor: Tensor, value: Any, held: list[Any]) -> int:

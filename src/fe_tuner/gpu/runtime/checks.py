@@ -1,12 +1,11 @@
 """Decides whether a call's arrays fit a plan, from what they say of themselves. It needs no GPU."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
-from ...ops.tensor import Tensor
-
-ALIGNMENT = 16
+from ...ops.tensor import ALIGNMENT, Tensor
 
 
 class View(NamedTuple):
@@ -57,9 +56,22 @@ def aligned(name: str, address: int) -> int:
     return address
 
 
-def require_apart(names: Sequence[str], nbytes: Sequence[int], addresses: Sequence[int], inputs: int) -> None:
-    """Raise if an output overlaps an input or another output. The first `inputs` buffers are the inputs."""
+def require_apart(tensors: Sequence[Tensor], nbytes: Sequence[int], addresses: Sequence[int], inputs: int) -> None:
+    """Raise if an output overlaps an input or another output. The first `inputs` tensors are the inputs."""
     for out, start in enumerate(addresses[inputs:], inputs):
         for position, other in enumerate(addresses[:out]):
-            if start < other + nbytes[position] and other < start + nbytes[out]:
-                raise ArgumentError(f"out ({names[out]}) shares memory with {names[position]}")
+            meets = start < other + nbytes[position] and other < start + nbytes[out]
+            if meets and not _take_turns(tensors[position], tensors[out], start - other):
+                raise ArgumentError(f"out ({tensors[out].name}) shares memory with {tensors[position].name}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _take_turns(one: Tensor, other: Tensor, distance: int) -> bool:
+    """Whether each keeps to its own part of every pixel, row or sample. `other` starts `distance` bytes after `one`."""
+
+    def extent(tensor: Tensor, period: int) -> int:
+        steps = ((size, stride * tensor.itemsize) for size, stride in zip(tensor.shape, tensor.strides))
+        return tensor.itemsize + sum((size - 1) * step for size, step in steps if step % period)
+
+    periods = {stride * tensor.itemsize for tensor in (one, other) if tensor.is_slice for stride in tensor.strides}
+    return any(extent(one, period) <= distance % period <= period - extent(other, period) for period in periods)

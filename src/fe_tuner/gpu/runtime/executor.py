@@ -51,10 +51,11 @@ class Executable:
         buffers += views
 
         own = [tensor.name for tensor in graph.cudnn_inputs + graph.outputs]
-        self._steps = [
+        steps = [
             (launch, _picker([buffers.index(name) for name in step.operands or own]))
             for step, launch in zip(program.all_steps, launches, strict=True)
         ]
+        self._steps = [steps[place] for place in program.running_order]
         self._only_launch = launches[0] if len(launches) == 1 and not program.form else None
         first = program.steps[0]
         self.largest_written_bytes = max(self.workspace_bytes, *(tensor.nbytes for tensor in graph.outputs))

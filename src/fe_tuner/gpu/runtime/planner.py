@@ -5,7 +5,7 @@ import logging
 import re
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, ClassVar
 
@@ -21,7 +21,8 @@ from ...ops.kernel import Kernel
 from ...ops.matmul.graph import Matmul
 from ...ops.product import Product
 from ...ops.pygraph import UserGraph
-from ...program import CudnnStep, Program
+from ...program import CudnnStep, Program, framed
+from ...program.framing import in_place
 from ...search.bench import Outcome, Trial, no_plan_error
 from ...search.options import Restrictions
 from ..system.device import Device, open_device
@@ -105,14 +106,21 @@ class GraphPlanner(Planner):
         for need in self.graph.needs:
             if fault := need.unmet(gpu.capability, software.cudnn):
                 raise NoPlanError(f"{self.graph!r} cannot run on {gpu.model}: {fault}")
-        request = self.graph, gpu, self.restrictions
-        own = [program for source in all_sources() if (program := source.first_guess(*request))]
+        request = self.graph.plain, gpu, self.restrictions
+        own = self._framed(source.first_guess(*request) for source in all_sources())
         try:
-            return own + (self._listed_by_cudnn() if self.graph.is_in_cudnn else [])
+            lists = [self._listed_by_cudnn()] if self.graph.plain.is_in_cudnn else []
         except NoPlanError:
-            if found := own or [program for source in all_sources() if (program := source.last_resort(*request))]:
+            if found := own or self._framed(source.last_resort(*request) for source in all_sources()):
                 return found
             raise
+        for program in in_place(self.graph):
+            with contextlib.suppress(NoPlanError):
+                lists.append(self._with_each_plan(program))
+        return own + _in_turns(*lists)
+
+    def _framed(self, programs: Iterable[Program | None]) -> list[Program]:
+        return [framed(self.graph, program) for program in programs if program]
 
     def _listed_by_cudnn(self) -> list[Program]:
         """For a fused graph, every third plan is the bare product with a kernel after it.
@@ -123,17 +131,18 @@ class GraphPlanner(Planner):
         is_exact = self.graph.dtype == "float32" and not self.restrictions.tf32
         if isinstance(self.graph, Matmul) and is_exact and self.restrictions.forms:
             return self._with_each_plan(exact_program(self.graph))
-        plain, split = Program.plain(self.graph, CudnnStep(0)), split_program(self.graph)
+        graph = self.graph.plain
+        plain, split = framed(self.graph, Program.plain(graph, CudnnStep(0))), split_program(self.graph)
         if not split:
             return self._with_each_plan(plain)
         bare, fused = self._with_each_plan(split), []
-        if isinstance(self.graph, Product) and not to_cudnn.is_safe(self.graph.epilogue):
+        if isinstance(graph, Product) and not to_cudnn.is_safe(graph.epilogue):
             return bare
         with contextlib.suppress(NoPlanError):
             fused = self._with_each_plan(plain)
-        depthwise = isinstance(self.graph, Convolution) and self.graph.is_depthwise
+        depthwise = isinstance(graph, Convolution) and graph.is_depthwise
         major, minor = (bare, fused) if depthwise else (fused, bare)
-        return [program for turn in zip_longest(major[::2], major[1::2], minor) for program in turn if program]
+        return _in_turns(major[::2], major[1::2], minor)
 
     def _with_each_plan(self, program: Program) -> list[Program]:
         return [program.with_plan(step) for step in self.catalog(program.cudnn_step.graph).listed()]
@@ -165,6 +174,10 @@ class GraphPlanner(Planner):
             exported = self.catalog(step.graph).export(step)
             del self._catalogs[step.graph or self.graph]  # it has more filters now
         return exported
+
+
+def _in_turns(*lists: list[Program]) -> list[Program]:
+    return [program for turn in zip_longest(*lists) for program in turn if program]
 
 
 def precompile(ordinal: int, graph: Graph, restrictions: Restrictions, step: CudnnStep) -> Exported | str:

@@ -7,7 +7,8 @@ from ... import arguments
 from ...errors import ArgumentError
 from ...fusion.epilogue import Epilogue
 from ...fusion.syntax import DEFAULT_SLOPE
-from ..epilogue import checked_epilogue, checked_out_dtype
+from ..epilogue import checked_out_dtype
+from ..framed.builders import checked_expressions, in_its_frame
 from ..graph import Graph
 from ..tensor import dtype_name, is_fp8
 from .graph import Convolution
@@ -43,6 +44,10 @@ def conv(
     bias_dtype: Any = None,
     epilogue: str | None = None,
     operands: Mapping[str, str] | None = None,
+    prologue: str | None = None,
+    x_strides: Shape | None = None,
+    y_strides: Shape | None = None,
+    other_strides: Mapping[str, Shape] | None = None,
 ) -> Graph:
     """A convolution of x (N, C, *spatial) with w (K, C/groups, *filter). Its plan maps `x, w` to `y`.
 
@@ -51,6 +56,10 @@ def conv(
 
     The flags are short for `activation(y * channel_scale + bias + sample_bias + residual)`. With `residual_last`, the
     residual is added after the activation.
+
+    `prologue` is pointwise work on `x` before it is padded, such as "silu(x * s + t)". It shares `operands`.
+    `x_strides` and `y_strides` make those tensors slices of larger buffers. `other_strides` does so, by name, for
+    operands by element and for further outputs.
     """
     return _build("conv", locals())
 
@@ -106,6 +115,10 @@ def conv_transpose(
     bias_dtype: Any = None,
     epilogue: str | None = None,
     operands: Mapping[str, str] | None = None,
+    prologue: str | None = None,
+    x_strides: Shape | None = None,
+    y_strides: Shape | None = None,
+    other_strides: Mapping[str, Shape] | None = None,
 ) -> Graph:
     """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Its plan is like `conv`'s."""
     return _build("conv_transpose", locals())
@@ -114,7 +127,8 @@ def conv_transpose(
 def _build(op: str, given: Mapping[str, Any]) -> Graph:
     """`given` has all of the builder's arguments."""
     x, w, stride, padding, dilation, groups = map(given.get, ("x", "w", "stride", "padding", "dilation", "groups"))
-    epilogue, transposed = checked_epilogue(given) if "epilogue" in given else Epilogue(), op == "conv_transpose"
+    prologue, epilogue = checked_expressions(given) if "epilogue" in given else (Epilogue(), Epilogue())
+    transposed = op == "conv_transpose"
     x = arguments.shape("x", x, (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
     form = "(C, K/groups, *filter)" if transposed else "(K, C/groups, *filter)"
     w = arguments.shape("w", w, (len(x),), f"{form} with {len(x)} dimensions, like x")
@@ -141,7 +155,7 @@ def _build(op: str, given: Mapping[str, Any]) -> Graph:
     graph = Convolution(op, image, w, response, *geometry, dtype, layout, output_padding, epilogue, out_dtype)
     for tensor in graph.tensors:
         arguments.integer(f"the largest dimension of {tensor.name}", max(tensor.shape), 1)
-    return graph
+    return in_its_frame(graph, prologue, given)
 
 
 def _per_dimension(name: str, value: Any, rank: int) -> list[Any]:

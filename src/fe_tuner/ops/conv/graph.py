@@ -43,13 +43,18 @@ class Convolution(Product):
 
     channel_axis = 1
 
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        """The dimensions of each tensor, from the outermost to the innermost."""
+        spatial = range(2, len(self.image_shape))
+        return (0, *spatial, 1) if self.layout == "nhwc" else (0, 1, *spatial)
+
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         """The image, the filter and the response."""
-        order = (0, *range(2, len(self.image_shape)), 1) if self.layout == "nhwc" else None
         shapes = (self.image_shape, self.filter_shape, self.response_shape)
         return tuple(
-            packed(name, shape, (name == "y" and self.out_dtype) or self.dtype, order)
+            packed(name, shape, (name == "y" and self.out_dtype) or self.dtype, self.memory_order)
             for name, shape in zip(_TENSORS[self.op][0], shapes)
         )
 
@@ -74,6 +79,11 @@ class Convolution(Product):
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.channels == 1
+
+    @property
+    def multiplies_zeros(self) -> bool:
+        """Whether a kernel may take zeros for pixels that its input lacks: padding, or between a transpose's taps."""
+        return self.op != "conv" or set(self.padding) != {(0, 0)}
 
     @property
     def product_sizes(self) -> tuple[int, int, int]:

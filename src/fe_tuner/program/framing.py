@@ -1,0 +1,48 @@
+"""Makes a program for a graph with a prologue or slices from a program for an inner graph."""
+
+from ..ops import Computation, Graph
+from ..ops.framed.graph import INPUT, Framed
+from ..ops.framed.kernels import epilogue_kernel, kernels_after, kernels_before
+from .choice import Choice
+from .steps import SEPARATE_EPILOGUE, CudnnStep, Program, on_copies
+
+_SEPARATE_PROLOGUE = Choice.of("separate_prologue", "separate prologue")
+_COPIED_SLICES = Choice.of("copied_slices", "copied slices")
+
+
+def framed(graph: Computation, program: Program, inner: Graph | None = None) -> Program:
+    """The program, between the kernels that make it one for the whole graph. A plain graph needs none.
+
+    The program is for `inner`: by default the plain graph, or else its bare product, or all that follows the prologue.
+    """
+    if not isinstance(graph, Framed):
+        return program
+    inner = inner or graph.inner
+    copies, has_prologue, is_bare = graph.copies_for(inner), not graph.prologue.is_empty, inner == graph.inner.bare
+    names = tuple(tensor.name for tensor in inner.inputs + inner.outputs)
+    steps = [
+        on_copies(
+            step._replace(graph=inner, operands=names) if isinstance(step, CudnnStep) and not step.graph else step,
+            copies,
+        )
+        for step in program.steps
+    ]
+    once = sum(kernel.weights_only for kernel in program.kernels)  # which must stay the first step
+    after = [epilogue_kernel(graph, copies)] if is_bare else kernels_after(graph, copies)
+    has_copies = any(name != INPUT or not has_prologue for name in copies)
+    return program._replace(
+        steps=(*steps[:once], *kernels_before(graph, copies), *steps[once:], *after),
+        temporaries=(*program.temporaries, *((tensor.name, tensor.nbytes) for tensor in copies.values())),
+        frame=(_SEPARATE_PROLOGUE,) * has_prologue + (_COPIED_SLICES,) * has_copies + (SEPARATE_EPILOGUE,) * is_bare,
+        closing_steps=len(after),
+    )
+
+
+def in_place(graph: Graph) -> list[Program]:
+    """Programs in which cuDNN itself reads and writes the slices, or applies the prologue. The engine is still open."""
+    if not isinstance(graph, Framed):
+        return []
+    programs = [Program.plain(graph, CudnnStep(0))] if graph.is_in_cudnn else []
+    if not graph.prologue.is_empty and (rest := graph.after_the_prologue) != graph.inner and rest.is_in_cudnn:
+        programs.insert(0, framed(graph, Program.plain(rest, CudnnStep(0)), rest))
+    return programs
