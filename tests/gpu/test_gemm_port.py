@@ -6,7 +6,7 @@ import pytest
 from gemm_cases import KERNELS_AND_TYPES, drawn
 
 import fe_tuner
-from fe_tuner.candidates.implicit_gemm import port
+from fe_tuner.candidates.implicit_gemm import gathering, port
 from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.search.options import Options
@@ -57,3 +57,12 @@ def test_drawn_tilings(kernel, dtype):
 def test_the_most_promising_on_a_layer_that_fills_the_gpu(settings):
     graph = fe_tuner.conv(**settings, layout="nhwc")
     assert_all_pass(graph, [each.program for each in port.candidates(graph, gpu_for("gathering_gemm"), most=4)])
+
+
+@pytest.mark.parametrize("prologue", [{}, {"prologue": "silu(x * s + t)", "operands": {"s": "channel", "t": "sample"}}])
+def test_slices_and_a_prologue_in_place(prologue):
+    slices = dict.fromkeys(("x_strides", "y_strides"), (14 * 14 * 96, 1, 14 * 96, 96))
+    graph = fe_tuner.conv(
+        (3, 64, 14, 14), (32, 64, 3, 3), padding=1, layout="nhwc", residual=True, **slices, **prologue
+    )
+    assert_all_pass(graph, gathering.programs_in_place(graph, gpu_for("gathering_gemm"))[:4])

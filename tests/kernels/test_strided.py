@@ -1,7 +1,9 @@
 """The kernels of a frame, in Triton's interpreter. Gaps hold NaN, and a write to one fails."""
 
+import re
 from random import Random
 
+import cards
 import interpreted
 import interpreted_products
 import numpy as np
@@ -17,6 +19,8 @@ from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.candidates.implicit_gemm import gathering
 from fe_tuner.candidates.implicit_gemm.layer import Layer
 from fe_tuner.gpu.runtime.triton_compiler import compiled_by_triton
+from fe_tuner.ops.references import reference
+from fe_tuner.ops.tensor import packed_strides
 from fe_tuner.program import CudnnStep, Program, framed
 from fe_tuner.program.framing import in_place
 
@@ -28,6 +32,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def run():
     with interpreted_products.process() as process:
         yield lambda graph, program, arrays: process.submit(interpreted.run_program, program, graph, arrays).result()
+
+
+def compiled(kernel, capability):
+    """A launch passes the operands, the arguments and two pointers of Triton's, so empty tuples must take no place."""
+    found = compiled_by_triton(kernel.source, capability)
+    parameters = set(re.findall(rf"{kernel.name}_param_\d+", found.asm["ptx"]))
+    assert len(parameters) == len(kernel.operands) + len(kernel.arguments) + 2
+    return found
 
 
 def round_cudnn(graph):
@@ -104,6 +116,69 @@ def test_the_mending_of_a_bare_product_leaves_the_epilogue_to_the_frame(run):
     np.testing.assert_allclose(run(graph, without_cudnn, arrays)["y"], arrays["y"], 4e-3, 4e-3)
 
 
+def of_channels(random):
+    """A layer that the gathering GEMM can take in place."""
+    choices = {"ops": ["conv"], "layouts": ["nhwc"], "sizes": (1, 2, 3, 5), "taps": (1, 1, 2, 3)}
+    drawn = in_a_frame(random, fused(random, small_convolution(random, (8, 24), (8, 16), (1, 1, 2), **choices)))
+    gap, strides = random.choice([0, 8, 16]), {}
+    for tensor in drawn.inputs + drawn.outputs:
+        if len(tensor.shape) > 2 and tensor.name != "w":
+            own = gap if tensor.name == "x" or tensor in drawn.prologue_operands else random.choice([0, 8, 24])
+            shape = (tensor.shape[0], tensor.shape[1] + own, *tensor.shape[2:])
+            strides[tensor.name] = packed_strides(shape, drawn.plain.memory_order)
+    settings = {name: value for name, value in drawn.arguments.items() if not name.endswith("_strides")}
+    names = {tensor.name: other.name for tensor, other in zip(drawn.inputs, fe_tuner.conv(**settings).inputs)}
+    strides = {names.get(name, name): value for name, value in strides.items()}
+    graph = fe_tuner.conv(**settings, x_strides=strides.pop("x"), y_strides=strides.pop("y"), other_strides=strides)
+    return graph if graph.plain != graph else of_channels(random)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_gathering_gemm_in_place(seed, run):
+    random = Random(seed)
+    memory = solved(graph := of_channels(random))
+    for tensor in graph.inputs:
+        memory.arrays[tensor.name] = memory.arrays[tensor.name].astype(interpreted.TYPES[tensor.dtype]).astype(float)
+    program = random.choice(gathering.programs_in_place(graph, cards.gpu("H100")))
+    wanted, error = evaluate(graph, memory.arrays), 3e-2 if graph.dtype == "bfloat16" else 1e-2
+    memory.arrays |= run(graph, program, memory.arrays)
+    assert len(program.steps) == 1
+    for expected in reference(graph, memory, True):
+        name = expected.tensor.name
+        np.testing.assert_allclose(memory.arrays[name], wanted[name], error, error, err_msg=f"{program}: {graph}")
+        assert expected.error(memory) <= expected.tolerance
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"x_strides": (144, 1, 48, 12)},
+        {"y_strides": (240, 1, 80, 16)},
+        {"y_strides": (200, 1, 64, 16)},
+        {"x_strides": (192, 2, 64, 16)},
+        {"x_strides": (192, 1, 64, 16), "prologue": "x + e", "operands": {"e": "element"}},
+        {"prologue": "relu(x)", "layout": "nchw"},
+    ],
+    ids=str,
+)
+def test_the_gathering_gemm_leaves_other_slices_to_the_copies(settings):
+    graph = fe_tuner.conv((2, 8, 3, 4), (8, 8, 1, 1), **{"layout": "nhwc"} | settings)
+    assert not gathering.programs_in_place(graph, cards.gpu("H100"))
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"), [("A100", "float32"), ("L4", "bfloat16"), ("H100", "float16"), ("B200", "float16")]
+)
+def test_the_gathering_gemm_compiles_in_place(card, dtype):
+    prologue = {"prologue": "silu(x * s + t)", "operands": {"s": "channel", "t": "sample"}}
+    for settings in ({}, prologue, {"prologue": "relu(x)"}):
+        graph = channel_slices(8, 128, 28, dtype=dtype, residual=True, **settings)
+        [kernel] = gathering.programs_in_place(graph, cards.gpu(card))[0].kernels
+        found = compiled(kernel, cards.LIMITS[card].capability)
+        assert found.metadata.shared <= 1024 * cards.LIMITS[card].block_shared_kib
+        assert all(".v4." in line for line in found.asm["ptx"].splitlines() if "st.global" in line)
+
+
 def channel_slices(batch=2, channels=32, size=8, layout="nhwc", **settings):
     pixels, wide = size * size, 3 * channels
     strides = (pixels * wide, 1, size * wide, wide) if layout == "nhwc" else (pixels * wide, pixels, size, 1)
@@ -127,6 +202,6 @@ def test_sizes_share_a_compilation():
 def test_the_kernel_compiles_and_moves_whole_vectors(capability, layout, dtype):
     prologue = {"prologue": "silu(x * s + t) + e", "operands": {"s": "channel", "t": "sample", "e": "element"}}
     for kernel in round_cudnn(channel_slices(layout=layout, dtype=dtype, **prologue)).kernels:
-        lines = compiled_by_triton(kernel.source, capability).asm["ptx"].splitlines()
+        lines = compiled(kernel, capability).asm["ptx"].splitlines()
         loads, stores = ([".v4." in line for line in lines if f"{way}.global" in line] for way in ("ld", "st"))
         assert stores and all(stores) and sum(loads) >= len(stores)

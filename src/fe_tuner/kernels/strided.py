@@ -19,6 +19,14 @@ def _start(tensor: tl.tensor, place: tl.tuple, strides: tl.tuple, VECTOR: tl.con
 
 
 @triton.jit
+def starts_of(tensors: tl.tuple, place: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr) -> tl.tuple:
+    starts = ()  # type: tl.tuple
+    for n in tl.static_range(len(tensors)):
+        starts += (_start(tensors[n], place, strides[n], VECTOR),)
+    return starts
+
+
+@triton.jit
 def strided_pointwise(
     source: tl.tensor,
     tensors: tl.tuple,
@@ -41,13 +49,12 @@ def strided_pointwise(
     number = tl.program_id(0).to(count.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
     lane, wanted = tl.arange(0, VECTOR)[None, :], number < count
     sample = tl.where(wanted, number, 0)
-    place, starts = (), ()  # type: tl.tuple, tl.tuple
+    place = ()  # type: tl.tuple
     for axis in tl.static_range(len(sizes)):
         sample, coordinate = divide(sample, sizes[axis])
         place += (coordinate,)
     place += (sample,)
-    for n in tl.static_range(len(tensors)):
-        starts += (_start(tensors[n], place, strides[n], VECTOR),)
+    starts = starts_of(tensors, place, strides, VECTOR)
     sample_start, channel = sample * sizes[CHANNEL_AXIS][0], place[CHANNEL_AXIS]
     if CHANNEL_AXIS == 0:
         sample_start, channel = sample_start * VECTOR, channel * VECTOR + lane

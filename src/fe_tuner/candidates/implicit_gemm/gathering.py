@@ -7,9 +7,11 @@ from typing import NamedTuple
 from ...hardware import Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
+from ...ops.framed.graph import Framed
 from ...ops.triton_kernel import Constant, triton_kernel
 from ...program import Program
 from .estimate import Tile, estimated_us
+from .in_place import fits_in_place, with_the_frame
 from .layer import Layer, axis_arguments, layers
 from .offers import Offer
 
@@ -56,7 +58,8 @@ def _axes(graph: Convolution) -> list[Axis]:
     return axes
 
 
-def program(layer: Layer, tiling: Tiling, operands: tuple[str, ...]) -> Program:
+def program(layer: Layer, tiling: Tiling, operands: tuple[str, ...], whole: Framed | None = None) -> Program:
+    """With `whole`, it is for that graph, whose plain graph is the layer's."""
     graph, tiling = layer.graph, tiling._replace(depth=2 * tiling.depth // layer.graph.result.itemsize)
     arguments = layer.arguments(operands, tiling.columns) | {
         "rows": layer.rows,
@@ -65,6 +68,8 @@ def program(layer: Layer, tiling: Tiling, operands: tuple[str, ...]) -> Program:
         "ROWS": Constant(tiling.rows),
         "DEPTH": Constant(tiling.depth),
     }
+    if whole:
+        arguments = with_the_frame(arguments, whole)
     kernel = triton_kernel(
         "gemm.gathering:gathering_gemm",
         _blocks(layer, tiling),
@@ -80,7 +85,7 @@ def _blocks(layer: Layer, tiling: Tiling) -> int:
     return -(-layer.rows // tiling.rows) * layer.column_blocks(tiling.columns) * layer.sets
 
 
-def _offers(layer: Layer, gpu: Gpu) -> Iterator[Offer]:
+def _offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> Iterator[Offer]:
     graph, terms = layer.graph, layer.taps * layer.channels
     for tiling in TILINGS:
         depth = 2 * tiling.depth // graph.result.itemsize
@@ -93,9 +98,21 @@ def _offers(layer: Layer, gpu: Gpu) -> Iterator[Offer]:
             waits = 1 + (steps - 1) / (tiling.stages - 1) / 2
             tile = Tile(tiling.rows, tiling.columns, steps * depth, steps, loaded, depth, waits)
             time_us = estimated_us(layer, gpu, tile, _blocks(layer, tiling), resident)
-            yield Offer(time_us, partial(program, layer, tiling))
+            yield Offer(time_us, partial(program, layer, tiling, whole=whole))
 
 
 def offers(graph: Convolution, gpu: Gpu) -> list[Offer]:
     """The tilings that fit the GPU, the cheapest first."""
     return sorted((each for layer in layers(graph) for each in _offers(layer, gpu)), key=lambda each: each.estimated_us)
+
+
+def programs_in_place(graph: Framed, gpu: Gpu) -> list[Program]:
+    """Programs of one kernel, which reads and writes the slices and applies the prologue. The cheapest come first.
+
+    They merge no groups, since only a packed result can be mended. No search asks for them until they are timed.
+    """
+    if not fits_in_place(graph) or float(gpu.capability) < 8:
+        return []
+    operands = tuple(tensor.name for tensor in graph.inner.inputs + graph.inner.outputs)
+    found = sorted(_offers(Layer(graph.inner, 1), gpu, graph), key=lambda each: each.estimated_us)
+    return [offer.program(operands) for offer in found]

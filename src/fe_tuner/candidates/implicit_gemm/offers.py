@@ -38,7 +38,7 @@ def may_have_kernels(graph: object, dtypes: Sequence[str] = ("float16", "bfloat1
     return suits and isinstance(graph, Product) and graph.dtype in dtypes
 
 
-def _as_convolution(graph: Graph) -> Convolution | None:
+def as_convolution(graph: Graph) -> Convolution | None:
     """The graph as the kernel sees it, if it can run it on the same memory."""
     if isinstance(graph, Matmul):
         rows, columns, depth = graph.product_sizes
@@ -51,10 +51,10 @@ def _as_convolution(graph: Graph) -> Convolution | None:
 
 def _forms(graph: Product) -> Iterator[Form]:
     """The graph itself if the kernel can run it, and the cheapest forms whose inner graph it can."""
-    if _as_convolution(graph):
+    if as_convolution(graph):
         yield Form((), graph, tuple(tensor.name for tensor in graph.inputs + graph.outputs), (), ())
         return
-    forms = [form for form in all_forms(graph.bare or graph) if _as_convolution(form.inner)]
+    forms = [form for form in all_forms(graph.bare or graph) if as_convolution(form.inner)]
     for form in forms[:_MOST_FORMS]:
         yield fused(graph, form, any_epilogue=True) if graph.bare else form
 
@@ -75,7 +75,7 @@ def ranked(
     """
     promised = []
     for number, form in enumerate(_forms(graph)):
-        inner, around = _as_convolution(form.inner), form.program(constant_weights)
+        inner, around = as_convolution(form.inner), form.program(constant_weights)
         assert inner
         found = _interleaved(offers(inner))[:most]
         if found and (gain := cudnn_estimate_us(inner) / found[0].estimated_us) > found[0].hopeless:

@@ -44,12 +44,14 @@ def _source_class(function: Any) -> Any:
 
 
 def function_and_constants(source: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The kernel that a source names, and the arguments that are compiled into it."""
+    """The kernel that a source names, and the arguments that are compiled into it. Any that it lacks is None."""
     constants = {
         name: _jitted(value["expression"], *value["operands"]) if isinstance(value, dict) else _as_tuples(value)
         for name, value in source["constants"].items()
     }
-    return pkgutil.resolve_name(f"fe_tuner.kernels.{source['function']}"), constants
+    function = pkgutil.resolve_name(f"fe_tuner.kernels.{source['function']}")
+    left_out = (name for name in function.arg_names if name not in (*source["types"], "STARTS_EARLY"))
+    return function, dict.fromkeys(left_out) | constants
 
 
 @functools.cache

@@ -4,14 +4,19 @@ import triton
 import triton.language as tl
 
 from ..common import await_previous_kernel, divide, is_within
+from ..epilogue import read_coefficients, read_elements
+from ..strided import starts_of
 from .indexing import in_own_group, write
 
 
 @triton.jit
-def _load_pieces(tensor: tl.tensor, pieces: tl.tensor, wanted: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
-    """`pieces` and `wanted` repeat each of their columns PIECE times. What is not wanted is zero."""
-    at = pieces * PIECE + tl.arange(0, pieces.shape[1])[None, :] % PIECE
-    values = tl.load(tensor + at, wanted, 0.0)
+def _elements(pieces: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    """The offsets of the elements. `pieces` repeats each of its columns PIECE times."""
+    return pieces * PIECE + tl.arange(0, pieces.shape[1])[None, :] % PIECE
+
+
+@triton.jit
+def _for_tensor_cores(values: tl.tensor) -> tl.tensor:
     if values.dtype == tl.float32:  # the tensor cores would cut digits off, which shrinks every sum
         rounded = (values.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
         values = tl.where(values == values, rounded, float("nan"))
@@ -23,6 +28,7 @@ def gathering_gemm(
     image: tl.tensor,
     filters: tl.tensor,
     tensors: tl.tuple,
+    prologue_operands: tl.tuple,
     sets: tl.tuple,
     column_blocks: tl.tuple,
     pixel_pieces: tl.tensor,
@@ -32,9 +38,12 @@ def gathering_gemm(
     rows: tl.tensor,
     taps: tl.tensor,
     axes: tl.tuple,
+    pixel_gaps: tl.tuple,
     MERGES: tl.constexpr,
     KINDS: tl.constexpr,
     COMPUTE: tl.constexpr,
+    PROLOGUE_KINDS: tl.constexpr,
+    PROLOGUE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -44,6 +53,8 @@ def gathering_gemm(
 
     Its sum runs over the channels of all taps in a row, so that few channels still fill DEPTH.
     `axes` start with the width. A layer that takes each pixel as it is has none.
+    `pixel_gaps` has the pieces that follow each pixel in each of `tensors`. It may be None, and so may the prologue,
+    whose operands by element have the image's strides.
     """
     PIECE: tl.constexpr = 128 // image.dtype.element_ty.primitive_bitwidth
     rest, column_block = divide(tl.program_id(0), column_blocks)
@@ -79,8 +90,18 @@ def gathering_gemm(
         if MERGES:
             own_piece, is_own = in_own_group(member, piece, group)
             in_filter, has_weight = tap * group[0] + own_piece, has_weight & is_own
-        pixels = _load_pieces(image, corner + in_image, is_inside, PIECE)
-        weights = _load_pieces(filters, filter_start + in_filter, has_weight, PIECE)
+        at = _elements(corner + in_image, PIECE)
+        pixels = tl.load(image + at, is_inside, 0.0)
+        if PROLOGUE is not None:
+            sample_start = divide(row, result[2])[0] * sets[0] * set_pieces[0] * PIECE
+            channel = _elements(own_set * set_pieces[0] + tl.minimum(piece, set_pieces[0] - 1), PIECE)
+            operands = read_coefficients(prologue_operands, sample_start, channel, PROLOGUE_KINDS)
+            operands = read_elements(operands, prologue_operands, at, is_inside, PROLOGUE_KINDS)
+            pixels = tl.where(is_inside, PROLOGUE(pixels.to(tl.float32), operands)[0], 0.0).to(pixels.dtype)
+        pixels = _for_tensor_cores(pixels)
+        weights = _for_tensor_cores(tl.load(filters + _elements(filter_start + in_filter, PIECE), has_weight, 0.0))
         sums = tl.dot(pixels, weights.T, sums, input_precision="tf32")
 
+    if pixel_gaps is not None:
+        tensors = starts_of(tensors, (all_rows,), pixel_gaps, PIECE)
     write(sums, tensors, all_rows, all_rows < rows, columns[None, :], own_set, result, KINDS, COMPUTE, PIECE)
