@@ -2,7 +2,6 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from fe_tuner.ops.references import fill_inputs, reference
@@ -161,8 +160,9 @@ def begin_by_definition(graph, arrays):
     if "prologue" not in settings:
         return x
     values = {name: each[(..., *[None] * (x.ndim - 2) * (each.ndim < 3))] for name, each in arrays.items()}
-    dtype = ml_dtypes.bfloat16 if graph.dtype == "bfloat16" else graph.dtype
-    return eval(settings["prologue"], values | FUNCTIONS).astype(dtype).astype(float)
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16; the backend's tests run without it)
+
+    return eval(settings["prologue"], values | FUNCTIONS).astype(graph.dtype).astype(float)
 
 
 def evaluate(graph, inputs):
