@@ -153,7 +153,21 @@ def attend_by_definition(graph, arrays):
     return results
 
 
+@np.errstate(all="ignore")
+def begin_by_definition(graph, arrays):
+    """What the convolution reads, before any padding. Python itself evaluates a prologue."""
+    settings, x = graph.arguments, arrays["x"]
+    if "prologue" not in settings:
+        return x
+    values = {name: each[(..., *[None] * (x.ndim - 2) * (each.ndim < 3))] for name, each in arrays.items()}
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16; the backend's tests run without it)
+
+    return eval(settings["prologue"], values | FUNCTIONS).astype(graph.dtype).astype(float)
+
+
 def evaluate(graph, inputs):
+    if graph.plain != graph:
+        return evaluate(graph.plain, inputs | {"x": begin_by_definition(graph, inputs)})
     arrays = {name: array * inputs.get(f"descale_{name}", 1) for name, array in inputs.items()}
     arrays |= {tensor.name: np.zeros(tensor.shape) for tensor in graph.outputs}
     if "sdpa" in graph.op:
