@@ -8,7 +8,7 @@ from torch_cases import StandInPlan
 from fe_tuner.cache import open_store
 from fe_tuner.pytorch import native
 from fe_tuner.pytorch.choose import Choice, Chooser
-from fe_tuner.pytorch.compile import backend, compile_module
+from fe_tuner.pytorch.compile import backend, compile_in
 from fe_tuner.pytorch.compile.session import Session
 from fe_tuner.pytorch.eager.router import Router
 from fe_tuner.pytorch.tensors import copied, fits
@@ -47,7 +47,7 @@ class ByDefinition(Session):
     def needs_notice(self, blueprint, shape):
         return True
 
-    def expect(self, layers, device):
+    def _expect(self, chooser, layers, device):
         self.expected = self.expected or [blueprint.graph(shape) for blueprint, shape in layers]
 
     def accept(self, blueprint, shape, device):
@@ -56,7 +56,7 @@ class ByDefinition(Session):
             self.peers.append(blueprint.peer)
         return name
 
-    def _run_on_plan(self, blueprint, graph, device):
+    def _run_on_plan(self, chooser, blueprint, graph, device):
         def run(*tensors):
             self.calls += 1
             assert all(map(fits, tensors, graph.inputs)), graph
@@ -66,7 +66,7 @@ class ByDefinition(Session):
         return run if self.wins(graph) else None
 
     def __call__(self, module, inputs, options=None):
-        return compile_module(module, inputs, self, options or {})
+        return compile_in(module, inputs, self, options or {})
 
     reset = staticmethod(backend.reset)
 
@@ -79,13 +79,13 @@ class WithEntries(ByDefinition):
 
     made, tuned = [], []
 
-    def __init__(self, chooser, constant_weights, is_portable=False):
+    def __init__(self, chooser, constant_weights, is_portable, at_run_time):
         super().__init__(constant_weights, lambda graph: graph.op != "group_norm", chooser, is_portable)
         self.made.append(self)
 
-    def _run_on_plan(self, blueprint, graph, device):
+    def _run_on_plan(self, chooser, blueprint, graph, device):
         if not (store := self.chooser._store).entries(graph.key):
             self.tuned.append(graph)
             store.add(graph.key, entry(graph).encode())
         self.chooser._announce([graph], [Choice(None, "")])
-        return super()._run_on_plan(blueprint, graph, device)
+        return super()._run_on_plan(chooser, blueprint, graph, device)

@@ -1,6 +1,7 @@
 """Every row of the table gives the same function on every target, and the check allows only what rounding explains."""
 
 import math
+from random import Random
 
 import cards
 import interpreted
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 from definitions import FUNCTIONS as DEFINITIONS
 from definitions import evaluate, solved
+from feature_cases import in_a_frame
 from on_the_cpu import needs_compiler, run_on_the_cpu
+from support import small_convolution
 
 import fe_tuner
 from fe_tuner.candidates.forms.fusion import split_program
@@ -122,6 +125,19 @@ def test_pytorch(calls):
     found = native.layer(graph, *(torch.tensor(arrays[tensor.name]).float() for tensor in graph.inputs))
     found = found if len(calls) > 1 else [found]
     assert_is_the_definition(graph, arrays, {t.name: each.numpy() for t, each in zip(graph.outputs, found)})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pytorch_with_a_prologue_and_slices(seed):
+    torch = pytest.importorskip("torch")
+    from fe_tuner.pytorch import native
+
+    random = Random(seed)
+    graph = in_a_frame(random, small_convolution(random, ops=["conv", "conv_transpose"], dtypes=["float32"]))
+    arrays = solved(graph).arrays
+    found = native.layer(graph, *(torch.tensor(arrays[tensor.name].copy()).float() for tensor in graph.inputs))
+    for tensor, each in zip(graph.outputs, found if isinstance(found, tuple) else [found], strict=True):
+        np.testing.assert_allclose(each.numpy(), arrays[tensor.name], rtol=1e-3, atol=1e-3)
 
 
 UNCHECKABLE = ["y ** b", "maximum(y, b)", "minimum(y, b)", "b ** y", "maximum(b, y)", "minimum(b, y)"]

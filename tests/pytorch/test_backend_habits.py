@@ -1,19 +1,26 @@
 """The backend keeps a program's meaning, and follows PyTorch's switches and habits."""
 
+from types import SimpleNamespace
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from backend_cases import CASES, IMAGE, Net, assert_has_layers, assert_like_eager, conv, randomized  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
+from entries import PLATFORM, entry, stored  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
+from fe_tuner.cache import open_store  # noqa: E402
+from fe_tuner.cache.entry import Comparison  # noqa: E402
+from fe_tuner.pytorch.choose import Chooser  # noqa: E402
 from fe_tuner.pytorch.compile import backend  # noqa: E402
 from fe_tuner.pytorch.compile.nodes import is_layer  # noqa: E402
+from fe_tuner.pytorch.compile.options import session_for  # noqa: E402
 from fe_tuner.pytorch.eager import compiled  # noqa: E402
 from fe_tuner.pytorch.switches import restricted  # noqa: E402
 from fe_tuner.search.options import Options  # noqa: E402
@@ -60,7 +67,7 @@ def test_a_later_size_that_no_graph_can_express_runs_on_pytorch(without_inductor
     model = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU())
     fast = (session := ByDefinition()).compile(model, dynamic=True)
     assert_like_eager(fast, model, torch.randn(IMAGE))
-    monkeypatch.setattr("fe_tuner.ops.tensor._MOST_ELEMENTS", 2000)
+    monkeypatch.setattr("fe_tuner.ops.tensor.MOST_ELEMENTS", 2000)
     assert_like_eager(fast, model, torch.randn(3, 8, 20, 7))
     assert session.calls == 1 and "over the limit" in fe_tuner.pytorch.summary(model)[-1].reason
 
@@ -214,3 +221,28 @@ def test_a_slice_of_a_layers_result_has_eagers_strides_at_every_size():
     for shape in [(1, 2, 22, 7), (2, 2, 25, 10), (3, 2, 28, 13)]:
         assert_like_eager(compiled, model, torch.randn(shape))
     assert session.calls == 3
+
+
+def test_a_later_size_waits_for_no_search_unless_the_options_ask_for_one():
+    def on_miss(**options):
+        session, _ = session_for(options, None)
+        return session.chooser._on_miss, session._at_run_time._on_miss
+
+    assert on_miss() == ("tune", "nearest")
+    assert on_miss(on_miss="tune") == on_miss(search="deep") == ("tune", "tune")
+    assert on_miss(on_miss="pytorch") == ("pytorch", "pytorch")
+
+
+@pytest.mark.parametrize(("peer_us", "calls"), [(20.0, 2), (5.0, 1)])
+def test_an_untuned_size_takes_no_plan_from_a_tuned_one(peer_us, calls, cache, monkeypatch):
+    monkeypatch.setattr("fe_tuner.pytorch.choose.open_device", lambda ordinal: SimpleNamespace(platform=PLATFORM))
+    tuned, model = torch.randn(2, 8, 6, 6), nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU())
+    chooser = Chooser(Options(), open_store(cache), "pytorch")
+    compiled = (session := ByDefinition(wins=lambda graph: graph.inputs[0].shape[0] == 2, chooser=chooser)).compile(
+        model
+    )
+    compiled(tuned)
+    stored(cache, entry(session.graphs[0], comparisons=(Comparison("PyTorch", 10.0, peer_us),)))
+    for x in (torch.randn(3, 8, 6, 6), tuned):  # Dynamo compiles the first for any batch, and then uses that for both
+        assert_like_eager(compiled, model, x)
+    assert session.calls == calls

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -15,6 +16,7 @@ from torch import nn  # noqa: E402
 
 from fe_tuner.pytorch import benchmark, benchmarking  # noqa: E402
 from fe_tuner.pytorch.benchmarking.verdict import LayerGain, Times, Verdict  # noqa: E402
+from fe_tuner.pytorch.models import model_of  # noqa: E402
 
 
 def test_a_model_on_the_cpu_is_refused_at_once():
@@ -27,7 +29,7 @@ def test_a_model_on_the_cpu_is_refused_at_once():
 )
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(fe_tuner.ArgumentError, match=message):
-        benchmarking.contest(nn.Conv2d(2, 2, 3), (torch.zeros(1, 2, 4, 4),), options)
+        benchmarking.contest(model_of(nn.Conv2d(2, 2, 3)), (torch.zeros(1, 2, 4, 4),), options)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
@@ -37,13 +39,33 @@ def test_a_contest_leaves_the_model_and_pytorch_as_they_were(training):
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)).train(training)
     x = torch.randn(2, 8, 6, 6)
     before, random = copy.deepcopy((model.state_dict(), x)), torch.get_rng_state()
-    verdict = benchmarking.contest(torch.compile(model), (x,), {"constant_weights": not training})
+    verdict = benchmarking.contest(model_of(torch.compile(model)), (x,), {"constant_weights": not training})
     torch.testing.assert_close((model.state_dict(), x), before, atol=0, rtol=0)
     assert torch.get_rng_state().equal(random) and not torch.backends.cudnn.benchmark and model[1].weight.grad is None
     assert verdict.outputs_agree and max(verdict.errors.values()) < 1e-5 and min(verdict.called) > 0
     assert ("forward and backward" if training else "freezing") in verdict.setting
     assert verdict.setting.startswith("Sequential")
     assert verdict.code is None and "There is no gain" in str(verdict)
+
+
+class Codec(nn.Conv2d):
+    def decode(self, z, *, scale, **others):
+        return {"posterior": Posterior(self(z) * scale + others["shift"])}
+
+
+class Posterior:
+    def __init__(self, mean):
+        self.mean = mean
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+def test_a_method_takes_its_keywords_beside_the_options_and_its_structured_outputs_are_compared():
+    model, z = nn.utils.weight_norm(Codec(8, 8, 3)).eval(), torch.randn(2, 8, 6, 6)
+    keywords = {"scale": 2, "limit": 3, "shift": torch.ones(1)}
+    verdict = benchmarking.contest(model_of(model.decode), (z,), keywords)
+    assert verdict.options == {"limit": 3} and verdict.setting.startswith("Codec.decode") and verdict.outputs_agree
+    with pytest.raises(fe_tuner.ArgumentError, match="constant_weights"):
+        benchmarking.contest(model_of(model.decode), (z,), keywords | {"constant_weight": True})
 
 
 WANTED = {"y": torch.tensor([1.0, 2.0, -math.inf]), "more": [torch.tensor([3])]}
@@ -79,6 +101,7 @@ def verdict(called, in_graph, agree=True, error=0.002):
 def test_a_gain_comes_with_its_layers_and_its_line_of_code():
     found = verdict((3.0, 2.0, 1.05), (2.9, 1.9, 1.0))
     assert found.code == """model = torch.compile(model, backend="fe_tuner", options={'search': 'deep'})"""
+    assert replace(found, method="decode").code.startswith("model.decode = torch.compile(model.decode, ")
     assert found.untouched == pytest.approx(0.3) and not found.host_bound
     text = str(found)
     assert "1.90x" in text and "About 30%" in text and "conv(a)" in text and "conv(b)" not in text

@@ -5,11 +5,13 @@ import contextlib
 import pytest
 from support import run_python
 
+import fe_tuner
 from fe_tuner import conv
 from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
 
+from backend_cases import IMAGE, Attending, randomized  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._subclasses import FakeTensorMode  # noqa: E402
@@ -101,6 +103,33 @@ def test_a_model_under_the_backend_records_its_fused_graphs_each_time(cache):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("method", [False, True])
+def test_a_trace_for_the_backend_has_the_graphs_that_it_runs(method):
+    model, x = randomized(Attending()), torch.randn(IMAGE)
+    with torch.no_grad():
+        (session := ByDefinition(constant_weights=True)).compile(model)(x)
+    found = trace(model.forward if method else model, x, backend_options={"constant_weights": True})
+    graphs = set(found.graphs.values())
+    assert {graph for graph in graphs if graph.op != "sdpa"} == set(session.graphs) and len(graphs) == 4
+    assert "constant_weights" in repr(found) and set(trace(model, x).graphs.values()).isdisjoint(session.graphs)
+
+
+def test_a_trace_for_the_backend_leaves_a_training_model_alone_and_checks_its_options():
+    model, x = Attending(), torch.randn(IMAGE)
+    assert "conv_wgrad" in {graph.op for graph in trace(model, x, backend_options={}).graphs.values()}
+    assert model.norm.num_batches_tracked == 0
+    for options, words in (({"serach": "deep"}, "search"), (True, "must be a dict")):
+        with pytest.raises(fe_tuner.ArgumentError, match=words):
+            trace(model, x, backend_options=options)
+
+
+def test_a_recording_without_no_grad_has_the_graphs_that_would_run():
+    model, x = randomized(Attending()), torch.randn(IMAGE)
+    with recording() as found:
+        assert torch.compile(model, backend=backend)(x).requires_grad
+    assert set(found.graphs.values()) == set(trace(model, x, backend_options={}).graphs.values())
+
+
 def test_the_backends_symbolic_sizes_are_recorded_as_they_would_run():
     fast = torch.compile(Block().eval(), backend=backend)
     with recording() as recorded:

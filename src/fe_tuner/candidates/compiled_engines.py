@@ -7,7 +7,9 @@ about a second, so only a few dozen can be tried.
 import math
 from collections.abc import Iterator
 
+from ..fusion import to_cudnn
 from ..ops import Graph
+from ..ops.product import Product
 from ..program import CudnnStep, Program
 from ..search.bench import Engine, Knob
 from ..search.options import Options
@@ -27,6 +29,8 @@ class CompiledEngines(Source):
     def refinements(self, context: Context) -> Iterator[list[Program]]:
         """Batches for the fastest variant so far."""
         leaders = context.history.fastest(1, (program for program in context.history.timed if program.uses_cudnn))
+        if not leaders and isinstance(context.graph, Product) and not to_cudnn.is_safe(context.graph.epilogue):
+            return
         leader = leaders[0] if leaders else Program.plain(context.graph, CudnnStep(0))
         engines = context.bench.engines(leader.cudnn_step.graph)
         # The leader's own engine, then the newest: cuDNN numbers engines as it adds them.

@@ -1,10 +1,12 @@
 """Chooses between a stored plan and PyTorch, for each graph."""
 
 import contextlib
+import copy
 import itertools
 import logging
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from typing import NamedTuple
 from ..cache import Store
 from ..cache.choose import Miss, is_up_to_date
 from ..cache.entry import Comparison, Entry
+from ..cache.nearest import nearest_entries
 from ..errors import CacheMiss, NoPlanError
 from ..gpu.runtime.planner import Failure
 from ..gpu.system.device import open_device
@@ -127,6 +130,12 @@ class Chooser:
         if not os.path.exists(store.location) and (on_miss != "tune" or store.location.suffix == ".zip"):
             log.warning("there is no cache or bundle at %s, so no stored plan will be found", store.location)
 
+    def with_on_miss(self, on_miss: str) -> "Chooser":
+        """A chooser that shares this one's choices, and treats its own misses in another way."""
+        other = copy.copy(self)
+        other._on_miss = on_miss
+        return other
+
     def choices(self, call: Call, capturing: bool, compiled: bool) -> dict[str, Choice]:
         """The choice for each pass of a call. Attention's two passes are chosen together, as they share statistics."""
         groups = [call.graphs] if call.function.op == "sdpa" else [{name: g} for name, g in call.graphs.items()]
@@ -144,6 +153,15 @@ class Chooser:
         self.tally.log_first_miss()
         self._announce([graph], [choice])
         return choice
+
+    def wins_only_elsewhere(self, graph: Graph, ordinal: int) -> bool:
+        """Whether the graph is left untuned, and another size of it has a plan that is not known to lose."""
+        if self._on_miss != "pytorch" or self._store.paths(graph.key):
+            return False
+        times = defaultdict[str, list[Comparison]](list)
+        for entry in nearest_entries(self._store, graph, open_device(ordinal).platform):
+            times[entry.key] += entry.comparisons
+        return any(all(plans_win(graph.op, [each]) for each in found) for found in times.values())
 
     def _announce(self, graphs: Iterable[Graph], choices: Iterable[Choice]) -> None:
         for (graph, choice), listener in itertools.product(zip(graphs, choices), _listeners):

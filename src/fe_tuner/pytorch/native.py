@@ -1,13 +1,13 @@
 """PyTorch's own way to run each graph: the fallback for a plan, and what a plan is timed against."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ..fusion.epilogue import CORE
+from ..fusion.epilogue import CORE, Epilogue
 from ..fusion.evaluation import evaluate
 from ..fusion.functions import FUNCTIONS as POINTWISE
 from ..fusion.functions import OPERATORS
@@ -49,6 +49,8 @@ def can_run(graph: Any) -> bool:
 
 def layer(graph: Any, *inputs: torch.Tensor) -> Any:
     """Run any graph, and return its output or a tuple of several. Forward products and norms may have any size."""
+    if graph.plain is not graph:
+        return _with_a_frame(graph, *inputs)
     if graph.op.startswith("sdpa"):
         with torch.set_grad_enabled(graph.backward):
             return prepared_call(graph, [tensor.detach() for tensor in inputs])()
@@ -65,12 +67,24 @@ def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> Any:
         y = torch.group_norm(x, graph.groups, *affine or (None, None), graph.eps)
     else:
         y = product(graph, *core).float()
-    values, pixels = {CORE: y}, (..., *[None] * (y.ndim - 1 - graph.channel_axis % y.ndim))
-    for operand, tensor in zip(graph.epilogue.operands, operands, strict=True):
-        values[operand.name] = tensor.float() if operand.kind == "element" else tensor.float()[pixels]
-    outputs = evaluate(graph.epilogue.outputs, values, functools.partial(_pointwise, y))
+    outputs = _evaluated(graph.epilogue, y, operands, graph.channel_axis)
     first, *others = (output.to(inputs[0].dtype, copy=place > 0) for place, output in enumerate(outputs))
     return (first, *others) if others else first
+
+
+def _with_a_frame(graph: Any, *inputs: torch.Tensor) -> Any:
+    """Run a graph's prologue, and then its plain graph. PyTorch reads slices as they are."""
+    named, plain = {wanted.name: tensor for wanted, tensor in zip(graph.inputs, inputs, strict=True)}, graph.plain
+    operands = [named[wanted.name] for wanted in graph.prologue_operands]
+    [x] = _evaluated(graph.prologue, inputs[0].float(), operands, plain.channel_axis)
+    return layer(plain, x.to(inputs[0].dtype), *(named[wanted.name] for wanted in plain.inputs[1:]))
+
+
+def _evaluated(expression: Epilogue, core: torch.Tensor, operands: Sequence[torch.Tensor], channel_axis: int) -> Any:
+    values, pixels = {CORE: core}, (..., *[None] * (core.ndim - 1 - channel_axis % core.ndim))
+    for operand, tensor in zip(expression.operands, operands, strict=True):
+        values[operand.name] = tensor.float() if operand.kind == "element" else tensor.float()[pixels]
+    return evaluate(expression.outputs, values, functools.partial(_pointwise, core))
 
 
 def _pointwise(like: torch.Tensor, function: str, arguments: list[Any]) -> torch.Tensor | None:

@@ -147,10 +147,10 @@ def source_of(placeholder: Any) -> Any:
     return getattr(placeholder, "_dynamo_source", None)
 
 
-def traced_objects() -> list[Any]:
-    """The Python objects, such as modules, that Dynamo has met in the graph that it is compiling."""
+def traced_modules() -> list[torch.nn.Module]:
+    """The modules that Dynamo has met in the graph that it is compiling."""
     try:
-        return compiler().tracer().output.side_effects.keepalive
+        return [each for each in compiler().tracer().output.side_effects.keepalive if isinstance(each, torch.nn.Module)]
     except AttributeError:  # the backend was called without Dynamo
         return []
 

@@ -1,7 +1,7 @@
 """PyTorch's settings that decide how a call runs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -58,9 +58,24 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False)
 
 
-def kept_random_state() -> contextlib.AbstractContextManager[Any]:
-    """A context that leaves PyTorch's random numbers as they were."""
-    return torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
+@contextlib.contextmanager
+def kept_random_state() -> Iterator[None]:
+    """Leave PyTorch's random numbers as they were."""
+    before = random_state()
+    try:
+        yield
+    finally:
+        restore_random_state(before)
+
+
+def random_state() -> list[torch.Tensor]:
+    """The state of the CPU's generator, and of each GPU's once CUDA has started."""
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
+
+
+def restore_random_state(state: list[torch.Tensor]) -> None:
+    torch.set_rng_state(state[0])
+    torch.cuda.set_rng_state_all(state[1:])
 
 
 def cudnn_switch(op: str) -> Callable[[], bool]:

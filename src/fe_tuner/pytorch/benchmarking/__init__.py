@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,51 +18,65 @@ from ...workers import ahead
 from .. import private
 from ..choose import Choice, listening
 from ..eager.acceleration import undo
-from ..models import require_module
+from ..models import Model, model_of
 from ..record.tracing import recording
+from ..switches import kept_random_state, random_state
 from .steps import WARM_UP, Step, Timing, captured, timing
 from .verdict import LayerGain, Times, Verdict
 
 # Our difference from eager may be so many times torch.compile's, or so many roundings of the outputs.
 _TIMES_THEIRS, _ROUNDINGS = 4, 8
 _TF32_ROUNDING = 2**-10
+_DEEPEST = 8  # levels of an input or an output, which may refer to itself
 
 
-def benchmark(model: torch.nn.Module, /, *inputs: Any, **options: Any) -> Verdict:
-    """Tune `model(*inputs)`, check it, and time it beside eager and torch.compile. `options` are the backend's.
+def benchmark(model: Any, /, *inputs: Any, **keywords: Any) -> Verdict:
+    """Tune a call of a module or of one of its methods, check it, and time it beside eager and torch.compile.
 
-    A model in training mode is timed with its backward pass. The model is left as it was.
+    Keywords are the backend's options, and else the model's own arguments. A model in training mode is timed with its
+    backward pass. The model is left as it was.
     """
-    require_module(model)
-    if not torch.version.cuda or not any(tensor.is_cuda for tensor in _tensors([*model.parameters(), inputs])):
+    model = model_of(model)
+    given = _tensors([*model.module.parameters(), inputs, keywords])
+    if not torch.version.cuda or not any(tensor.is_cuda for tensor in given):
         raise ArgumentError("the model and its inputs must be on an NVIDIA GPU")
-    return contest(model, inputs, options)
+    return contest(model, inputs, keywords)
 
 
-def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> Verdict:
+def contest(model: Model, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Verdict:
     """Do the work of `benchmark`, on any device."""
     from ..compile import backend
-    from ..compile.options import session_for
+    from ..compile.options import is_an_argument, session_for
 
+    named = {name: value for name, value in keywords.items() if is_an_argument(model.call, name)}
+    options, call, module = (
+        {name: keywords[name] for name in keywords if name not in named},
+        (inputs, named),
+        model.module,
+    )
     session, config = session_for(options, None)
     if not (compiler := private.compiler()):
         raise SetupError(f"the backend does not know PyTorch {torch.__version__}'s compiler")
     if config.get("triton.cudagraphs"):
         raise ArgumentError("leave out the mode: benchmark times every side with and without a CUDA graph")
-    model = private.uncompiled(model)
-    trains = model.training and torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())
+    trains = module.training and torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
     frozen = {"freezing": session.constant_weights and not trains}
-    gpus = sorted({tensor.device.index for tensor in _tensors([*model.parameters(), inputs]) if tensor.is_cuda})
+    gpus = sorted({tensor.device.index for tensor in _tensors([*module.parameters(), call]) if tensor.is_cuda})
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(kept_random_state())
         stack.enter_context(torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext())
         stack.enter_context(private.unlimited_compilations())
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True  # PyTorch at its best
-        sides = [undo(copy.deepcopy(model)) for _ in range(3)]
+        twins = [model.copy() for _ in range(3)]
+        sides = [twin._replace(module=undo(twin.module)).call for twin in twins]
         sides[1] = torch.compile(sides[1], dynamic=False, options=config | frozen)
         sides[2] = torch.compile(sides[2], dynamic=False, backend=backend, options=options)
-        steps = _, theirs, ours = [_step(side, inputs, trains) for side in sides]
+
+        def new_steps() -> list[Step]:
+            return [_step(side, twin.module, call, trains) for side, twin in zip(sides, twins)]
+
+        steps = _, theirs, ours = new_steps()
 
         with _progress() as bar:
             layers = _tune(ours, bar)
@@ -69,38 +84,47 @@ def contest(model: torch.nn.Module, inputs: tuple[Any, ...], options: dict[str, 
             with compiler.config.patch(frozen):
                 theirs()
             ahead.stop_idle_processes()  # or they might end, and tear down their CUDA contexts, during the timing
-            errors, agree = _compare(*(_step(side, inputs, trains) for side in sides))
+            errors, agree = _compare(*new_steps())
             called, in_graph, why_not = _times(timing(steps, WARM_UP)), None, ""
             try:
                 in_graph = _times(timing([captured(step) for step in steps], warm_up=2))
             except (RuntimeError, AssertionError) as error:
                 why_not = str(error).strip().partition("\n")[0]
         place = torch.cuda.get_device_name() if gpus else "the CPU"
-    setting = f"{type(model).__name__}, {'forward and backward' if trains else 'inference'}, on {place}"
+    setting = f"{model.name}, {'forward and backward' if trains else 'inference'}, on {place}"
     setting += f" with PyTorch {torch.__version__}" + ("; torch.compile has freezing" if frozen["freezing"] else "")
-    return Verdict(setting, options, called, in_graph, errors, agree, layers, why_not)
+    return Verdict(
+        setting, options, called, in_graph, errors, agree, layers, why_not, model.method and model.method.__name__
+    )
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    """The tensors in containers and in the attributes of plain objects, such as a distribution."""
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, Mapping):
-        yield from _tensors(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors([getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif depth < _DEEPEST:
+        for part in _parts(value):
+            yield from _tensors(part, depth + 1)
 
 
-def _step(model: torch.nn.Module, inputs: tuple[Any, ...], trains: bool) -> Step:
-    inputs = copy.deepcopy(inputs, {id(tensor): tensor.detach().clone() for tensor in _tensors(inputs)})
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return () if callable(value) or inspect.ismodule(value) else getattr(value, "__dict__", {}).values()
+
+
+def _step(model: Callable[..., Any], module: torch.nn.Module, call: tuple[Any, Any], trains: bool) -> Step:
+    inputs, named = copy.deepcopy(call, {id(tensor): tensor.detach().clone() for tensor in _tensors(call)})
     if not trains:
-        return torch.no_grad()(lambda: model(*inputs))
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return torch.no_grad()(lambda: model(*inputs, **named))
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
 
     def step() -> Any:
-        outputs = list(_tensors(model(*inputs)))
+        outputs = list(_tensors(model(*inputs, **named)))
         losses = [output.float().square().mean() for output in outputs if output.requires_grad]
         if not losses:
             raise ArgumentError("no output of the model has a gradient; call model.eval() to time inference")
@@ -144,9 +168,9 @@ def _tune(ours: Step, bar: Any) -> tuple[LayerGain, ...]:
 
 def _compare(eager: Step, theirs: Step, ours: Step) -> tuple[dict[str, float] | None, bool | None]:
     """Each compiled side's difference from eager, and whether ours is near enough. None for random outputs."""
-    before = _random_state()
+    before = random_state()
     wanted = list(_tensors(eager()))
-    if not wanted or not all(map(torch.equal, before, _random_state())):
+    if not wanted or not all(map(torch.equal, before, random_state())):
         return None, None
     errors = {"torch.compile": _difference(theirs(), wanted), "fe_tuner": _difference(ours(), wanted)}
     roundings = [torch.finfo(output.dtype).eps for output in wanted if output.is_floating_point()]
@@ -154,10 +178,6 @@ def _compare(eager: Step, theirs: Step, ours: Step) -> tuple[dict[str, float] | 
     if math.isfinite(errors["torch.compile"]):
         bound = max(bound, _TIMES_THEIRS * errors["torch.compile"])
     return errors, errors["fe_tuner"] <= bound
-
-
-def _random_state() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
 def _difference(outputs: Any, wanted: list[torch.Tensor]) -> float:

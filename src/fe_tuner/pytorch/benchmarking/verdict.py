@@ -44,6 +44,7 @@ class Verdict:
     outputs_agree: bool | None
     layers: tuple[LayerGain, ...]  # those on plans, by the time that they save
     why_no_cuda_graph: str = ""
+    method: str | None = None  # that was timed in the place of the module's own call
 
     @property
     def gain(self) -> float:
@@ -68,7 +69,8 @@ class Verdict:
             options, gain = options | {"mode": "reduce-overhead"}, times.gain_over_the_best
         if self.outputs_agree is False or gain < _NOTICEABLE or not self.layers:
             return None
-        return 'model = torch.compile(model, backend="fe_tuner"' + (f", options={options!r})" if options else ")")
+        model = f"model.{self.method}" if self.method else "model"
+        return f'{model} = torch.compile({model}, backend="fe_tuner"' + (f", options={options!r})" if options else ")")
 
     def __repr__(self) -> str:
         lines = [self.setting, "", f"{'ms':16}{'eager':>10}{'torch.compile':>15}{'fe_tuner':>10}{'gain':>8}"]

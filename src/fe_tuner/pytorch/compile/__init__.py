@@ -22,6 +22,7 @@ from .caching import circumstances, past_the_cache, through_the_cache
 from .code import Code
 from .constants import hoist_constants
 from .decisions import Decision, journal
+from .deferring import deferred, lacks_no_grad
 from .folded import forget_constants
 from .fusing import group_norm
 from .fusing.pointwise import KEPT_WHOLE
@@ -42,14 +43,27 @@ def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Compiled:
     """Compile one of Dynamo's graphs. The entry point `fe_tuner` names this, and docs/compile.md has the options."""
-    return compile_or_record(module, inputs, *session_for(options or {}, mode))
+    return compile_in(module, inputs, *session_for(options or {}, mode))
+
+
+def compile_in(module: fx.GraphModule, inputs: Sequence[Any], session: Session, config: dict[str, Any]) -> Compiled:
+    """The backend, with a session and Inductor's settings in the place of its options."""
+    as_it_is = functools.partial(compile_or_record, session=session, config=config)
+    devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
+    if (_is_recording() or any(map(session.takes, devices))) and prepare.trains(module) and lacks_no_grad(inputs):
+        return deferred(module, inputs, as_it_is)
+    return as_it_is(module, inputs)
+
+
+def _is_recording() -> bool:
+    return isinstance(current.handler, Recorder) and not current.handler.is_paused
 
 
 def compile_or_record(
     module: fx.GraphModule, inputs: Sequence[Any], session: Session, config: dict[str, Any]
 ) -> Compiled:
     # Dynamo guards on the modes that are on, so it uses a recording's code only in recordings.
-    if isinstance(current.handler, Recorder) and not current.handler.is_paused:
+    if _is_recording():
         return recorded(
             module, session, lambda rehearsal: compile_module(module, inputs, rehearsal, _rehearsed(inputs))
         )
@@ -70,7 +84,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     tensors = [each for each in (*module.parameters(), *inputs) if isinstance(each, torch.Tensor)]
     if not any(session.takes(tensor.device) for tensor in tensors):
         return inductor.compile_fx(module, inputs, config_patches=config)
-    session.watch([each for each in private.traced_objects() if isinstance(each, torch.nn.Module)])
+    session.watch(private.traced_modules())
     config = NO_PADDING | config
     prepare.keep_alphas(module)
     trains = prepare.trains(module)

@@ -1,6 +1,7 @@
 """The backend's options, and the session that each set of them shares."""
 
 import functools
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,12 +24,15 @@ class Settings(NamedTuple):
 
     search: Options
     cache: Path
-    on_miss: str
+    on_miss: str | None
     record_misses: Path | None
 
     def new_session(self, store: Store, is_portable: bool = False) -> Session:
-        chooser = Chooser(self.search._replace(constant_weights=False), store, self.on_miss, self.record_misses)
-        return Session(chooser, self.search.constant_weights, is_portable)
+        search = self.search._replace(constant_weights=False)
+        chooser = Chooser(search, store, self.on_miss or "tune", self.record_misses)
+        # By default no running model waits for a search, unless the options ask for a deep one.
+        later = self.on_miss or ("tune" if search.search == "deep" else "nearest")
+        return Session(chooser, self.search.constant_weights, is_portable, chooser.with_on_miss(later))
 
 
 def checked(options: Mapping[str, Any], mode: str | None = None) -> tuple[Settings, dict[str, Any]]:
@@ -46,9 +50,18 @@ def checked(options: Mapping[str, Any], mode: str | None = None) -> tuple[Settin
     if inductor and config.get("freezing", inductor.config.freezing):
         given.setdefault("constant_weights", True)
     search = Options().updated(**{name: given[name] for name in _SEARCH_OPTIONS if name in given})
-    on_miss = arguments.choice("on_miss", given.get("on_miss", "tune"), ON_MISS)
+    on_miss = arguments.choice("on_miss", given["on_miss"], ON_MISS) if "on_miss" in given else None
     cache = open_store(given.get("cache")).location
     return Settings(search, cache, on_miss, misses_file(given.get("record_misses"))), config
+
+
+def is_an_argument(model: Any, name: str) -> bool:
+    """Whether a keyword is for the model: it takes that name, which is no option, nor a slip for one."""
+    if name in (*_OPTIONS, "mode") or name in private.compiler().config.get_config_copy():
+        return False
+    parameters = inspect.signature(getattr(model, "forward", model)).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return name in parameters or (takes_any and not arguments.suggestion(name, _OPTIONS))
 
 
 def session_for(options: Mapping[str, Any], mode: str | None) -> tuple[Session, dict[str, Any]]:

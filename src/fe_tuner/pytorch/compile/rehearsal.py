@@ -9,6 +9,7 @@ from torch import fx
 from ...ops import Graph
 from .. import private
 from ..aten import FUNCTIONS, Call, describe, split
+from ..choose import Chooser
 from ..eager import compiled
 from ..eager.interception import current
 from ..op import Run, by_pytorch, run_layer
@@ -32,7 +33,7 @@ class Rehearsal(Session):
     def needs_notice(self, blueprint: Blueprint, shape: tuple[int, ...]) -> bool:
         return False
 
-    def expect(self, layers: list[tuple[Blueprint, tuple[int, ...]]], device: torch.device) -> None:
+    def _expect(self, chooser: Chooser, layers: list[tuple[Blueprint, tuple[int, ...]]], device: torch.device) -> None:
         """Do nothing, since nothing will be tuned."""
 
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
@@ -41,9 +42,9 @@ class Rehearsal(Session):
         module.recompile()
         return private.boxed(lambda arguments: module(*arguments))
 
-    def _run_on_plan(self, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run:
+    def _run_on_plan(self, chooser: Chooser, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run:
         def run(*tensors: torch.Tensor) -> Any:
-            _recorder().add(graph, self.chooser.options_for(graph, blueprint.has_constant_filter))
+            _recorder().add(graph, chooser.options_for(graph, blueprint.has_constant_filter))
             return by_pytorch(graph, *tensors)
 
         return run

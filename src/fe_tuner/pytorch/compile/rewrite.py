@@ -8,6 +8,7 @@ from torch import fx
 
 from ...errors import ArgumentError
 from ...workers import ahead
+from ..aten import has_symbolic_sizes
 from ..op import RUN
 from .decisions import Decision, Outlook, Proposed, Remark
 from .fusing import convolution, group_norm, linear
@@ -77,7 +78,8 @@ def _replace_layers(graph: fx.Graph, session: Session, weights: Weights, accept:
 def _apply_first_to_win(proposals: Iterator[Proposal], accept: Accept) -> None:
     for proposal in proposals:
         x = proposal.operands[0]
-        if name := accept(proposal.blueprint, example_shape(x), value(x).device):
+        blueprint = proposal.blueprint._replace(varies=has_symbolic_sizes([value(x)]))
+        if name := accept(blueprint, example_shape(x), value(x).device):
             return _apply(proposal, name)
         for operand in dict.fromkeys(proposal.operands):
             _erase_unused(operand)

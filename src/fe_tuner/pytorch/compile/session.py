@@ -25,6 +25,7 @@ class Blueprint(NamedTuple):
     peer: Peer
     words: str  # what it fuses, for the summary
     has_constant_filter: bool = False
+    varies: bool = False  # whether the code is for other sizes too
 
     def graph(self, shape: tuple[int, ...]) -> Graph:
         return BUILDERS[self.op](shape, **self.settings)
@@ -35,9 +36,15 @@ class Session:
 
     prepares_weights = True  # whether to compute what depends only on weights once, or in one kernel
 
-    def __init__(self, chooser: Chooser, constant_weights: bool, is_portable: bool = False) -> None:
-        """Code that `is_portable` needs none of Inductor's caches, and its layers' names clash with no others."""
+    def __init__(
+        self, chooser: Chooser, constant_weights: bool, is_portable: bool = False, at_run_time: Chooser | None = None
+    ) -> None:
+        """Code that `is_portable` needs none of Inductor's caches, and its layers' names clash with no others.
+
+        `at_run_time` chooses for the sizes that compiled code meets later.
+        """
         self.chooser, self.constant_weights, self.is_portable = chooser, constant_weights, is_portable
+        self._at_run_time = at_run_time or chooser
         self.router = Router(chooser, os.urandom(8).hex() if is_portable else "")
 
     def takes(self, device: torch.device) -> bool:
@@ -55,9 +62,11 @@ class Session:
     def accept(self, blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str | None:
         """The name of a new layer for the graph, or None if its plan loses at this size."""
         graph = self._graph(blueprint, shape)
-        if not self._run_on_plan(blueprint, graph, device):
-            return None
-        return self.layer_for(blueprint, graph, device)
+        wins = self._run_on_plan(self.chooser, blueprint, graph, device)
+        # Code for sizes that vary takes over from that for tuned sizes, which must keep their plans.
+        if wins or (blueprint.varies and self.chooser.wins_only_elsewhere(graph, device.index)):
+            return self.layer_for(blueprint, graph, device)
+        return None
 
     def layer_for(self, blueprint: Blueprint, graph: Graph, device: torch.device) -> str:
         """Register a layer. Its name is the same in the next process, so that Inductor's cache can hit."""
@@ -73,14 +82,17 @@ class Session:
         return self.chooser.needs_notice(self._graph(blueprint, shape))
 
     def expect(self, layers: list[tuple[Blueprint, tuple[int, ...]]], device: torch.device) -> None:
-        self.chooser.expect(
+        self._expect(self.chooser, layers, device)
+
+    def _expect(self, chooser: Chooser, layers: list[tuple[Blueprint, tuple[int, ...]]], device: torch.device) -> None:
+        chooser.expect(
             {blueprint.graph(shape): blueprint.has_constant_filter for blueprint, shape in layers}, device.index
         )
 
-    def _run_on_plan(self, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run | None:
+    def _run_on_plan(self, chooser: Chooser, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run | None:
         """The call of the graph's plan, or None if PyTorch is faster. The outcome goes into the summary."""
         capturing = torch.cuda.is_current_stream_capturing()
-        choice = self.chooser.choice(graph, device.index, blueprint.peer, blueprint.has_constant_filter, capturing)
+        choice = chooser.choice(graph, device.index, blueprint.peer, blueprint.has_constant_filter, capturing)
         if choice.miss:
             raise choice.miss
         self.note(repr(graph), f"{blueprint.words}; {choice.reason}", bool(choice.plan))
@@ -93,8 +105,8 @@ class Session:
         except ArgumentError as error:
             self.note(f"{blueprint.op}({list(shape)})", str(error))
             return None, True
-        self.expect([(blueprint, shape)], device)
-        run = self._run_on_plan(blueprint, graph, device)
+        self._expect(self._at_run_time, [(blueprint, shape)], device)
+        run = self._run_on_plan(self._at_run_time, blueprint, graph, device)
         return run, bool(run) or device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
     def _graph(self, blueprint: Blueprint, shape: tuple[int, ...]) -> Graph:

@@ -13,7 +13,7 @@ from ....cache.layered import Layered
 from ....errors import ArgumentError
 from ... import private
 from ...models import Model
-from .. import compile_or_record
+from .. import compile_in
 from ..options import Settings, checked
 from .environment import made_for
 from .serving import SavedCode, served
@@ -39,7 +39,7 @@ def load(model: Model, path: Path, options: dict[str, Any]) -> Any:
     session.watch([model.module])
 
     def fe_tuner(module: torch.fx.GraphModule, inputs: Any) -> Any:
-        return compile_or_record(module, inputs, session, config)
+        return compile_in(module, inputs, session, config)
 
     compiled = torch.compile(model.call, backend=fe_tuner)
     if differences := _differences(saved, model, code_options(settings, config)):
