@@ -14,7 +14,7 @@ import tempfile
 import time
 
 SIDES = ("inductor", "fe_tuner")
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "FE_TUNER_CACHE")
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "FE_TUNER_CACHE")
 
 
 def seconds_to_first_result(side: str, name: str, live: bool) -> float:
@@ -44,7 +44,7 @@ def main() -> None:
         return print(seconds_to_first_result(settings.side, settings.model, settings.live))
     for side in SIDES:
         with tempfile.TemporaryDirectory() as folder:
-            environment = os.environ | {name: os.path.join(folder, name) for name in _CACHES}
+            environment = os.environ | {name: os.path.join(folder, name) for name in CACHES}
             command = [sys.executable, *sys.orig_argv[1:], "--side", side]
             cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
         print(f"{settings.model}, {side}: {cold:.1f} s from nothing, and {warm:.1f} s with its caches warm")

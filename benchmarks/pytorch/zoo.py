@@ -1,26 +1,36 @@
-"""Models from torchvision, timm, transformers and networks.py, with random weights, and one step of each."""
+"""Models from torchvision, timm, transformers and this folder, with random weights, and one step of each."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.pytorch import networks
+from benchmarks.pytorch import media_networks, networks
 
 DTYPE = torch.bfloat16
 
 
-def _torchvision(name: str) -> torch.nn.Module:
+def _last(model: torch.nn.Module) -> torch.nn.Module:
+    return model.to(memory_format=torch.channels_last)
+
+
+def _torchvision(name: str, **settings: object) -> torch.nn.Module:
     import torchvision
 
-    return torchvision.models.get_model(name).to(memory_format=torch.channels_last)
+    return _last(torchvision.models.get_model(name, **settings))
+
+
+def _segmenter() -> torch.nn.Module:
+    """DeepLabV3, on a ResNet-50 whose last two stages are dilated."""
+    return _torchvision("deeplabv3_resnet50", weights_backbone=None, aux_loss=False)
 
 
 def _timm(name: str) -> torch.nn.Module:
     import timm
 
-    return timm.create_model(name).to(memory_format=torch.channels_last)
+    return _last(timm.create_model(name))
 
 
 def _whisper_encoder() -> torch.nn.Module:
@@ -51,8 +61,12 @@ def _volumes(batch: int) -> torch.Tensor:
     return torch.randn(batch, 64, 64, 64, 4).permute(0, 4, 1, 2, 3)
 
 
-def _images(batch: int) -> torch.Tensor:
-    return torch.randn(batch, 224, 224, 3).permute(0, 3, 1, 2)
+def _clips(batch: int) -> torch.Tensor:
+    return torch.randn(batch, 3, 32, 32, 16).permute(0, 4, 1, 2, 3)
+
+
+def _images(batch: int, size: int = 224) -> torch.Tensor:
+    return torch.randn(batch, size, size, 3).permute(0, 3, 1, 2)
 
 
 class Model(NamedTuple):
@@ -68,19 +82,25 @@ MODELS = {
     "ConvNeXt-T": Model(lambda: _timm("convnext_tiny")),
     "MobileNetV3": Model(lambda: _timm("mobilenetv3_large_100")),
     "DenseNet-121": Model(lambda: _torchvision("densenet121")),
-    "VAE decoder": Model(lambda: networks.Decoder().to(memory_format=torch.channels_last), _latents, 4),
-    "Diffusion U-Net": Model(lambda: networks.DiffusionUnet().to(memory_format=torch.channels_last), _latents, 8),
+    "VAE decoder": Model(lambda: _last(networks.Decoder()), _latents, 4),
+    "Diffusion U-Net": Model(lambda: _last(networks.DiffusionUnet()), _latents, 8),
     "HiFi-GAN": Model(_vocoder, lambda batch: torch.randn(batch, 256, 80), 16),
     "3-D U-Net": Model(lambda: networks.Unet3d().to(memory_format=torch.channels_last_3d), _volumes, 4),
     "ViT-B/16": Model(lambda: _timm("vit_base_patch16_224"), convolutional=False),
     "Whisper encoder": Model(_whisper_encoder, lambda batch: torch.randn(batch, 80, 3000), 8, False),
     "Llama": Model(_llama, lambda batch: torch.randint(32000, (batch, 1024)), 8, False),
+    "Upscaler": Model(lambda: _last(media_networks.Upscaler()), functools.partial(_images, size=128), 8),
+    "Detector": Model(lambda: _last(media_networks.Detector()), functools.partial(_images, size=640), 16),
+    "Audio codec": Model(media_networks.CodecDecoder, lambda batch: torch.randn(batch, 512, 172), 8),
+    "Video decoder": Model(lambda: media_networks.VideoDecoder().to(memory_format=torch.channels_last_3d), _clips, 2),
+    "Segmenter": Model(_segmenter, functools.partial(_images, size=512), 8),
+    "EfficientNet-B0": Model(lambda: _torchvision("efficientnet_b0")),
 }
 
 
 def output_of(model: Callable[[torch.Tensor], object], x: torch.Tensor) -> torch.Tensor:
     result = model(x)
-    return getattr(result, "last_hidden_state", result)
+    return next(iter(result.values())) if isinstance(result, dict) else result
 
 
 def _settle_batch_norms(model: torch.nn.Module, x: torch.Tensor) -> None:

@@ -78,17 +78,20 @@ def test_cuda_graphs_of_inductor_and_of_the_caller(constant):
         y = plain(x)
     for _ in range(4):
         x.normal_()
-        if not constant:
-            model[1].running_var.data.mul_(1.5)
+        model[1].running_var.data.mul_(1.5), model[0].weight.data.neg_()
+        fe_tuner.pytorch.refresh(model)
         assert_as_right_as_eager(theirs, model, x)
         assert_as_right_as_eager(lambda _: graph.replay() or y, model, x)
 
 
-@pytest.mark.parametrize("on_miss", ["tune", "nearest", "pytorch", "error"])
+@pytest.mark.parametrize("on_miss", [None, "tune", "nearest", "pytorch", "error"])
 def test_each_size_of_a_dynamic_model_goes_by_on_miss(on_miss):
     model, x = built("bottleneck")
     compiled(model)(x)
-    ours, other = compiled(model, dynamic=True, on_miss=on_miss), torch.randn(5, 8, 12, 6).to(x)
+    ours, other = (
+        compiled(model, dynamic=True, **{"on_miss": on_miss} if on_miss else {}),
+        torch.randn(5, 8, 12, 6).to(x),
+    )
     assert_as_right_as_eager(ours, model, x)
     if on_miss == "error":
         with pytest.raises(fe_tuner.CacheMiss):
@@ -158,6 +161,49 @@ def test_training_runs_each_pass_on_its_plan():
     assert {graph.split("(")[0] for graph in on_plans(model)} == {"conv", "conv_dgrad", "conv_wgrad"}
 
 
+def test_a_model_in_eval_mode_is_fused_without_no_grad():
+    model, x = built("bottleneck", torch.float32)
+    with torch.enable_grad():
+        ours = compiled(model)
+        ours(x)
+        assert any("activation" in graph for graph in on_plans(model))
+        for _ in range(2):
+            found, wanted = (
+                torch.autograd.grad(side(x).square().sum(), model.first.weight)[0] for side in (ours, model)
+            )
+            assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
+SHIP = """
+import pytest, torch, fe_tuner.pytorch
+from backend_cases import Attending, randomized
+from fe_tuner.plans import tuning
+from fe_tuner.pytorch import choose, comparing
+choose.plans_win = lambda op, times: True
+model = randomized(Attending(), seed=len(sys.argv[1])).cuda().half()
+inputs = [torch.randn(size).cuda().half() for size in ((2, 8, 16, 16), (3, 8, 24, 20), (4, 8, 20, 12))]
+if sys.argv[1] == "save":
+    sys.exit(fe_tuner.pytorch.save(model, sys.argv[2], [(x,) for x in inputs[:2]], constant_weights=True, limit=3))
+import triton, torch._dynamo.convert_frame
+torch._dynamo.convert_frame.compile_frame = None
+fast = fe_tuner.pytorch.load(model, sys.argv[2])
+with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+    for module, name in ((tuning, "search"), (comparing, "_measure"), (triton, "compile")):
+        patch.setattr(module, name, None)
+    for x in inputs:
+        if x is inputs[2]:  # a new size is checked and timed
+            patch.undo()
+        torch.testing.assert_close(fast(x), model(x), atol=0.05, rtol=0.02)
+print(sum(row.runs_on == "plan" for row in fe_tuner.pytorch.summary(fast)))
+"""
+
+
+def test_a_saved_model_runs_in_a_new_process_with_no_tracing_compiling_or_timing(tmp_path):
+    run_python(SHIP, "save", tmp_path / "model.zip")
+    empty = {name: str(tmp_path / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FE_TUNER_CACHE")}
+    assert run_python(SHIP, "serve", tmp_path / "model.zip", **empty).split() == ["11"]
+
+
 SERVE = """
 import torch, fe_tuner.pytorch, fe_tuner.pytorch.choose
 from backend_cases import CASES, example_inputs, randomized
@@ -171,7 +217,7 @@ with torch.no_grad():
     found = torch.compile(model, backend="fe_tuner", options=options)(x)
     torch.testing.assert_close(found, model(x), atol=0.05, rtol=0.02)
 on_plans = sum(row.runs_on == "plan" for row in fe_tuner.pytorch.summary(model))
-print(on_plans, counters["inductor"]["fxgraph_cache_hit"])
+print(on_plans, counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 

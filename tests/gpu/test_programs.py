@@ -44,6 +44,15 @@ def test_an_example_is_served_from_its_bundle_with_no_miss(program, tmp_path):
     assert "nanobind" not in served.stderr
 
 
+@needs("diffusers", "peft")
+def test_the_pipelines_example_swaps_loras_with_no_compilation(tmp_path):
+    example = [sys.executable, ROOT / "examples/lora_pipeline.py"]
+    subprocess.run([*example, "save", tmp_path], check=True)
+    served = subprocess.run([*example, "serve", tmp_path], capture_output=True, text=True)
+    assert served.returncode == 0 and "compil" not in served.stderr, served.stderr[-3000:]
+    assert [float(line.split()[-3]) < 0.05 for line in served.stdout.splitlines()] == [True] * 3
+
+
 @needs("torchvision", "timm", "transformers")
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", zoo.MODELS)

@@ -121,6 +121,12 @@ def test_outputs_keep_their_kinds_and_sizes_may_vary():
     assert session.calls == 2
 
 
+def test_a_slice_of_a_container_does_not_count_as_training():
+    session, pairs = sides(Net(lambda net, x: net.block[:2](x), block=block()).eval())
+    assert_alike(lambda call, _: call(X), pairs)
+    assert session.calls == 1
+
+
 def _with_no_grad(net, x):
     with torch.no_grad():
         scale = net.conv.weight.mean()
@@ -152,7 +158,7 @@ def test_what_cannot_run_twice_takes_the_training_path_and_says_so_once(words, f
 @pytest.mark.parametrize("reason", ["a module trains", "the input has a gradient"])
 def test_plain_training_is_not_fused_and_gets_no_warning(reason, caplog):
     model, x = block(), X.clone().requires_grad_(reason == "the input has a gradient")
-    model[2].train(reason == "a module trains")
+    model[0].train(reason == "a module trains")
     session, pairs = sides(model)
     pairs[0][0](x)
     assert not session.graphs and session.passes == 2 and not warnings_of(caplog)

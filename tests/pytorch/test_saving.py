@@ -239,6 +239,7 @@ def test_the_file_serves_as_a_bundle(saved, tmp_path):
     assert "Attending" in listed and "float32[any, 8, any, any] on cpu" in listed and "constant_weights=True" in listed
     keys = open_store(saved).problem_keys()
     assert keys == open_store(saved.parent / "cache").problem_keys() and len(keys) >= 6
+    assert sorted(open_store(saved).model.step.values()) == [1, 1, 1]
     cli("cache", "import", saved, "--cache", tmp_path / "imported")
     assert open_store(tmp_path / "imported").problem_keys() == keys
     cli("report", saved, "--output", tmp_path / "report.html")

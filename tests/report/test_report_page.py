@@ -13,6 +13,8 @@ from report_entries import ODD_NAMES, WINNER, changed, cold, effort, timed
 from support import ROOT
 
 import fe_tuner
+from fe_tuner.cache.bundle import SavedModel, write_bundle
+from fe_tuner.cache.store import entry_path
 from fe_tuner.candidates.forms.reindexing import folding
 from fe_tuner.search.bench import Trial
 from fe_tuner.search.options import Restrictions
@@ -35,6 +37,18 @@ def test_the_table_sorts_and_filters(show):
         page.get_by_label("Filter graphs").fill(words)
         assert texts(page, ".name") == names
         assert texts(page, ".count") == [f"{len(names)} of 3 rows"]
+
+
+def test_a_saved_models_layers_come_by_their_share_of_its_step(show, tmp_path):
+    layers = [timed(0, "often", 10.0, 11.0), timed(1, "once", 20.0, 90.0), timed(2, "another size", 99.0, 99.0)]
+    model = SavedModel("<b>Net", {}, {}, ["(float16[2, 8])"], {layers[0].key: 6, layers[1].key: 1})
+    files = [(entry_path(each.key, each.encode()), each.encode()) for each in layers]
+    write_bundle(tmp_path / "net.zip", files, model)
+    page = show(flags=["--cache", tmp_path / "net.zip"])
+    assert texts(page, ".name") == ["often", "once", "another size"]
+    assert texts(page, '[data-title="Share of the step"]') == ["75.0%", "25.0%", "\N{EN DASH}"]
+    assert texts(page, '[data-title="Calls"]') == ["6", "1", "0"]
+    assert texts(page, "#subtitle")[0].endswith("<b>Net(float16[2, 8])")
 
 
 def test_a_long_table_is_drawn_in_parts_but_filtered_whole(show):

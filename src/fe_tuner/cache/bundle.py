@@ -30,10 +30,12 @@ class SavedModel(NamedTuple):
     made_for: dict[str, str]  # the GPU, and the version of each piece of software
     options: dict[str, Any]  # the backend's, that shaped its code
     calls: list[str]  # for each piece of code, the arguments that it takes
+    step: dict[str, int]  # how often the first piece runs each graph on its plan, by the graph's key
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "SavedModel":
-        return cls(str(data["name"]), dict(data["made_for"]), dict(data["options"]), list(map(str, data["calls"])))
+        calls, step = list(map(str, data["calls"])), {key: int(count) for key, count in dict(data["step"]).items()}
+        return cls(str(data["name"]), dict(data["made_for"]), dict(data["options"]), calls, step)
 
 
 class Bundle(Store):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..cache import Store, choose, open_store
+from ..cache.bundle import Bundle
 from ..cache.entry import Entry
 from ..errors import ArgumentError
 from ..hardware import Platform
@@ -43,13 +44,25 @@ def collect(store: Store, workload: Sequence[Item] | None = None) -> dict[str, A
         raise ArgumentError(f"there is no plan in {store.location}{which}. {_next_step(store)}")
     platforms = sorted({platform for platform, _ in found}, key=_platform_order)
     planned = {row["key"] for _, row in found}
+    model = store.model if isinstance(store, Bundle) else None
+    if model and model.step:
+        _add_shares([row for _, row in found], model.step)
     return {
+        "model": model and {"name": model.name, "call": next(iter(model.calls), None)},
         "cache": store.location.name,  # not the whole path, since pages get passed round
         "platforms": [_platform(platform) for platform in platforms],
         "rows": [row | {"platform": platforms.index(platform)} for platform, row in found],
         "spellings": {**SPELLINGS, **WORDS["layout"]},
         "without_plan": [item.name for item in workload or () if item.graph.key not in planned],
     }
+
+
+def _add_shares(rows: list[dict[str, Any]], step: dict[str, int]) -> None:
+    """Give each row its calls in a saved model's step, and its share of the time that all plans take there."""
+    total_us = sum(step.get(key, 0) * time for key, time in {row["key"]: row["time_us"] for row in rows}.items())
+    for row in rows:
+        row["calls"] = step.get(row["key"], 0)
+        row["share"] = row["calls"] * row["time_us"] / total_us if row["calls"] else None
 
 
 def _next_step(store: Store) -> str:

@@ -26,11 +26,12 @@ _ABOUT_AUTOGRAD = {"_set_grad_enabled", "requires_grad_", "retain_grad", "regist
 
 
 def lacks_no_grad(inputs: Sequence[Any]) -> bool:
-    """Whether all modules of the graph are evaluating, and only their parameters would have gradients."""
+    """Whether only parameters would have gradients, and all modules that hold some are in evaluation mode."""
     leaves = [each for each in inputs if isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf]
     if not (torch.is_grad_enabled() and leaves and all(isinstance(each, torch.nn.Parameter) for each in leaves)):
         return False
-    modules = private.traced_modules()
+    # A slice of a container is a new module, which is in training mode.
+    modules = [module for module in private.traced_modules() if list(module.parameters(recurse=False))]
     return bool(modules) and not any(module.training for module in modules) and not _is_special()
 
 

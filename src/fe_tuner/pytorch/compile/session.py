@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from .. import private
 from ..aten import require_cudnn
 from ..choose import Chooser
 from ..eager.router import Router
-from ..op import Layer, Run, layer_name, layers, quick_call
+from ..op import RUN, Layer, Run, layer_name, layers, quick_call
 from ..peers import Peer
 from .folded import constant_addresses
 
@@ -45,12 +46,19 @@ class Session:
         """
         self.chooser, self.constant_weights, self.is_portable = chooser, constant_weights, is_portable
         self._at_run_time = at_run_time or chooser
+        self.first_step: Counter[str] | None = (
+            None  # the calls of each graph, by key, in the first code that it compiled
+        )
         self.router = Router(chooser, os.urandom(8).hex() if is_portable else "")
 
     def takes(self, device: torch.device) -> bool:
         return self.router.takes(device)
 
     def compile_rest(self, module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+        if self.first_step is None:
+            self.first_step = Counter(
+                layers[node.args[0]].graph.key for node in module.graph.nodes if node.target is RUN
+            )
         return private.compiler().compile_inner(module, inputs, **settings)
 
     def watch(self, modules: list[torch.nn.Module]) -> None:

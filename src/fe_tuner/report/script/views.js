@@ -1,6 +1,6 @@
 // The page's two views, and its start.
 
-const { cache, platforms, rows, spellings, without_plan: untuned } = JSON.parse(find("#data").textContent);
+const { cache, model, platforms, rows, spellings, without_plan: untuned } = JSON.parse(find("#data").textContent);
 const DEEP_TONES = { finished: "good", unfinished: "guess" };
 const UNKNOWN = "unknown";
 const MOST_NAMES = 3; // beside a row's own; the opened row has them all
@@ -61,6 +61,8 @@ function follow(pickers, update) {
 function setUpGraphs() {
   const most = highest(rows, "ratio").ratio;
   const speedUp = numberColumn("Speed-up", (row) => row.ratio, (ratio) => meter(ratio, most));
+  const percent = (part) => `${(100 * part).toFixed(1)}%`;
+  const share = "share" in rows[0] && numberColumn("Share of the step", (row) => row.share, percent);
   const columns = [
     textColumn("Graph", (row) => row.name, (row) => [
       html("button", { class: "name", title: row.what }, row.name),
@@ -69,6 +71,8 @@ function setUpGraphs() {
     ]),
     platforms.length > 1 && textColumn("GPU", (row) => row.platform.gpu.replace(/^NVIDIA /, "")),
     platforms.length > 1 && textColumn("cuDNN", (row) => row.platform.cudnn),
+    share,
+    share && numberColumn("Calls", (row) => row.calls, whole),
     numberColumn("First guess (µs)", (row) => row.default_time_us, micros),
     numberColumn("Tuned (µs)", (row) => row.time_us, micros),
     speedUp,
@@ -81,7 +85,7 @@ function setUpGraphs() {
     numberColumn("Tried", (row) => row.tried, whole),
     numberColumn("Rejected", (row) => row.rejected, whole),
   ].filter(Boolean);
-  const settings = { columns, lead: speedUp, glance: speedUpsAtAGlance, spellings, fillDetails };
+  const settings = { columns, lead: share || speedUp, glance: speedUpsAtAGlance, spellings, fillDetails };
   const show = resultsTable(find("#graphs"), settings);
   const picker = find("#platform");
   const update = () => show(rows.filter((row) => !picker.value || row.platform === platforms[picker.value]));
@@ -144,6 +148,7 @@ function setUpHeader() {
   const graphs = counted(new Set(rows.map((row) => row.key)).size, "graph");
   const where = platforms.length > 1 ? counted(platforms.length, "platform") : platformName(platforms[0]);
   find("#subtitle").textContent = `${graphs} on ${where} · ${cache}`;
+  if (model) find("#subtitle").append(` · ${model.name}${model.call ?? ""}`);
   const replayed = rows.filter((row) => row.platform.replay).length;
   const notice = `${whole(replayed)} of ${counted(rows.length, "result")} came from a recorded search. `;
   filled(find("#replay"), {}, [html("b", {}, "REPLAY "), notice, "No GPU ran for those, and they are never served."]);

@@ -62,7 +62,8 @@ def save(model: Model, path: Path, examples: list[Arguments], options: dict[str,
                 outlines, files = [], {}
                 _tune(model, examples, settings.new_session(store), config)
                 log.warning("%s holds only plans, so %s is compiled when it is loaded: %s", path, model.name, unfit)
-        saved = SavedModel(model.name, made_for(model.module), kept_options, list(map(str, outlines)))
+        step = dict(session.first_step or {}) if outlines else {}
+        saved = SavedModel(model.name, made_for(model.module), kept_options, list(map(str, outlines)), step)
         write_bundle(path, _served_entries(store, sorted(keys), platform_of(model.module)), saved, files)
 
 
