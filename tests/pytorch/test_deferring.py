@@ -160,5 +160,5 @@ def test_plain_training_is_not_fused_and_gets_no_warning(reason, caplog):
     model, x = block(), X.clone().requires_grad_(reason == "the input has a gradient")
     model[0].train(reason == "a module trains")
     session, pairs = sides(model)
-    pairs[0][0](x)
+    pairs[0][0](x * 2)
     assert not session.graphs and session.passes == 2 and not warnings_of(caplog)

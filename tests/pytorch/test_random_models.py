@@ -1,15 +1,20 @@
 """A quick share of the random models, through the real Inductor on the CPU. `gpu/random_models.py` runs many."""
 
+import functools
+import itertools
+import os
 from random import Random
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from by_definition import ByDefinition  # noqa: E402
+from by_definition import ByDefinition, WithEntries  # noqa: E402
 from model_checks import faults_of, own_faults  # noqa: E402
 from random_models import draw  # noqa: E402
 from torch import nn  # noqa: E402
+
+from fe_tuner.pytorch import load, save  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -31,6 +36,49 @@ def test_a_random_model_is_right(seed):
 def test_the_rewrite_of_a_random_model_is_right(seed, share_won, without_inductor):
     drawn = draw(seed)
     assert not faults_of(drawn, "cpu", by_definition(drawn, share_won)[1]), drawn
+
+
+def inferring(count):
+    return itertools.islice((seed for seed in itertools.count(FIRST) if draw(seed).mode == "inference"), count)
+
+
+FIRST = int(os.environ.get("FIRST_SEED", "60"))
+MANY = int(os.environ.get("MORE_SEEDS", "0"))
+STORES_CODE = pytest.mark.skipif(torch.__version__ < "2.11", reason="this PyTorch cannot store our code")
+
+
+@pytest.mark.parametrize("seed", list(inferring(10 + MANY)))
+def test_a_random_model_is_right_without_no_grad(seed, without_inductor):
+    def compile(model):
+        compiled = torch.enable_grad()(by_definition(drawn)[1](model))
+        return lambda x: [y.detach() for y in compiled(x)]
+
+    assert not own_faults(drawn := draw(seed), "cpu", compile)[0], drawn
+
+
+@STORES_CODE
+@pytest.mark.parametrize("seed", list(inferring(2 + MANY)))
+def test_a_random_model_is_right_from_the_cache(seed):
+    _, compile = by_definition(drawn := draw(seed))
+    assert own_faults(drawn, "cpu", compile) == own_faults(drawn, "cpu", compile), drawn
+
+
+@STORES_CODE
+@pytest.mark.parametrize("seed", list(inferring(1 + MANY)))
+def test_a_random_model_is_right_from_its_file(seed, tmp_path, monkeypatch):
+    def shipped(model):
+        @functools.cache
+        def loaded():  # at the first call, and so under its autocast
+            examples = [x.to(drawn.dtype) for x in drawn.inputs[:2]]
+            if drawn.channels_last:
+                examples = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in examples]
+            save(model, tmp_path / "model.zip", [(x,) for x in examples], constant_weights=drawn.weights == "constant")
+            return load(model, tmp_path / "model.zip")
+
+        return lambda x: loaded()(x)
+
+    monkeypatch.setattr("fe_tuner.pytorch.compile.options.Session", WithEntries)
+    assert not own_faults(drawn := draw(seed), "cpu", shipped)[0], drawn
 
 
 def test_the_models_cover_every_way_to_run():

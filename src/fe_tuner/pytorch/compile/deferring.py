@@ -8,7 +8,7 @@ import copy
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ _ABOUT_AUTOGRAD = {"_set_grad_enabled", "requires_grad_", "retain_grad", "regist
 
 def lacks_no_grad(inputs: Sequence[Any]) -> bool:
     """Whether only parameters would have gradients, and all modules that hold some are in evaluation mode."""
-    leaves = [each for each in inputs if isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf]
+    leaves = list(_leaves([each for each in inputs if isinstance(each, torch.Tensor) and each.requires_grad]))
     if not (torch.is_grad_enabled() and leaves and all(isinstance(each, torch.nn.Parameter) for each in leaves)):
         return False
     # A slice of a container is a new module, which is in training mode.
@@ -47,6 +47,19 @@ def deferred(module: fx.GraphModule, inputs: Sequence[Any], backend: Backend) ->
             node.meta["example_value"] = example.detach()
     with torch.no_grad():
         return _Evaluation(backend(module, inputs), original, has_gradient, backend)
+
+
+def _leaves(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The tensors to which a backward pass from these would give gradients."""
+    yield from (tensor for tensor in tensors if tensor.is_leaf)
+    seen = {tensor.grad_fn for tensor in tensors}
+    waiting = list(filter(None, seen))
+    while waiting:
+        if hasattr(node := waiting.pop(), "variable"):
+            yield node.variable
+        new = {earlier for earlier, _ in node.next_functions if earlier} - seen
+        seen |= new
+        waiting += new
 
 
 def _is_special() -> bool:
