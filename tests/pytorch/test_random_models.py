@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from random import Random
 
 import pytest
@@ -39,32 +38,31 @@ def test_the_rewrite_of_a_random_model_is_right(seed, share_won, without_inducto
 
 
 def inferring(count):
-    return itertools.islice((seed for seed in itertools.count(FIRST) if draw(seed).mode == "inference"), count)
+    return itertools.islice((seed for seed in itertools.count(60) if draw(seed).mode == "inference"), count)
 
 
-FIRST = int(os.environ.get("FIRST_SEED", "60"))
-MANY = int(os.environ.get("MORE_SEEDS", "0"))
 STORES_CODE = pytest.mark.skipif(torch.__version__ < "2.11", reason="this PyTorch cannot store our code")
 
 
-@pytest.mark.parametrize("seed", list(inferring(10 + MANY)))
+@pytest.mark.parametrize("seed", list(inferring(10)))
 def test_a_random_model_is_right_without_no_grad(seed, without_inductor):
     def compile(model):
         compiled = torch.enable_grad()(by_definition(drawn)[1](model))
         return lambda x: [y.detach() for y in compiled(x)]
 
-    assert not own_faults(drawn := draw(seed), "cpu", compile)[0], drawn
+    drawn = draw(seed)
+    assert not own_faults(drawn, "cpu", compile)[0], drawn
 
 
 @STORES_CODE
-@pytest.mark.parametrize("seed", list(inferring(2 + MANY)))
+@pytest.mark.parametrize("seed", list(inferring(2)))
 def test_a_random_model_is_right_from_the_cache(seed):
     _, compile = by_definition(drawn := draw(seed))
     assert own_faults(drawn, "cpu", compile) == own_faults(drawn, "cpu", compile), drawn
 
 
 @STORES_CODE
-@pytest.mark.parametrize("seed", list(inferring(1 + MANY)))
+@pytest.mark.parametrize("seed", list(inferring(1)))
 def test_a_random_model_is_right_from_its_file(seed, tmp_path, monkeypatch):
     def shipped(model):
         @functools.cache
@@ -78,7 +76,8 @@ def test_a_random_model_is_right_from_its_file(seed, tmp_path, monkeypatch):
         return lambda x: loaded()(x)
 
     monkeypatch.setattr("fe_tuner.pytorch.compile.options.Session", WithEntries)
-    assert not own_faults(drawn := draw(seed), "cpu", shipped)[0], drawn
+    drawn = draw(seed)
+    assert not own_faults(drawn, "cpu", shipped)[0], drawn
 
 
 def test_the_models_cover_every_way_to_run():
