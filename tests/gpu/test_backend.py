@@ -185,11 +185,13 @@ inputs = [torch.randn(size).cuda().half() for size in ((2, 8, 16, 16), (3, 8, 24
 if sys.argv[1] == "save":
     sys.exit(fe_tuner.pytorch.save(model, sys.argv[2], [(x,) for x in inputs[:2]], constant_weights=True, limit=3))
 import triton, torch._dynamo.convert_frame
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 torch._dynamo.convert_frame.compile_frame = None
 fast = fe_tuner.pytorch.load(model, sys.argv[2])
 with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
     for module, name in ((tuning, "search"), (comparing, "_measure"), (triton, "compile")):
         patch.setattr(module, name, None)
+    patch.setattr(CachingAutotuner, "benchmark_all_configs", None)
     for x in inputs:
         if x is inputs[2]:  # a new size is checked and timed
             patch.undo()

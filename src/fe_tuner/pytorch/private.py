@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,6 +99,7 @@ def stored_code() -> Any:
         "every process traces its models again",
         ByKey="_functorch._aot_autograd.aot_autograd_result:CompiledForward",
         InFull="_functorch._aot_autograd.aot_autograd_result:BundledCompiledForward",
+        cache_dir="_inductor.runtime.cache_dir_utils:cache_dir",
         Bypass="_functorch._aot_autograd.autograd_cache:BypassAOTAutogradCache",
     )
 
@@ -125,6 +127,13 @@ def saving() -> Any:
         clear_caches="_inductor.utils:clear_caches",
         OrderedSet="utils._ordered_set:OrderedSet",
     )
+
+
+def move_to_inductors_folder(compiled: Any) -> None:
+    """Make stored code's Triton kernels look for their tuned configurations here, and not where they were compiled."""
+    for stored in getattr(compiled._triton_bundle, "static_autotuners", ()):
+        if stored.kernel.filename:
+            stored.kernel.filename = str(Path(stored_code().cache_dir(), *Path(stored.kernel.filename).parts[-2:]))
 
 
 def builtins_name(guards_state: Any) -> str:

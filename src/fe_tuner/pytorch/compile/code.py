@@ -42,6 +42,9 @@ class Code(private.output_code()):  # type: ignore[misc]
 
     def post_compile(self, inputs: Sequence[Any], constants: Any, settings: Any) -> None:
         """AOTAutograd calls this on what it has unpickled."""
-        self._take(self._stored.post_compile(self._stored.load(inputs), settings))
+        compiled = self._stored.load(inputs)
+        if self._portable:
+            private.move_to_inductors_folder(compiled)
+        self._take(self._stored.post_compile(compiled, settings))
         self._stored = None  # it holds the inputs
         loaded.get([]).append(self)

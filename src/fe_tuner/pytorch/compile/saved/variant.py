@@ -18,7 +18,7 @@ from .guards import Guards, Pickler, Scope, Unfit
 
 # AOTAutograd then returns code that can be serialized, whether or not it could key a cache with the graph.
 _ALWAYS_STORED = dict.fromkeys(("bundled_autograd_cache", "force_autograd_cache", "bypass_autograd_cache_key"), True)
-_NO_HEADERS = {"cpp_cache_precompile_headers": False}  # kernels in C++ come compiled
+_NO_COMPILERS = {"cpp_cache_precompile_headers": False, "compile_threads": 1}  # the kernels come compiled
 
 
 def _entry(module: Any, method: Any, args: Any, kwargs: Any) -> Any:
@@ -61,7 +61,7 @@ class Variant(NamedTuple):
         found: list[Code] = []
         token = loaded.set(found)
         try:
-            with private.compiler().config.patch(config | _NO_HEADERS):
+            with private.compiler().config.patch(config | _NO_COMPILERS):
                 graph = private.saving().load_code(pickle.loads(self.graph))
         finally:
             loaded.reset(token)
