@@ -26,10 +26,10 @@ def edit_unseen(model):
         weight.data += torch.randn_like(weight) / 4
 
 
-def take_a_step(model):
+def take_a_step(model, fused=False):
     for weight in model.parameters():
         weight.grad = torch.randn_like(weight)
-    torch.optim.SGD(model.parameters(), lr=0.2).step()
+    torch.optim.SGD(model.parameters(), lr=0.2, fused=fused).step()
 
 
 @pytest.mark.parametrize(
@@ -40,9 +40,10 @@ def take_a_step(model):
         lambda model: model.norm.running_var[:4].mul_(3),
         lambda model: setattr(model.first.weight, "data", torch.randn(16, 8, 3, 3)),
         take_a_step,
+        lambda model: take_a_step(model, fused=True),
     ],
 )
-def test_a_change_that_pytorch_counts_needs_no_call(change):
+def test_a_change_that_can_be_seen_needs_no_call(change):
     model, x = bottleneck(), torch.randn(IMAGE)
     before = (compiled := (session := ByDefinition(constant_weights=True)).compile(model))(x)
     change(model)

@@ -24,6 +24,7 @@ import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.cache import open_store  # noqa: E402
 from fe_tuner.pytorch import load, save  # noqa: E402
 from fe_tuner.pytorch.compile import options  # noqa: E402
+from fe_tuner.pytorch.compile.saved.identities import identity  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 LARGER = (3, 8, 16, 14)
@@ -286,6 +287,36 @@ def test_a_global_that_has_changed_is_seen(tmp_path, monkeypatch, said):
     assert_served(load(model, path), model, torch.randn(IMAGE))
     monkeypatch.setattr(backend_cases, "SCALE", 3)
     assert_compiled(load(model, path), model, said, "SCALE == 2, and now")
+
+
+@torch.compiler.allow_in_graph
+def _opaque(y):
+    return y * backend_cases.SCALE
+
+
+def test_code_that_no_guard_covers_is_not_saved(tmp_path, monkeypatch, said):
+    monkeypatch.setattr(backend_cases, "SCALE", 2, raising=False)
+    model, path = Net(lambda net, x: _opaque(net.conv(x)), conv=conv()), tmp_path / "model.zip"
+    save(model, path, [(torch.randn(IMAGE),)])
+    assert "holds only plans" in said.text and "allow_in_graph" in said.text
+    monkeypatch.setattr(backend_cases, "SCALE", 3)
+    assert_like_eager(load(model, path), model, torch.randn(IMAGE))
+
+
+def test_a_triton_kernel_is_known_by_its_source():
+    triton = pytest.importorskip("triton")
+
+    def kernel(out):
+        triton.language.store(out, 1)
+
+    first = triton.jit(kernel)
+
+    def kernel(out):
+        triton.language.store(out, 2)
+
+    tuned = [triton.heuristics({})(each) for each in (first, triton.jit(kernel), first)]
+    one, other, again = (identity(each, ()) for each in tuned)
+    assert one == again != other
 
 
 def _with_a_break(net, x):

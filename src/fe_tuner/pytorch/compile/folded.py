@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...gpu.runtime.calls import PreparedFilter
 from .. import private
+from ..aten import is_plain
 from ..switches import no_autocast
 
 Addresses = tuple[int, ...]
@@ -79,6 +81,7 @@ class Folded:
         self._forward, self._constants = names["forward"], folding.constants
         self.made: dict[Addresses, _Made] = {}
         _all.add(self)
+        _follow_optimizers()
 
     def of(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
         known = self.made.get(tuple(map(_ADDRESS, weights)))
@@ -111,14 +114,30 @@ class Folded:
 
 def fold_again(weights: Iterable[torch.Tensor]) -> None:
     """Compute all constants of these weights again. Those that need other weights too wait for their next call."""
-    given = {_identity(weight): weight for weight in weights if weight.layout == torch.strided}
-    addresses = set(map(_ADDRESS, given.values()))
+    given = {_identity(weight): weight for weight in weights if is_plain(weight)}
+    _mark_stale(given.values())
     for folded in list(_all):
-        for key, known in list(folded.made.items()):
+        for known in list(folded.made.values()):
             if all(identity in given for identity in known.identities):
                 folded.fold([given[identity] for identity in known.identities])
-            elif not addresses.isdisjoint(key):
-                folded.made[key] = known._replace(versions=None)
+
+
+def _mark_stale(weights: Iterable[torch.Tensor]) -> None:
+    kept = [(each.made, key, known) for each in list(_all) for key, known in list(each.made.items())]
+    addresses = set(map(_ADDRESS, filter(is_plain, weights))) if kept else set()
+    for made, key, known in kept:
+        if not addresses.isdisjoint(key):
+            made[key] = known._replace(versions=None)
+
+
+@functools.cache
+def _follow_optimizers() -> None:
+    """PyTorch does not count the changes that a fused optimizer makes."""
+
+    def after_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        _mark_stale(weight for group in optimizer.param_groups for weight in group["params"])
+
+    register_optimizer_step_post_hook(torch.compiler.disable(after_step))
 
 
 def forget_constants() -> None:

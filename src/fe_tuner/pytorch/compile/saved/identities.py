@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import re
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,7 +37,17 @@ def identity(value: Any, methods: Collection[str]) -> str:
         return f"module {value.__name__}"
     if isinstance(value, torch.nn.Module | torch.Tensor):
         return f"a {identity(type(value), methods)}"
-    return without_addresses(repr(value))
+    # Triton's own key for a kernel covers its source, and that of all that it calls.
+    sources = (getattr(each, "cache_key", None) for each in _with_wrapped_kernels(value))
+    return without_addresses(repr(value)) + "".join(
+        f" (code {_digest(key)})" for key in sources if isinstance(key, str)
+    )
+
+
+def _with_wrapped_kernels(value: Any) -> Iterator[Any]:
+    while type(value).__module__.startswith("triton."):
+        yield value
+        value = getattr(value, "fn", None)
 
 
 def _code_of(value: Any) -> Any:

@@ -16,8 +16,8 @@ from ..session import Session
 from .examples import Arguments, Outline
 from .guards import Guards, Pickler, Scope, Unfit
 
-# AOTAutograd then returns code that can be serialized, whether or not it could key a cache with the graph.
-_ALWAYS_STORED = dict.fromkeys(("bundled_autograd_cache", "force_autograd_cache", "bypass_autograd_cache_key"), True)
+# AOTAutograd then returns code that can be serialized, unless the graph calls code whose changes nobody could see.
+_STORED = dict.fromkeys(("bundled_autograd_cache", "force_autograd_cache", "enable_autograd_cache"), True)
 _NO_COMPILERS = {"cpp_cache_precompile_headers": False, "compile_threads": 1}  # the kernels come compiled
 
 
@@ -91,11 +91,13 @@ def compile_variant(
             raise Unfit("its graph holds tensors, such as those whose addresses are marked as static")
         context = dynamo.TracingContext(given.fake_mode)
         context.tensor_to_context = given.tensor_to_context
-        with dynamo.tracing(context), private.compiler().autograd_config.patch(_ALWAYS_STORED):
-            compiled = compile_module(given.graph_module, given.example_inputs, session, config)
+        with dynamo.tracing(context), private.compiler().autograd_config.patch(_STORED):
+            compiled: Any = compile_module(
+                given.graph_module, given.example_inputs, session, config | {"fx_graph_cache": True}
+            )
         guards = Guards.of(traced, _entry.__code__, context.guards_context.aotautograd_guards)
-    if not (stored := getattr(compiled, "serialize", lambda: None)()):
-        raise Unfit("AOTAutograd cannot store its graph")
+    if not (stored := getattr(compiled, "serialize", None) and compiled.serialize()):
+        raise Unfit("AOTAutograd cannot store its graph, as it cannot one with a function under allow_in_graph")
     bytecode = dynamo.SerializedCode.from_code_object(traced.bytecode)
     variant = Variant(bytecode, dict(traced.import_sources), guards, given.backend_id, pickle.dumps(stored))
     if missing := traced.get_runtime_env().external_refs - {*variant.names(), *vars(builtins), given.backend_id}:
