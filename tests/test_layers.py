@@ -157,7 +157,7 @@ def test_the_cache_needs_only_the_standard_library_even_through_other_parts():
 
 
 def test_the_folders_of_pytorch_import_only_from_those_before_them():
-    order, known = ["", "eager", "record", "compile", "benchmarking"], modules()
+    order, known = ["", "eager", "record", "compile", "api", "benchmarking"], modules()
 
     def place(module):
         names = module.split(".")

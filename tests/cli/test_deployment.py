@@ -20,7 +20,7 @@ from fe_tuner.workload.reader import read_workloads
 
 def follow(heading):
     """Runs a section's commands as they are written. With no GPU, `tune` is done by storing a recorded search."""
-    section = (ROOT / "docs/deployment.md").read_text().partition(f"{heading}\n")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/deployment.md").read_text().partition(f"{heading}\n")[2].partition("\n##")[0]
     commands = [shlex.split(line) for line in re.findall("^fe-tuner (.*)", section, re.MULTILINE)]
     assert commands
     for words in commands:

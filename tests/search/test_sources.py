@@ -3,18 +3,20 @@
 import contextlib
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 from entries import PLATFORM
 from recorded import GRAPH, GRAPHS, REPLAY
 from support import ROOT
 
+import fe_tuner
 from fe_tuner import candidates
 from fe_tuner.batch.replay import ReplayBench
 from fe_tuner.batch.stale import stale_work
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import look_up
-from fe_tuner.candidates import forms
+from fe_tuner.candidates import compiled_engines, forms
 from fe_tuner.errors import SetupError
 from fe_tuner.ops import rebuild
 from fe_tuner.plans.tuning import stored_or_searched
@@ -159,3 +161,12 @@ def test_sources_that_cannot_be_listed_are_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(candidates, "__path__", [str(tmp_path / "gone")])
     with pytest.raises(SetupError, match="cannot list its own files in .*gone"):
         candidates.all_sources.__wrapped__()
+
+
+@pytest.mark.parametrize(("kind", "asks"), [("channel", True), ("sample", False)])
+def test_a_deep_search_keeps_cudnns_engines_from_an_epilogue_that_is_not_safe(kind, asks):
+    graph, asked = fe_tuner.conv((2, 8, 8, 8), (8, 8, 1, 1), epilogue="sin(y * b)", operands={"b": kind}), []
+    history = SimpleNamespace(timed=[], fastest=lambda count, programs: [])
+    bench = SimpleNamespace(engines=lambda inner: asked.append(inner) or [])
+    list(compiled_engines.SOURCE.refinements(SimpleNamespace(graph=graph, history=history, bench=bench)))
+    assert bool(asked) == asks

@@ -13,9 +13,9 @@ import torch
 if release(torch.__version__) < (2, 9):
     raise SetupError(f"fe_tuner.pytorch needs PyTorch 2.9 or later, not {torch.__version__}. Run: pip install -U torch")
 
+from .api.shipping import load, refresh, save
+from .api.tracing import recording, trace
 from .benchmarking import benchmark
 from .eager.acceleration import accelerate, summary, undo
-from .record.tracing import recording, trace
-from .shipping import load, refresh, save
 
 __all__ = ["accelerate", "benchmark", "load", "recording", "refresh", "save", "summary", "trace", "undo"]

@@ -16,10 +16,10 @@ from ...errors import ArgumentError, SetupError
 from ...ops import Graph
 from ...workers import ahead
 from .. import private
+from ..api.tracing import recording
 from ..choose import Choice, listening
 from ..eager.acceleration import undo
 from ..models import Model, model_of
-from ..record.tracing import recording
 from ..switches import kept_random_state, random_state
 from .steps import WARM_UP, Step, Timing, captured, timing
 from .verdict import LayerGain, Times, Verdict

@@ -1,1 +1,1 @@
-"""`trace` and `recording`: write down the graphs that a program would run."""
+"""Writes down the graphs that a program would run, for `trace` and `recording`."""

@@ -1,7 +1,6 @@
 """What saved code was made for, and the files of Inductor's that go with it."""
 
 import contextlib
-import importlib.metadata
 import os
 import platform
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from .... import __version__
 from ....gpu.system.device import open_device
 from ....hardware import Platform
 from ...aten import is_nvidia_gpu
@@ -27,9 +27,11 @@ def made_for(module: torch.nn.Module) -> dict[str, str]:
     """All that must be the same for saved code to run, by name."""
     found = {"device": f"a CPU with {torch.backends.cpu.get_cpu_capability()}"}
     if own := platform_of(module):
-        found = {"device": str(own.gpu), "libraries": str(own.software), "Triton": importlib.metadata.version("triton")}
+        import triton
+
+        found = {"device": str(own.gpu), "libraries": str(own.software), "Triton": triton.__version__}
     software = {"PyTorch": str(torch.__version__), "Python": platform.python_version()}
-    return found | software | {"fe_tuner": f"{importlib.metadata.version('fe-tuner')} ({source_digest()[:12]})"}
+    return found | software | {"fe_tuner": f"{__version__} ({source_digest()[:12]})"}
 
 
 @contextlib.contextmanager

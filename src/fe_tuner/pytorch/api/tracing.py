@@ -15,10 +15,10 @@ from ..eager import interception
 from ..eager.acceleration import undo
 from ..eager.stand_ins import find_names
 from ..models import Model, model_of
+from ..record.mode import LINEAR, RecordingMode
+from ..record.recorder import Recorder
+from ..record.traces import Trace
 from ..switches import kept_random_state
-from .mode import LINEAR, RecordingMode
-from .recorder import Recorder
-from .traces import Trace
 
 log = logging.getLogger("fe_tuner")
 

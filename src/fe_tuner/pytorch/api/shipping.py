@@ -1,4 +1,4 @@
-"""The public functions `save`, `load` and `refresh`. They import the compiler late, since that takes seconds."""
+"""The public functions `save`, `load` and `refresh`."""
 
 import os
 import sys
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ArgumentError
-from .models import model_of
+from ...errors import ArgumentError
+from ..models import model_of
 
 
 def save(model: Any, path: str | os.PathLike[str], examples: Sequence[Any], **options: Any) -> None:
@@ -16,8 +16,8 @@ def save(model: Any, path: str | os.PathLike[str], examples: Sequence[Any], **op
     An example is a tuple of arguments or a dict of keyword arguments. Sizes that differ among the examples may take
     other values too. `options` are the backend's. The model is left as it was.
     """
-    from .compile.saved import examples as given
-    from .compile.saved import saving
+    from ..compile.saved import examples as given
+    from ..compile.saved import saving
 
     saving.save(model_of(model), _path(path), given.checked_examples(examples), options)
 
@@ -27,7 +27,7 @@ def load(model: Any, path: str | os.PathLike[str], **options: Any) -> Any:
 
     Where the file does not fit, this says what differs, and compiles with the plans that still hold.
     """
-    from .compile.saved import loading
+    from ..compile.saved import loading
 
     return loading.load(model_of(model), _path(path), options)
 
@@ -38,7 +38,7 @@ def refresh(model: Any) -> None:
     An edit through `.data` is one, such as the merging of a LoRA. With live weights, this does nothing.
     """
     module = model_of(model).module
-    if folded := sys.modules.get(f"{__package__}.compile.folded"):  # or else nothing has been compiled
+    if folded := sys.modules.get("fe_tuner.pytorch.compile.folded"):  # or else nothing has been compiled
         folded.fold_again([*module.parameters(), *module.buffers()])
 
 
