@@ -202,7 +202,7 @@ def test_eager_and_compiled_calls_survive_a_plan_that_finds_no_room(conv2d_has_p
 @torch.no_grad()
 def test_the_backends_layer_survives_a_plan_that_finds_no_room(warnings):
     class Cramped(ByDefinition):
-        def _run_on_plan(self, fused, graph, device):
+        def _run_on_plan(self, chooser, blueprint, graph, device):
             return no_room
 
     torch.compiler.reset()

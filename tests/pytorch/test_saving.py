@@ -105,13 +105,16 @@ def rewritten(path, target, change):
 
 def test_another_process_traces_compiles_and_tunes_nothing(saved, tmp_path):
     code = """
-        import sys, torch, fe_tuner.pytorch
+        import os, sys, torch, fe_tuner.pytorch
         from backend_cases import IMAGE, Attending, assert_like_eager, randomized
         from by_definition import WithEntries
         from fe_tuner.pytorch.compile import options
         from torch._dynamo import convert_frame
-        from torch._inductor import cpp_builder
+        from torch._inductor import cpp_builder, cpu_vec_isa
 
+        cpu_vec_isa.pick_vec_isa()  # PyTorch asks the compiler what this CPU can run, whatever the model
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FE_TUNER_CACHE"):
+            os.environ[name] = os.path.join(sys.argv[2], name)
         options.Session, convert_frame.compile_frame, cpp_builder.run_compile_cmd = WithEntries, None, None
         torch.set_num_threads(7)
         fast = fe_tuner.pytorch.load(model := randomized(Attending(), seed=2).requires_grad_(False), sys.argv[1])
@@ -121,8 +124,7 @@ def test_another_process_traces_compiles_and_tunes_nothing(saved, tmp_path):
         print(session.calls, session.passes, len(session.tuned))
         print(*sorted(row.runs_on for row in fe_tuner.pytorch.summary(fast)))
     """
-    caches = {name: str(tmp_path / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FE_TUNER_CACHE")}
-    assert run_python(code, saved, **caches).splitlines() == ["2 1 0", "PyTorch plan plan plan"]
+    assert run_python(code, saved, tmp_path).splitlines() == ["2 1 0", "PyTorch plan plan plan"]
     assert not [file for file in tmp_path.rglob("*") if file.is_file()]
 
 
