@@ -16,13 +16,14 @@ from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
 
+from attention_cases import STRIDED  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import CALLS, PADDING_MASK, Calling, gradients  # noqa: E402
 
 from benchmarks.pytorch import zoo  # noqa: E402
-from fe_tuner.pytorch import accelerate, op, summary, trace  # noqa: E402
+from fe_tuner.pytorch import accelerate, aten, native, op, summary, trace  # noqa: E402
 from fe_tuner.pytorch.comparing import example_inputs  # noqa: E402
 from fe_tuner.pytorch.compile import backend as fe_tuner_backend  # noqa: E402
 from fe_tuner.pytorch.eager import routes  # noqa: E402
@@ -83,6 +84,15 @@ def test_each_kind_of_call_eager_compiled_and_as_an_operator(name, cache):
     for layer in op.layers.keys() - known:
         inputs = example_inputs(op.layers[layer].graph, open_device())
         torch.library.opcheck(op.RUN, (layer, inputs, []), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", STRIDED)
+def test_attentions_result_is_laid_out_as_pytorchs_kernel_would(name, dtype):
+    operands = STRIDED[name](lambda *shape: torch.randn(shape, dtype=dtype, device="cuda"))
+    function = aten.FUNCTIONS["scaled_dot_product_attention"]
+    ours = native.result_of(call := aten.describe(function, operands, ((), {}), None))
+    assert ours.has_strides(function.original(*operands)[(None,) * call.added_dimensions].stride())
 
 
 @pytest.mark.parametrize("backend", [None, "fe_tuner"])

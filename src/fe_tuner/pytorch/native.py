@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 
 from ..fusion.epilogue import CORE, Epilogue
 from ..fusion.evaluation import evaluate
 from ..fusion.functions import FUNCTIONS as POINTWISE
 from ..fusion.functions import OPERATORS
-from .aten import FUNCTIONS
+from ..ops.tensor import Tensor, packed
+from . import private
+from .aten import FUNCTIONS, Call
+from .tensors import apart, order_of
 
 
 def convolution(graph: Any, first: torch.Tensor, second: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -111,11 +115,40 @@ def prepared_call(graph: Any, inputs: list[torch.Tensor]) -> Callable[[], Any]:
     forward = functools.partial(
         FUNCTIONS["scaled_dot_product_attention"].original,
         *(named[name] for name in ("q", "k", "v", "mask", "bias") if name in named),
-        is_causal=bool(graph.causal),
-        scale=graph.scale,
-        enable_gqa=not graph.q[1] == graph.k[1] == graph.v[1],
+        **_attention_settings(graph),
     )
     if not graph.backward:
         return forward
     wanted = [named[gradient.name[1:]] for gradient in graph.outputs]
     return functools.partial(torch.autograd.grad, forward(), wanted, named["do"], retain_graph=True)
+
+
+def _attention_settings(graph: Any) -> dict[str, Any]:
+    is_grouped = not graph.q[1] == graph.k[1] == graph.v[1]
+    return {"is_causal": bool(graph.causal), "scale": graph.scale, "enable_gqa": is_grouped}
+
+
+def result_of(call: Call) -> Tensor:
+    """The call's result with the strides that PyTorch gives it, on which a model's `view` may count."""
+    graph = call.graphs["forward"]
+    own = graph.outputs[0]
+    if graph.op != "sdpa" or not private.attention():
+        return own
+    return packed(own.name, own.shape, own.dtype, _attention_order(graph, call.added_dimensions, call.device))
+
+
+@functools.lru_cache(4096)  # so that nothing is allocated during a capture, whose calls have run before
+def _attention_order(graph: Any, added_dimensions: int, device: torch.device) -> Sequence[int]:
+    """The dimensions of PyTorch's result, from the outermost in memory. Each of its kernels has its own habit."""
+
+    def find() -> Sequence[int]:
+        operands = []
+        for wanted in graph.inputs:
+            row = torch.empty(wanted.shape[-1], dtype=getattr(torch, wanted.dtype), device=device)
+            row.requires_grad_(graph.stats and wanted.name in ("q", "k", "v"))
+            operands.append(row.expand(wanted.shape[added_dimensions:]))
+        kernel = SDPBackend(private.attention().choice(*operands, **_attention_settings(graph)))
+        habits = {SDPBackend.MATH: (0, 1, 2, 3), SDPBackend.EFFICIENT_ATTENTION: (0, 2, 1, 3)}
+        return habits.get(kernel) or order_of(graph.inputs[0].strides)
+
+    return apart(find)

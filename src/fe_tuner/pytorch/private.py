@@ -31,6 +31,11 @@ def switches() -> Any:
     )
 
 
+def attention() -> Any:
+    """Tells which of its kernels PyTorch would run for a call of attention."""
+    return find("attention's result has its plan's strides", choice="_C:_VariableFunctions._fused_sdp_choice")
+
+
 def trees() -> Any:
     """Takes nested arguments apart, and puts them together."""
     return find("no model can be saved", flatten="utils._pytree:tree_flatten", unflatten="utils._pytree:tree_unflatten")

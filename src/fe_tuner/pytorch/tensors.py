@@ -1,6 +1,6 @@
 """Gives PyTorch's tensors the shape, dtype and strides that a graph takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,6 +32,16 @@ def fitted(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
     if tensor.shape != wanted.shape:  # it lacks a batch, or repeats its rows
         tensor = tensor[(None,) * (len(wanted.shape) - tensor.ndim)][tuple(map(slice, wanted.shape))]
     return laid_out(tensor.to(dtype=getattr(torch, wanted.dtype)), wanted)
+
+
+def example_size(size: Any) -> Any:
+    """A size or a stride in the call that is being compiled. None if it depends on a tensor's values."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def order_of(strides: Sequence[Any]) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda axis: -example_size(strides[axis]))
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:

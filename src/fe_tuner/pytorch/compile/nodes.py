@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...errors import ArgumentError
+from ..tensors import example_size
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -34,22 +35,12 @@ def argument(node: fx.Node, place: int, name: str, default: Any = None) -> Any:
     return node.args[place] if place < len(node.args) else node.kwargs.get(name, default)
 
 
-def example_size(size: Any) -> Any:
-    """A size or a stride in the call that is being compiled. None if it depends on a tensor's values."""
-    return size if isinstance(size, int) else size.node.hint
-
-
 def example_shape(node: fx.Node) -> tuple[int, ...]:
     """The node's shape in the call that is being compiled."""
     sizes = list(map(example_size, value(node).shape))
     if None in sizes:
         raise ArgumentError("its size depends on a tensor's values")
     return tuple(map(int, sizes))
-
-
-def order_of(strides: Sequence[Any]) -> list[int]:
-    """The dimensions from the outermost in memory to the innermost."""
-    return sorted(range(len(strides)), key=lambda axis: -example_size(strides[axis]))
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -13,8 +13,9 @@ from torch.nn import functional
 from ..aten import FUNCTIONS, NAMES
 from ..eager import compiled
 from ..switches import is_in_a_function, is_transformed
+from ..tensors import example_size
 from .fusing.upsampling import UPSAMPLE, upsampled
-from .nodes import always_equal, example_size
+from .nodes import always_equal
 
 
 def trains(module: fx.GraphModule) -> bool:

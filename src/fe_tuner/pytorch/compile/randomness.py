@@ -4,7 +4,8 @@ import torch
 from torch import fx
 
 from .. import private
-from .nodes import annotations, example_size, is_tensor, value
+from ..tensors import example_size
+from .nodes import annotations, is_tensor, value
 
 
 def keep_eagers_order_for_random_numbers(graph: fx.Graph) -> None:

@@ -10,10 +10,11 @@ from ...errors import ArgumentError
 from ...workers import ahead
 from ..aten import has_symbolic_sizes
 from ..op import RUN
+from ..tensors import order_of
 from .decisions import Decision, Outlook, Proposed, Remark
 from .fusing import convolution, group_norm, linear
 from .fusing.proposal import Context, Proposal
-from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, order_of, value
+from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, value
 from .session import Blueprint, Session
 from .weights import Weights
 

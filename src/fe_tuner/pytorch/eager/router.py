@@ -64,15 +64,18 @@ class Router:
 
     def forward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `run`, and route the convolutions and attention that it calls."""
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         seen: list[Signature] = []
-        handler: Any = partial(self._handle, capturing, [], seen)
+        handler: Any = partial(self._handle, _is_capturing(), [], seen)
         handler.router = self
         result = intercepted(handler, run, args, kwargs)
         if seen:
             seen[0].followers = seen[:0:-1]
         self._chooser.tally.log()
         return result
+
+    def call(self, function: Function, args: Any, kwargs: Any) -> torch.Tensor:
+        """Run one call by itself, outside a model's forward."""
+        return self._handle(_is_capturing(), [], [], function, args, kwargs)
 
     def _handle(
         self,
@@ -190,6 +193,10 @@ class Router:
         if call.needs_grad and eager and not capturing and not pays_for_autograd(choices.values()):
             return {name: Choice(None, _SAVES_TOO_LITTLE) if c.plan else c for name, c in choices.items()}
         return choices
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def router_of(method: object) -> Router | None:

@@ -38,13 +38,15 @@ class Route:
         self._forward: Run = partial(Differentiable.apply, self)
         if eager and not call.needs_grad and (plan := choices["forward"].plan):
             self._forward = quick_call(plan)  # the router has checked the switches, and catches a lack of memory
-        self.apply: Run = self._fit_and_apply if self._unfit or call.added_dimensions else self._forward
+        self._result = native.result_of(call)
+        is_direct = self._result.has_strides(call.graphs["forward"].outputs[0].strides) and not call.added_dimensions
+        self.apply: Run = self._forward if is_direct and not self._unfit else self._fit_and_apply
 
     def _fit_and_apply(self, *operands: torch.Tensor) -> torch.Tensor:
         tensors = list(operands)
         for place, wanted in self._unfit:
             tensors[place] = fitted(tensors[place], wanted)
-        result = self._forward(*tensors)
+        result = laid_out(self._forward(*tensors), self._result)
         return result[0] if self.call.added_dimensions else result
 
     def run(self, name: str, *tensors: torch.Tensor) -> Any:

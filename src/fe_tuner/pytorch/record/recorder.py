@@ -50,7 +50,7 @@ class Recorder:
             else:
                 call = describe(function, operands, settings, *_autocast_for(result), eager=True)
             self.record(function.name, call)
-            if isinstance(call, str):
+            if isinstance(call, str) or (function.op == "sdpa" and not result.is_meta):
                 return result
             # The calls that follow must see the layout that the GPU would give them.
             wanted = call.graphs["forward"].outputs[0]._replace(dtype=str(result.dtype).removeprefix("torch."))
