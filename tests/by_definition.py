@@ -32,6 +32,7 @@ class _Router(Router):
     def _run(self, graph, *tensors):
         self._session.passes += 1
         if graph.op == "sdpa":
+            self._session.attended.append(graph)
             return oracle.expected(graph, tensors)[0]
         return native.convolution(graph, *(tensor.double() for tensor in tensors))
 
@@ -41,7 +42,7 @@ class ByDefinition(Session):
 
     def __init__(self, constant_weights=False, wins=lambda graph: True, chooser=None, is_portable=False):
         super().__init__(chooser or Chooser(Options(), open_store(None), "tune"), constant_weights, is_portable)
-        self.router, self.expected = _Router(self), []
+        self.router, self.expected, self.attended = _Router(self), [], []
         self.wins, self.graphs, self.peers, self.calls, self.passes = wins, [], [], 0, 0
 
     def needs_notice(self, blueprint, shape):

@@ -7,6 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from attention_cases import VARYING  # noqa: E402
 from backend_cases import CASES, IMAGE, Net, example_inputs, flat, randomized  # noqa: E402
 from real_models import REAL_MODELS  # noqa: E402
 from support import command, run_python  # noqa: E402
@@ -99,6 +100,19 @@ def test_each_size_of_a_dynamic_model_goes_by_on_miss(on_miss):
     else:
         assert_as_right_as_eager(ours, model, other)
         assert len(set(on_plans(model))) == (3 if on_miss == "pytorch" else 6)
+
+
+@pytest.mark.parametrize("name", ["packed and causal", "a repeated mask", "keys of one length"])
+def test_attention_has_a_plan_at_each_size_and_in_a_capture(name):
+    model = Net(lambda net, x: VARYING[name](x))
+    ours = compiled(model)
+    for length in (24, 40, 72):
+        assert_as_right_as_eager(ours, model, x := torch.randn(2, length, 192, dtype=torch.float16, device="cuda"))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = ours(x)
+    assert_as_right_as_eager(lambda _: graph.replay() or y, model, x)
+    rows = fe_tuner.pytorch.summary(model)
+    assert {row.runs_on for row in rows} == {"plan"} and len({row.graph for row in rows}) == 3, rows
 
 
 @pytest.mark.parametrize("constant", [False, True])

@@ -90,9 +90,8 @@ def test_each_kind_of_call_eager_compiled_and_as_an_operator(name, cache):
 @pytest.mark.parametrize("name", STRIDED)
 def test_attentions_result_is_laid_out_as_pytorchs_kernel_would(name, dtype):
     operands = STRIDED[name](lambda *shape: torch.randn(shape, dtype=dtype, device="cuda"))
-    function = aten.FUNCTIONS["scaled_dot_product_attention"]
-    ours = native.result_of(call := aten.describe(function, operands, ((), {}), None))
-    assert ours.has_strides(function.original(*operands)[(None,) * call.added_dimensions].stride())
+    ours = native.result_of(call := aten.describe(aten.ATTENTION, operands, ((), {}), None))
+    assert ours.has_strides(aten.ATTENTION.original(*operands)[(None,) * call.added_dimensions].stride())
 
 
 @pytest.mark.parametrize("backend", [None, "fe_tuner"])

@@ -4,15 +4,16 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from attention_cases import STRIDED, viewed  # noqa: E402
+from attention_cases import STRIDED, VARYING, viewed  # noqa: E402
 from backend_cases import assert_like_eager  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
+from torch._inductor.utils import run_and_get_code  # noqa: E402
 
 from fe_tuner.pytorch import recording  # noqa: E402
-from fe_tuner.pytorch.aten import FUNCTIONS  # noqa: E402
+from fe_tuner.pytorch.aten import ATTENTION  # noqa: E402
+from fe_tuner.pytorch.compile import backend  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-ATTENTION = FUNCTIONS["scaled_dot_product_attention"]
 
 
 @pytest.mark.parametrize("name", STRIDED)
@@ -31,3 +32,57 @@ def test_a_view_of_the_result_works_wherever_it_does_in_eager(name):
     with recording() as recorded:
         model(*operands)
     assert len(recorded.graphs) == 1
+
+
+SIZES = [(2, 24, 192), (2, 40, 192), (2, 17, 192), (2, 24, 192)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", VARYING)
+def test_each_size_runs_on_the_graph_that_it_would_have_by_itself(name):
+    model, session, tolerance = VARYING[name], ByDefinition(), 0.02 if name == "autocast" else 1e-4
+    compiled = session.compile(model)
+    for place, size in enumerate(SIZES):
+        with torch.compiler.set_stance("fail_on_recompile" if place > 1 else "default"):
+            assert_like_eager(compiled, model, torch.randn(size), atol=tolerance, rtol=tolerance)
+    assert [graph.q[2] for graph in session.attended] == [size[1] for size in SIZES]
+    assert session.attended[0] == session.attended[-1]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["packed and causal", "a scale from a size"])
+def test_every_size_may_vary_and_a_size_with_no_plan_runs_on_pytorch(name):
+    model, session = VARYING[name], ByDefinition(wins=lambda graph: graph.q[2] != 24)
+    for size in [*SIZES, (3, 9, 384)]:
+        assert_like_eager(session.compile(model, dynamic=True), model, torch.randn(size))
+    assert [graph.q[2] for graph in session.attended] == [40, 17, 9]
+
+
+@torch.no_grad()
+def test_a_projections_slices_are_read_where_they_are():
+    model, session = VARYING["packed and causal"], ByDefinition()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        _, [code] = run_and_get_code(session.compile(model, dynamic=True), torch.randn(SIZES[0]))
+    assert session.attended[0].inputs[0].strides[2] == 192 and "= torch.ops.fe_tuner" not in code
+
+
+@torch.no_grad()
+def test_decoding_with_a_cache_that_grows_waits_for_no_plan():
+    session, q = ByDefinition(), torch.randn(2, 4, 1, 32)
+    compiled = session.compile(model := lambda q, cache: ATTENTION.original(q, cache, cache))
+    for length in range(5, 10):
+        assert_like_eager(compiled, model, q, torch.randn(2, 4, length, 32))
+    assert [graph.k[2] for graph in session.attended] == [5]
+
+
+@torch.no_grad()
+def test_a_recording_has_each_size():
+    model, session = VARYING["packed and causal"], ByDefinition()
+    for size in SIZES:
+        session.compile(model)(torch.randn(size))
+    torch.compiler.reset()
+    with recording() as recorded:
+        for size in SIZES:
+            torch.compile(model, backend=backend)(torch.randn(size))
+    assert list(recorded.graphs.values()) == session.attended[:3] and not recorded.skipped
+    assert list(recorded.counts.values()) == [2, 1, 1]

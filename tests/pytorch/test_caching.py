@@ -62,6 +62,15 @@ def test_stored_code_serves_only_while_its_decisions_hold(op, rewrites):
         assert (session.calls + session.passes, len(rewrites)) == (4 - loses, rewritten)
 
 
+def test_stored_code_for_sizes_that_vary_finds_attentions_plans(rewrites):
+    model, session = randomized(Attending()), ByDefinition()
+    for _ in range(2):
+        torch.compiler.reset()
+        for size in (IMAGE, (3, 8, 9, 20)):
+            assert_like_eager(session.compile(model, dynamic=True), model, torch.randn(size))
+    assert (session.passes, len(rewrites)) == (4, 1)
+
+
 def test_a_weight_and_an_input_of_one_shape_are_told_apart(rewrites):
     session, x, scale = ByDefinition(constant_weights=True), torch.randn(IMAGE), torch.randn(16, 1, 1)
     own = Net(lambda net, x: net.conv(x) * net.scale, conv=conv(), scale=nn.Buffer(scale))

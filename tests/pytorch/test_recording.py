@@ -11,7 +11,7 @@ from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
 
-from backend_cases import IMAGE, Attending, randomized  # noqa: E402
+from backend_cases import IMAGE, Attending, Net, randomized  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._subclasses import FakeTensorMode  # noqa: E402
@@ -114,6 +114,15 @@ def test_a_trace_for_the_backend_has_the_graphs_that_it_runs(method):
     assert "constant_weights" in repr(found) and set(trace(model, x).graphs.values()).isdisjoint(session.graphs)
 
 
+@pytest.mark.parametrize("method", [lambda y: y.unflatten(1, (2, -1)), lambda y: y.permute(y.dim_order())])
+@torch.no_grad()
+def test_a_recording_breaks_no_graph_that_is_whole_outside_it(method):
+    model = Net(lambda net, x: method(net.conv(x).relu()).sum(), conv=nn.Conv2d(8, 8, 3))
+    with recording() as recorded:
+        torch.compile(model, backend=backend, fullgraph=True)(torch.randn(IMAGE))
+    assert [graph.arguments["activation"] for graph in recorded.graphs.values()] == ["relu"]
+
+
 def test_a_trace_for_the_backend_leaves_a_training_model_alone_and_checks_its_options():
     model, x = Attending(), torch.randn(IMAGE)
     assert "conv_wgrad" in {graph.op for graph in trace(model, x, backend_options={}).graphs.values()}
@@ -136,8 +145,8 @@ def test_the_backends_symbolic_sizes_are_recorded_as_they_would_run():
         for batch in (2, 3, 4):
             fast(torch.randn(batch, 8, 4, 4))
     assert [graph.inputs[0].shape[0] for graph in recorded.graphs.values() if graph.op == "conv"] == [2, 3, 4]
-    assert [graph.q[0] for graph in recorded.graphs.values() if graph.op == "sdpa"] == [2]
-    assert "symbolic" in recorded.skipped[0].reason
+    assert [graph.q[0] for graph in recorded.graphs.values() if graph.op == "sdpa"] == [2, 3, 4]
+    assert not recorded.skipped
 
 
 @pytest.mark.parametrize("compiler", [backend, "aot_eager", "eager"])

@@ -138,9 +138,9 @@ def test_sizes_between_and_beyond_the_examples_need_no_compilation(saved, said):
 def test_a_saved_size_keeps_its_own_code_after_another_size(saved):
     fast = load(another_model(), saved)
     fast(torch.randn(2, 8, 9, 20))
-    assert WithEntries.made[-1].passes == 0
     fast(torch.randn(IMAGE))
-    assert WithEntries.made[-1].passes == 1  # attention is on its plan
+    # Attention is on a plan both times, and only the code for any size has its calls counted.
+    assert WithEntries.made[-1].passes == 2 and sum(row.calls for row in fe_tuner.pytorch.summary(fast)) == 1
 
 
 def test_the_weights_are_the_services_own_and_can_be_swapped(saved):

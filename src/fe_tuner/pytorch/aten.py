@@ -35,6 +35,7 @@ _KINDS = {
     "scaled_dot_product_attention": ("sdpa", _ATTENTION, 4, 4),
 }
 FUNCTIONS = {name: Function(name, getattr(functional, name), *kind) for name, kind in _KINDS.items()}
+ATTENTION = FUNCTIONS["scaled_dot_product_attention"]
 NAMES = {function.original: name for name, function in FUNCTIONS.items()}
 
 

@@ -4,10 +4,12 @@ It is apart from `op.py`, because Inductor takes seconds to import and eager mod
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..ops.tensor import Tensor
 from . import private
 from .op import RUN, layers, strides_at
 
@@ -42,13 +44,20 @@ def _lower(name: str, inputs: list[Any], orders: list[int]) -> Any:
         if len(graph.outputs) == 1:
             return [inductor.fallback(_RUN_SINGLE, add_to_fallback_set=False)(name, inputs, orders)]
         return inductor.fallback(RUN, add_to_fallback_set=False)(name, inputs, orders)
-    layouts = []
-    for result, output in zip(inductor.state.graph.current_node.meta["val"], graph.outputs, strict=True):
-        shape = [size if isinstance(size, int) else size.node.expr for size in result.shape]
-        layouts.append(inductor.FixedLayout(result.device, result.dtype, shape, strides_at(graph, output, shape)))
+    node = inductor.state.graph.current_node
+
+    def strides(wanted: Tensor, traced: torch.Tensor) -> Sequence[Any]:
+        if layers[name].keeps_strides:
+            return _expressions(traced.stride())
+        return strides_at(graph, wanted, _expressions(traced.shape))
+
+    layouts = [
+        inductor.FixedLayout(result.device, result.dtype, _expressions(result.shape), strides(output, result))
+        for result, output in zip(node.meta["val"], graph.outputs, strict=True)
+    ]
     operands = [
-        inductor.realize(inductor.require_strides(box, strides_at(graph, wanted, box.get_size())))
-        for box, wanted in zip(inputs, graph.inputs, strict=True)
+        inductor.realize(inductor.require_strides(box, strides(wanted, given.meta["val"])))
+        for box, wanted, given in zip(inputs, graph.inputs, node.args[1], strict=True)
     ]
     layout = layouts[0] if len(layouts) == 1 else inductor.MultiOutputLayout(device=layouts[0].device)
     call = inductor.ExternKernelAlloc(layout, operands, python_kernel_name=f"extern_kernels.fe_tuner({name!r})")
@@ -56,6 +65,10 @@ def _lower(name: str, inputs: list[Any], orders: list[int]) -> Any:
         return [inductor.box(call)]
     call.outputs = [inductor.MultiOutput(layout, call, [(tuple, place)]) for place, layout in enumerate(layouts)]
     return list(map(inductor.box, call.outputs))
+
+
+def _expressions(sizes: Sequence[Any]) -> list[Any]:
+    return [size if isinstance(size, int) else size.node.expr for size in sizes]
 
 
 def _forbid_padding(match: Any, *args: Any, **kwargs: Any) -> None:

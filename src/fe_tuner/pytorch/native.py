@@ -14,7 +14,7 @@ from ..fusion.functions import FUNCTIONS as POINTWISE
 from ..fusion.functions import OPERATORS
 from ..ops.tensor import Tensor, packed
 from . import private
-from .aten import FUNCTIONS, Call
+from .aten import ATTENTION, Call
 from .tensors import apart, order_of
 
 
@@ -113,7 +113,7 @@ def prepared_call(graph: Any, inputs: list[torch.Tensor]) -> Callable[[], Any]:
     leaves = {name: named[name].detach().requires_grad_() for name in "qkv" if graph.stats or graph.backward}
     named |= leaves | ({"bias": named["bias"].detach().requires_grad_()} if graph.bias_grad else {})
     forward = functools.partial(
-        FUNCTIONS["scaled_dot_product_attention"].original,
+        ATTENTION.original,
         *(named[name] for name in ("q", "k", "v", "mask", "bias") if name in named),
         **_attention_settings(graph),
     )

@@ -31,11 +31,11 @@ class Layer:
 
     `choose(shape, device)` is asked for each shape of the first input and each setting of PyTorch's switches. It
     returns the plan's call or None, and whether that answer may be kept. A `resizable` layer also takes other sizes
-    than those of `graph`.
+    than those of `graph`. One that `keeps_strides` takes and gives those of the traced call, and has its own fallback.
     """
 
-    def __init__(self, graph: Graph, choose: Choose, resizable: bool = False) -> None:
-        self.graph, self.resizable, self._choose = graph, resizable, choose
+    def __init__(self, graph: Graph, choose: Choose, resizable: bool = False, keeps_strides: bool = False) -> None:
+        self.graph, self.resizable, self.keeps_strides, self._choose = graph, resizable, keeps_strides, choose
         self._runs: dict[Any, Run] = {}
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
@@ -49,7 +49,7 @@ class Layer:
         try:
             return run(*tensors)
         except (RuntimeError, MemoryError) as error:
-            if not (is_out_of_memory(error) and native.can_run(self.graph)):
+            if self.keeps_strides or not (is_out_of_memory(error) and native.can_run(self.graph)):
                 raise
         warn_of_low_memory()
         return by_pytorch(self.graph, *tensors)
@@ -133,9 +133,9 @@ def run_layer(name: str, inputs: list[torch.Tensor], orders: list[int]) -> list[
     `orders` has each output's dimensions in turn, from the outermost in memory. If it is empty, the outputs have the
     graph's own strides.
     """
-    graph = layers[name].graph
+    graph = (layer := layers[name]).graph
     with torch.no_grad():
-        results = _as_list(layers[name](*_in_layout(graph, inputs, graph.inputs)))
+        results = _as_list(layer(*inputs if layer.keeps_strides else _in_layout(graph, inputs, graph.inputs)))
         return [
             result if result.stride() == strides else result.new_empty_strided(result.shape, strides).copy_(result)
             for result, strides in zip(results, _result_strides(graph, [each.shape for each in results], orders))
@@ -145,7 +145,7 @@ def run_layer(name: str, inputs: list[torch.Tensor], orders: list[int]) -> list[
 def _fake(name: str, inputs: list[torch.Tensor], orders: list[int]) -> list[torch.Tensor]:
     graph = layers[name].graph
     shapes = [output.shape for output in graph.outputs]
-    if layers[name].resizable and not _has_shape(graph.inputs[0], inputs[0].shape):
+    if layers[name].resizable and not all(map(_has_shape, graph.inputs, (each.shape for each in inputs))):
         shapes = [result.shape for result in _as_list(native.layer(graph, *inputs))]
     return [
         inputs[0].new_empty_strided(shape, strides, dtype=getattr(torch, output.dtype))

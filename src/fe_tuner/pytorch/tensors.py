@@ -27,6 +27,13 @@ def laid_out(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
     return tensor if strides == wanted.strides or wanted.has_strides(strides) else copied(tensor, wanted)
 
 
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor or a copy, with no gaps and with its dimensions in this order, from the outermost in memory."""
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
 def fitted(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
     """The operand with the shape, dtype and strides that the graph wants. Gradients flow through the change."""
     if tensor.shape != wanted.shape:  # it lacks a batch, or repeats its rows

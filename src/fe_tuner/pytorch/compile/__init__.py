@@ -17,6 +17,7 @@ from ..eager.interception import current
 from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
 from . import prepare
+from .attention import route_varying
 from .batching import batch_preparations
 from .caching import circumstances, past_the_cache, through_the_cache
 from .code import Code
@@ -88,6 +89,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     config = NO_PADDING | config
     prepare.keep_alphas(module)
     trains = prepare.trains(module)
+    varying = [] if trains else route_varying(module, session)
     prepare.route_calls(module, session.router.name, convolutions=trains)
     if trains:
         return inductor.compile_fx(module, inputs, config_patches=config)
@@ -101,6 +103,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
 
     def compile_with(more: dict[str, Any]) -> Compiled:
         with journal(session) as decisions:
+            decisions += varying
             finish = functools.partial(_compile_aten, session, decisions, given, table, kept)
             return inductor.compile_fx(module, inputs, finish, config | {"freezing": False} | more, others)
 

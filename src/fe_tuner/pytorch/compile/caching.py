@@ -16,12 +16,13 @@ from .. import private
 from ..eager import compiled
 from ..switches import autocast_dtype, cudnn_switch, is_transformed, numerics
 from . import prepare
+from .attention import attend
 from .code import Code, loaded
 from .nodes import annotations
 from .session import Session
 from .weights import Kind
 
-_OUR_CALLS = (compiled.call, prepare.batch_norm, prepare.instance_norm, prepare.upsample)
+_OUR_CALLS = (compiled.call, attend, prepare.batch_norm, prepare.instance_norm, prepare.upsample)
 _MOST_SETS = 4  # of decisions, for one graph. Each that no longer holds is loaded in vain
 
 

@@ -12,6 +12,7 @@ import torch
 
 from ..aten import Call
 from ..eager.signatures import Passes
+from .attention import Varying
 from .session import Blueprint, Session
 
 _LOST = "PyTorch was faster where the model was saved"
@@ -80,7 +81,7 @@ class Routed(NamedTuple):
             session.note(repr(self.call.graphs["forward"]), _LOST)
 
 
-Decision = Remark | Outlook | Proposed | Routed
+Decision = Remark | Outlook | Proposed | Routed | Varying
 
 
 @contextlib.contextmanager

@@ -44,9 +44,9 @@ def keep_alphas(module: fx.GraphModule) -> None:
     """Pin a symbolic number that is added with an `alpha`, which PyTorch before 2.14 would drop."""
     for node in module.graph.nodes:
         is_symbolic = "alpha" in node.kwargs and len(node.args) == 2 and isinstance(node.args[1], fx.Node)
-        if is_symbolic and isinstance(_example(node.args[1]), torch.SymFloat):
-            number = _number(node.args[1])
-            node.update_arg(1, node.args[1] if number is None else number)
+        if is_symbolic and isinstance(example(node.args[1]), torch.SymFloat):
+            pinned = number(node.args[1])
+            node.update_arg(1, node.args[1] if pinned is None else pinned)
 
 
 def expose_patterns(module: fx.GraphModule) -> None:
@@ -59,25 +59,26 @@ def expose_patterns(module: fx.GraphModule) -> None:
         if restate and "example_value" in node.meta:
             given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
             given.apply_defaults()
-            if call := restate(_example(node), **given.arguments):
+            if call := restate(example(node), **given.arguments):
                 node.target, node.args, node.kwargs = call[0], call[1:], {}
     module.recompile()
 
 
-def _example(node: Any) -> Any:
+def example(node: Any) -> Any:
+    """The value that Dynamo traced a node with. Anything else is returned as it is."""
     return node.meta["example_value"] if isinstance(node, fx.Node) else node
 
 
-def _number(given: Any) -> float | None:
+def number(given: Any) -> float | None:
     """The argument as a float, which Dynamo then guards on. None if it comes from a tensor's data."""
-    found = _example(given)
+    found = example(given)
     return None if isinstance(found, torch.SymFloat) and found.node.hint is None else float(found)
 
 
 def _restate_batch_norm(result: torch.Tensor, input: fx.Node, training: Any, eps: Any, **given: Any) -> Any:
-    x, terms = _example(input), [given[name] for name in ("running_mean", "running_var", "weight", "bias")]
+    x, terms = example(input), [given[name] for name in ("running_mean", "running_var", "weight", "bias")]
     fits = x.dtype != torch.float64 and always_equal(x.stride(), result.stride())
-    if training is False and fits and terms[0] is not None and (eps := _number(eps)) is not None:
+    if training is False and fits and terms[0] is not None and (eps := number(eps)) is not None:
         return batch_norm, input, *terms, eps
     return None
 
@@ -91,7 +92,7 @@ def batch_norm(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, eps: fl
 
 def _restate_instance_norm(result: torch.Tensor, input: fx.Node, use_input_stats: Any, eps: Any, **given: Any) -> Any:
     fits = 3 <= result.ndim <= 5 and result.dtype != torch.float64 and result.is_contiguous()
-    if use_input_stats is True and fits and given["running_mean"] is None and (eps := _number(eps)) is not None:
+    if use_input_stats is True and fits and given["running_mean"] is None and (eps := number(eps)) is not None:
         return instance_norm, input, int(result.shape[1]), given["weight"], given["bias"], eps
     return None
 
@@ -102,13 +103,13 @@ def instance_norm(x: Any, channels: int, weight: Any, bias: Any, eps: float) -> 
 
 
 def _restate_interpolate(result: torch.Tensor, input: fx.Node, mode: Any, scale_factor: Any, **given: Any) -> Any:
-    x = _example(input)
+    x = example(input)
     if mode not in ("nearest", "nearest-exact") or not x.is_floating_point():
         return None
     factors = [_whole_ratio(new, old) for new, old in zip(result.shape[2:], x.shape[2:])]
     asked = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * len(factors)
     # A factor of 2.2 also doubles a short row, and picks other pixels.
-    if all(factors) and all(wanted is None or _number(wanted) == own for wanted, own in zip(asked, factors)):
+    if all(factors) and all(wanted is None or number(wanted) == own for wanted, own in zip(asked, factors)):
         return upsample, input, factors, result.dtype
     return None
 
@@ -123,6 +124,9 @@ def _whole_ratio(new: Any, old: Any) -> int | None:
 
 
 def upsample(x: torch.Tensor, factors: list[int], dtype: torch.dtype) -> torch.Tensor:
-    # Our operator has no rule for derivatives or for vmap.
-    is_special = is_transformed() or forward_ad.unpack_dual(x, level=0).tangent is not None
-    return (upsampled if is_special else UPSAMPLE)(x, factors).to(dtype)
+    return (upsampled if is_transformed_or_dual(x) else UPSAMPLE)(x, factors).to(dtype)
+
+
+def is_transformed_or_dual(x: torch.Tensor) -> bool:
+    """Whether a call on the tensor needs a rule for vmap or for forward derivatives, which our operators lack."""
+    return is_transformed() or forward_ad.unpack_dual(x, level=0).tangent is not None

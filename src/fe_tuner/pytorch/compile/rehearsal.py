@@ -8,14 +8,14 @@ from torch import fx
 
 from ...ops import Graph
 from .. import private
-from ..aten import FUNCTIONS, Call, describe, split
+from ..aten import ATTENTION, FUNCTIONS, Call, describe, split
 from ..choose import Chooser
 from ..eager import compiled
 from ..eager.interception import current
-from ..op import Run, by_pytorch, run_layer
+from ..op import RUN, Run, by_pytorch, run_layer
 from ..record.recorder import Recorder
 from . import prepare
-from .nodes import is_layer
+from .attention import varying
 from .session import Blueprint, Session
 
 
@@ -36,8 +36,15 @@ class Rehearsal(Session):
     def _expect(self, chooser: Chooser, layers: list[tuple[Blueprint, tuple[int, ...]]], device: torch.device) -> None:
         """Do nothing, since nothing will be tuned."""
 
+    def expect_attention(self, call: Call) -> None:
+        """Do nothing, since nothing will be tuned."""
+
+    def _attend(self, operands: tuple[torch.Tensor, ...], settings: dict[str, Any]) -> torch.Tensor:
+        _recorder().record(ATTENTION.name, describe(ATTENTION, operands, ((), settings), None))
+        return ATTENTION.original(*operands, **settings)
+
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
-        for node in filter(is_layer, module.graph.nodes):
+        for node in module.graph.find_nodes(op="call_function", target=RUN):
             node.target = run_layer  # on the meta device, the operator would only work out its result's shape
         module.recompile()
         return private.boxed(lambda arguments: module(*arguments))
@@ -79,6 +86,8 @@ def _routed_calls(module: fx.GraphModule, convolutions: bool) -> list[tuple[str,
     module.recompile()
     calls = []
     for node, name in prepare.calls_to_route(module, convolutions):
+        if not convolutions and varying(node):  # its layer records each size
+            continue
         args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), lambda each: each.meta["example_value"])
         with torch.set_grad_enabled(result.requires_grad):
             calls.append((name, describe(FUNCTIONS[name], *split(FUNCTIONS[name], args, kwargs), result.dtype)))

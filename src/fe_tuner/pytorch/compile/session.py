@@ -10,11 +10,12 @@ import torch
 from ...errors import ArgumentError
 from ...ops import BUILDERS, Graph
 from .. import private
-from ..aten import require_cudnn
+from ..aten import ATTENTION, Call, require_cudnn
 from ..choose import Chooser
 from ..eager.router import Router
 from ..op import RUN, Layer, Run, layer_name, layers, quick_call
 from ..peers import Peer
+from ..tensors import in_order
 from .folded import constant_addresses
 
 
@@ -46,10 +47,8 @@ class Session:
         """
         self.chooser, self.constant_weights, self.is_portable = chooser, constant_weights, is_portable
         self._at_run_time = at_run_time or chooser
-        self.first_step: Counter[str] | None = (
-            None  # the calls of each graph, by key, in the first code that it compiled
-        )
-        self.router = Router(chooser, os.urandom(8).hex() if is_portable else "")
+        self.first_step: Counter[str] | None = None  # the calls of each graph, by key, in its first compiled code
+        self.router = Router(chooser, os.urandom(8).hex() if is_portable else "", at_run_time)
 
     def takes(self, device: torch.device) -> bool:
         return self.router.takes(device)
@@ -85,6 +84,21 @@ class Session:
 
     def add_layer(self, name: str, blueprint: Blueprint, graph: Graph) -> None:
         layers[name] = Layer(graph, functools.partial(self._choose, blueprint), resizable=True)
+
+    def add_attention(self, name: str, graph: Graph, settings: dict[str, Any], order: list[int]) -> None:
+        """Register a layer for attention of any size. Its result's dimensions have this order in memory."""
+
+        def run(*operands: torch.Tensor) -> torch.Tensor:
+            return in_order(self._attend(operands, settings), order)
+
+        layers[name] = Layer(graph, lambda shape, device: (run, True), resizable=True, keeps_strides=True)
+
+    def expect_attention(self, call: Call) -> None:
+        """Tune the call at the size that is being compiled, from which later sizes borrow."""
+        self.router.layers_for(call, {})
+
+    def _attend(self, operands: tuple[torch.Tensor, ...], settings: dict[str, Any]) -> torch.Tensor:
+        return self.router.call(ATTENTION, operands, settings)
 
     def needs_notice(self, blueprint: Blueprint, shape: tuple[int, ...]) -> bool:
         return self.chooser.needs_notice(self._graph(blueprint, shape))

@@ -33,8 +33,9 @@ class Router:
     by_name: ClassVar[weakref.WeakValueDictionary[str, "Router"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
 
-    def __init__(self, chooser: Chooser, name: str = "") -> None:
-        self._chooser, self._lock = chooser, threading.Lock()
+    def __init__(self, chooser: Chooser, name: str = "", at_run_time: Chooser | None = None) -> None:
+        """`at_run_time` chooses for calls that are being run, and not compiled."""
+        self._chooser, self._at_run_time, self._lock = chooser, at_run_time or chooser, threading.Lock()
         self._signatures: dict[Hashable, tuple[Signature, ...]] = {}
         self._compiled: dict[Passes, None] = {}
         self._watched: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
@@ -65,7 +66,7 @@ class Router:
     def forward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `run`, and route the convolutions and attention that it calls."""
         seen: list[Signature] = []
-        handler: Any = partial(self._handle, _is_capturing(), [], seen)
+        handler: Any = partial(self._handle, _is_capturing(), False, [], seen)
         handler.router = self
         result = intercepted(handler, run, args, kwargs)
         if seen:
@@ -74,12 +75,13 @@ class Router:
         return result
 
     def call(self, function: Function, args: Any, kwargs: Any) -> torch.Tensor:
-        """Run one call by itself, outside a model's forward."""
-        return self._handle(_is_capturing(), [], [], function, args, kwargs)
+        """Run one call from inside compiled code."""
+        return self._handle(_is_capturing(), True, [], [], function, args, kwargs)
 
     def _handle(
         self,
         capturing: bool,
+        is_compiled: bool,
         expected: list[Signature],
         seen: list[Signature],
         function: Function,
@@ -94,7 +96,7 @@ class Router:
             and signature.fits(*(operands := args[: signature.operands]))
             and [*map(call_it, signature.getters)] == signature.state
         ):
-            signature, operands = self._signature_of(capturing, function, args, kwargs)
+            signature, operands = self._signature_of(capturing, is_compiled, function, args, kwargs)
             if signature is None:
                 return function.original(*args, **kwargs)
             if not seen:
@@ -109,7 +111,7 @@ class Router:
         return function.original(*args, **kwargs)
 
     def _signature_of(
-        self, capturing: bool, function: Function, args: Any, kwargs: Any
+        self, capturing: bool, is_compiled: bool, function: Function, args: Any, kwargs: Any
     ) -> tuple[Signature | None, Any]:
         """Find or make the call's signature, and return it with the operands. It is None for an unusual call."""
         try:
@@ -124,7 +126,8 @@ class Router:
                     return signature, operands
         except (AttributeError, TypeError):  # PyTorch will say what is wrong with the call
             return None, ()
-        if not all(map(is_plain, operands)) or is_watched():
+        # AOTAutograd watches the first call of its code, which must find the plan before any capture.
+        if not all(map(is_plain, operands)) or (is_watched() and not is_compiled):
             return None, ()
         signature = Signature(function, args, kwargs, *self._route(function, operands, settings, eager=True)[1:])
         self._remember(key, signature)
@@ -189,7 +192,7 @@ class Router:
 
     def _choices(self, call: Call, eager: bool) -> dict[str, Choice]:
         capturing = torch.cuda.is_current_stream_capturing()
-        choices = self._chooser.choices(call, capturing, compiled=not eager)
+        choices = (self._at_run_time if eager else self._chooser).choices(call, capturing, compiled=not eager)
         if call.needs_grad and eager and not capturing and not pays_for_autograd(choices.values()):
             return {name: Choice(None, _SAVES_TOO_LITTLE) if c.plan else c for name, c in choices.items()}
         return choices
