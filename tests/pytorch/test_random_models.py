@@ -34,7 +34,7 @@ def test_a_random_model_is_right(seed):
 @pytest.mark.parametrize("seed", [seed for seed in range(12, 60) if draw(seed).mode == "inference"])
 def test_the_rewrite_of_a_random_model_is_right(seed, share_won, without_inductor):
     drawn = draw(seed)
-    assert not faults_of(drawn, "cpu", by_definition(drawn, share_won)[1]), drawn
+    assert not own_faults(drawn, "cpu", by_definition(drawn, share_won)[1])[0], drawn
 
 
 def inferring(count):
