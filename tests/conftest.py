@@ -56,11 +56,9 @@ def fresh_compiler():
 def without_inductor(monkeypatch):
     """Runs the rewritten graph as it is, which spares the C++ compiler's seconds."""
     from fe_tuner.pytorch import private
+    from fe_tuner.pytorch.compile.rehearsal import interpreted
 
-    def interpreted(module, inputs, **settings):
-        return private.boxed(lambda arguments: module(*arguments))
-
-    monkeypatch.setattr(private.compiler(), "compile_inner", interpreted)
+    monkeypatch.setattr(private.compiler(), "compile_inner", lambda module, inputs, **settings: interpreted(module))
 
 
 @pytest.fixture

@@ -123,6 +123,17 @@ def test_a_recording_breaks_no_graph_that_is_whole_outside_it(method):
     assert [graph.arguments["activation"] for graph in recorded.graphs.values()] == ["relu"]
 
 
+@torch.no_grad()
+def test_a_norm_that_no_graph_can_express_may_be_flattened():
+    def model(x, weight):
+        return functional.group_norm(x, 2, weight).flatten(1).sin()
+
+    x, weight = torch.randn(IMAGE).contiguous(memory_format=torch.channels_last), torch.randn(IMAGE[1])
+    with recording():
+        found = torch.compile(model, backend=backend)(x, weight)
+    torch.testing.assert_close(found, model(x, weight))
+
+
 def test_a_trace_for_the_backend_leaves_a_training_model_alone_and_checks_its_options():
     model, x = Attending(), torch.randn(IMAGE)
     assert "conv_wgrad" in {graph.op for graph in trace(model, x, backend_options={}).graphs.values()}

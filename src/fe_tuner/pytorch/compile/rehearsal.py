@@ -16,6 +16,7 @@ from ..op import RUN, Run, by_pytorch, run_layer
 from ..record.recorder import Recorder
 from . import prepare
 from .attention import varying
+from .nodes import aten
 from .session import Blueprint, Session
 
 
@@ -46,8 +47,7 @@ class Rehearsal(Session):
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         for node in module.graph.find_nodes(op="call_function", target=RUN):
             node.target = run_layer  # on the meta device, the operator would only work out its result's shape
-        module.recompile()
-        return private.boxed(lambda arguments: module(*arguments))
+        return interpreted(module)
 
     def _run_on_plan(self, chooser: Chooser, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run:
         def run(*tensors: torch.Tensor) -> Any:
@@ -55,6 +55,15 @@ class Rehearsal(Session):
             return by_pytorch(graph, *tensors)
 
         return run
+
+
+def interpreted(module: fx.GraphModule) -> Run:
+    """A function that runs a rewritten graph as it is, in the place of Inductor's code."""
+    # Inductor does the same. A decomposition may lay its result out in another way than the operator did.
+    for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default
+    module.recompile()
+    return private.boxed(lambda arguments: module(*arguments))
 
 
 def _recorder() -> Recorder:
