@@ -3,10 +3,12 @@
 import copy
 import json
 import logging
+import operator
 import os
 import shutil
 import zipfile
 
+import numpy
 import pytest
 
 torch = pytest.importorskip("torch", minversion="2.11")
@@ -336,6 +338,23 @@ def test_a_model_with_a_graph_break_is_saved_as_plans(tmp_path, said, monkeypatc
     monkeypatch.setenv("FE_TUNER_CACHE", str(tmp_path / "empty"))
     assert_compiled(load(model, path), model, said, "it has no code")
     assert len(WithEntries.tuned) == WithEntries.made[-1].calls == 2
+
+
+@pytest.mark.parametrize("use", [operator.truediv, F.leaky_relu])
+def test_a_number_from_numpy_is_saved_and_followed(use, tmp_path):
+    model = Net(lambda net, x: use(net.conv(x), net.factor), conv=conv(), factor=numpy.sqrt(2.0))
+    save(model, path := tmp_path / "model.zip", [(torch.randn(IMAGE),)])
+    assert_served(load(model, path), model, torch.randn(IMAGE))
+    model.factor = numpy.sqrt(3.0)
+    assert_like_eager(load(model, path), model, torch.randn(IMAGE))
+
+
+def test_a_graph_that_breaks_only_in_the_compiler_can_be_saved(tmp_path):
+    model = Net(lambda net, x, side: F.pad(net.conv(x), (side, side, 0, 0), "reflect"), conv=conv())
+    save(model, path := tmp_path / "model.zip", [inputs := (torch.randn(IMAGE), torch.tensor(2))])
+    fast = load(model, path)
+    for side in (2, 3):
+        assert_like_eager(fast, model, inputs[0], torch.tensor(side))
 
 
 @pytest.mark.usefixtures("without_inductor")

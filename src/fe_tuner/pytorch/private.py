@@ -117,6 +117,8 @@ def saving() -> Any:
         metrics="_dynamo.utils:get_metrics_context",
         timed="_dynamo.utils:dynamo_timed",
         mark_dynamic="_dynamo:maybe_mark_dynamic",
+        Restart="_dynamo.exc:TensorifyScalarRestartAnalysis",
+        forget_restarts="_dynamo.symbolic_convert:TensorifyState.clear",
         CompileError="_dynamo.exc:TorchDynamoException",
         TracingContext="_guards:TracingContext",
         tracing="_guards:tracing",

@@ -1,6 +1,7 @@
 """A model's compiled code for one kind of call: Dynamo's bytecode and guards, and the graph that the bytecode runs."""
 
 import builtins
+import contextlib
 import importlib
 import io
 import pickle
@@ -8,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ....errors import Error
 from ... import private
 from ...models import Model
 from .. import compile_module
@@ -19,6 +21,7 @@ from .guards import Guards, Pickler, Scope, Unfit
 # AOTAutograd then returns code that can be serialized, unless the graph calls code whose changes nobody could see.
 _STORED = dict.fromkeys(("bundled_autograd_cache", "force_autograd_cache", "enable_autograd_cache"), True)
 _NO_COMPILERS = {"cpp_cache_precompile_headers": False, "compile_threads": 1}  # the kernels come compiled
+_MOST_TRACES = 4
 
 
 def _entry(module: Any, method: Any, args: Any, kwargs: Any) -> Any:
@@ -75,15 +78,33 @@ def compile_variant(
     model: Model, example: Arguments, outline: Outline, session: Session, config: dict[str, Any]
 ) -> Variant:
     """Trace the model as one graph, and compile that. Raises Unfit if the result cannot be saved."""
+    dynamo = private.saving()
+    try:
+        for _ in range(_MOST_TRACES):
+            # The compiler asks for another trace when it must fix a float's value, such as that of a NumPy scalar.
+            with contextlib.suppress(dynamo.Restart):
+                return _traced_variant(model, example, outline, session, config)
+    finally:
+        dynamo.forget_restarts()
+    raise Unfit("the compiler keeps asking for another trace")
+
+
+def _traced_variant(
+    model: Model, example: Arguments, outline: Outline, session: Session, config: dict[str, Any]
+) -> Variant:
     dynamo, marked = private.saving(), example.copy()
     for tensor, shape in zip(marked.tensors(), outline.shapes):
         dynamo.mark_dynamic(tensor, [axis for axis, size in enumerate(shape) if size is None])
     entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "__builtins__": vars(builtins)})
-    with dynamo.metrics(), dynamo.timed("save"), private.compiler().dynamo_config.patch(automatic_dynamic_shapes=False):
+    with (
+        dynamo.metrics(),
+        dynamo.timed("save"),
+        private.compiler().dynamo_config.patch(automatic_dynamic_shapes=False),
+    ):
         try:
             captured = dynamo.capture(entry, (model.module, model.method, *marked))
         except dynamo.CompileError as error:
-            raise Unfit(f"Dynamo cannot trace it as one graph ({str(error).strip().splitlines()[0]})") from None
+            raise Unfit(f"Dynamo cannot trace it as one graph ({_first_line(error)})") from None
         traced, given = captured.graph_capture_output, captured.backend_input
         if given is None:
             raise Unfit("it does nothing to a tensor")
@@ -92,15 +113,25 @@ def compile_variant(
         context = dynamo.TracingContext(given.fake_mode)
         context.tensor_to_context = given.tensor_to_context
         with dynamo.tracing(context), private.compiler().autograd_config.patch(_STORED):
-            compiled: Any = compile_module(
-                given.graph_module, given.example_inputs, session, config | {"fx_graph_cache": True}
-            )
+            try:
+                compiled: Any = compile_module(
+                    given.graph_module, given.example_inputs, session, config | {"fx_graph_cache": True}
+                )
+            except (dynamo.Restart, Error):
+                raise
+            except Exception as error:  # noqa: BLE001  torch.compile may break the graph there, or else raises it again
+                raise Unfit(f"it cannot be compiled as one graph ({_first_line(error)})") from None
         guards = Guards.of(traced, _entry.__code__, context.guards_context.aotautograd_guards)
     if not (stored := getattr(compiled, "serialize", None) and compiled.serialize()):
         raise Unfit("AOTAutograd cannot store its graph, as it cannot one with a function under allow_in_graph")
     bytecode = dynamo.SerializedCode.from_code_object(traced.bytecode)
-    variant = Variant(bytecode, dict(traced.import_sources), guards, given.backend_id, pickle.dumps(stored))
+    modules = {name: each.__name__ for name, each in entry.__globals__.items() if isinstance(each, types.ModuleType)}
+    variant = Variant(bytecode, modules | traced.import_sources, guards, given.backend_id, pickle.dumps(stored))
     if missing := traced.get_runtime_env().external_refs - {*variant.names(), *vars(builtins), given.backend_id}:
         raise Unfit(f"its code needs {min(missing)}, which exists only in this process")
     guards = guards.with_words(_entry.__code__, scope_of(model, *example.copy()), variant.names())
     return variant._replace(guards=guards)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
