@@ -236,3 +236,20 @@ def test_weights_may_be_swapped_or_assigned(assign, constant):
     assert [row.runs_on for row in fe_tuner.pytorch.summary(model)] == ["plan"] * 3
     with pytest.raises(fe_tuner.ArgumentError, match="has not compiled it"):
         fe_tuner.pytorch.summary(other)
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_layers_may_compute_another_layers_operand_from_weights_alone(constant):
+    def forward(net, x):  # as Swin v2 makes its position bias
+        return (
+            net.body(x * net.positions(net.table).sigmoid().mean((2, 3), keepdim=True))
+            + net.shift(net.table)[0, :, :1, :1]
+        )
+
+    def stack(depth):
+        return nn.Sequential(*(layer for _ in range(depth) for layer in (conv(8, 8), nn.BatchNorm2d(8), nn.ReLU())))
+
+    table = nn.Buffer(torch.randn(1, 8, 5, 5))
+    model = randomized(Net(forward, table=table, positions=stack(2), shift=stack(1), body=stack(3)))
+    assert_like_eager((session := ByDefinition(constant)).compile(model), model, torch.randn(IMAGE))
+    assert session.calls == (3 if constant else 6)

@@ -137,7 +137,7 @@ def _compile_aten(
         if has_layers and inductor.config.fallback_random:
             keep_eagers_order_for_random_numbers(module.graph)
         if prepares_weights and not session.constant_weights:
-            batch_preparations(module.graph, weights)
+            batch_preparations(module.graph, Weights(module.graph, given))  # anew, as no layer's result is a weight
 
     hoisted = hoist_constants(module.graph, weights) if prepares_weights and session.constant_weights else None
     # Among our layers, a convolution that stays with Inductor must be channels last too.

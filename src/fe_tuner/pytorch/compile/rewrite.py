@@ -64,6 +64,8 @@ def _replace_layers(graph: fx.Graph, session: Session, weights: Weights, accept:
     context = Context(weights, session.constant_weights)
     for kind in (convolution, linear, group_norm):
         for node in [node for node in graph.nodes if node.target in kind.TARGETS]:
+            if session.constant_weights and weights.decide(node):  # it will be computed only once
+                continue
             try:
                 if session.takes(value(node.args[0]).device):
                     _apply_first_to_win(kind.proposals(node, context), accept)
