@@ -73,7 +73,10 @@ def random_epilogue(random, rare=()):
     epilogue = random_activation(random) | {"bias": random.random() < 0.75, "residual": random.random() < 0.4}
     epilogue["residual_last"] = bool(epilogue["residual"] and epilogue["activation"] and random.random() < 0.3)
     epilogue |= {name: random.random() < 0.2 for name in rare}
-    return epilogue | ({"bias_dtype": "float32"} if epilogue["bias"] and epilogue.get("channel_scale") else {})
+    is_wide = epilogue["bias"] and (
+        epilogue.get("channel_scale") or ("channel_scale" in rare and random.random() < 0.3)
+    )
+    return epilogue | ({"bias_dtype": "float32"} if is_wide else {})
 
 
 def random_expression(random, kinds=("scalar", "channel", "float32 channel", "sample", "element"), outputs=2):

@@ -253,3 +253,14 @@ def test_layers_may_compute_another_layers_operand_from_weights_alone(constant):
     model = randomized(Net(forward, table=table, positions=stack(2), shift=stack(1), body=stack(3)))
     assert_like_eager((session := ByDefinition(constant)).compile(model), model, torch.randn(IMAGE))
     assert session.calls == (3 if constant else 6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_norms_mean_loses_no_digits(dtype, without_inductor):
+    model = nn.Sequential(conv(8, 8, 1, bias=False), nn.BatchNorm2d(8, eps=2**-30)).eval()
+    nn.init.dirac_(model[0].weight)
+    model[1].running_mean.fill_(30.007)  # which both dtypes round to 30
+    with torch.autocast("cpu", dtype):
+        y = (session := ByDefinition()).compile(model)(torch.full(IMAGE, 30.0))
+    assert session.calls == 1
+    torch.testing.assert_close(y.float(), torch.full(IMAGE, -0.007), atol=1e-4, rtol=0)

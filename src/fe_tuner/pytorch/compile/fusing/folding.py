@@ -49,7 +49,9 @@ class Product:
         with fusion.last.graph.inserting_before(fusion.last):
             scale, shift = self._folded(fusion, int(value(fusion.last).shape[fusion.axis]))
             filter, scale = self._filter_and_scale(scale)
-            if shift and self._dtype != torch.float16:
+            # Rounding a shift would move every pixel alike. A mere bias is narrowed, for cuDNN's precompiled kernels.
+            is_shifted = any(operator in (ADD, SUBTRACT) for operator, _ in fusion.affine)
+            if shift and self._dtype != torch.float16 and not is_shifted:
                 shift = converted(shift, self._dtype)
             is_constant = context.constant_weights and context.weights.decide(filter)
             if is_constant:
