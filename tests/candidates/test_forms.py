@@ -148,7 +148,11 @@ def test_the_forms_of_a_fused_graph_equal_it():
     drawn = (
         fused(seeded, CASES[seeded.choice(["fold_width", "merge_groups", "sum_taps"])](seeded)) for _ in range(150)
     )
-    for graph in (fe_tuner.conv((1, 8, 3, 8), (8, 8, 3, 3), padding=1, bias=True, layout="nhwc"), *drawn):
+    classic = [
+        fe_tuner.conv((1, 8, 3, 8), (8, 8 // groups, 3, 3), padding=1, groups=groups, bias=True, layout="nhwc")
+        for groups in (1, 4)
+    ]
+    for graph in (*classic, *drawn):
         if graph.bare:
             arrays = solved(graph).arrays
             for form in all_forms(graph)[:6]:
