@@ -109,6 +109,11 @@ class Graph(Computation):
     layout: str
 
     @property
+    def tensor_names(self) -> tuple[str, ...]:
+        """Those of its inputs, and then of its outputs."""
+        return tuple(tensor.name for tensor in self.inputs + self.outputs)
+
+    @property
     def plain(self) -> "Graph":
         """The graph with no prologue and no slices. Sources of candidates see only this."""
         return self

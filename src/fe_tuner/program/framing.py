@@ -19,10 +19,11 @@ def framed(graph: Computation, program: Program, inner: Graph | None = None) -> 
         return program
     inner = inner or graph.inner
     copies, has_prologue, is_bare = graph.copies_for(inner), not graph.prologue.is_empty, inner == graph.inner.bare
-    names = tuple(tensor.name for tensor in inner.inputs + inner.outputs)
     steps = [
         on_copies(
-            step._replace(graph=inner, operands=names) if isinstance(step, CudnnStep) and not step.graph else step,
+            step._replace(graph=inner, operands=inner.tensor_names)
+            if isinstance(step, CudnnStep) and not step.graph
+            else step,
             copies,
         )
         for step in program.steps

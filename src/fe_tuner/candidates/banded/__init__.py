@@ -112,7 +112,7 @@ def _program(graph: Convolution, launch: Launch) -> Program:
     kernel = Kernel(
         "banded_filter",
         fused_source(graph, *_CONVOLVE, **constants),
-        tuple(tensor.name for tensor in graph.inputs + graph.outputs),
+        graph.tensor_names,
         launch.row_blocks * launch.column_blocks * graph.image_shape[0] * graph.groups,
         32 * tiling.row_warps * tiling.column_warps,
         shared_bytes=launch.shared_bytes,

@@ -19,6 +19,6 @@ def channels_last(graph: Graph) -> Form | None:
     if not has_kernels(graph):
         return None
     if graph.layout == "nhwc":
-        return Form((), graph, tuple(tensor.name for tensor in graph.inputs + graph.outputs), (), ())
+        return Form((), graph, graph.tensor_names, (), ())
     repacked = next(repack.forms(graph.bare or graph), None)
     return fused(graph, repacked) if repacked and graph.bare else repacked

@@ -15,8 +15,7 @@ def split_program(graph: Graph) -> Program | None:
         return None
     if plain != graph:  # the frame's own kernel reads and writes slices in place
         return framed(graph, Program.plain(bare, CudnnStep(0)), bare)
-    operands = tuple(tensor.name for tensor in bare.inputs + bare.outputs)
-    return finished_by_a_kernel(plain, Form((), bare, operands, (), ())).program(constant_weights=False)
+    return finished_by_a_kernel(plain, Form((), bare, bare.tensor_names, (), ())).program(constant_weights=False)
 
 
 def fused(graph: Product, form: Form, any_epilogue: bool = False) -> Form:

@@ -113,6 +113,5 @@ def programs_in_place(graph: Framed, gpu: Gpu) -> list[Program]:
     """
     if not fits_in_place(graph) or float(gpu.capability) < 8:
         return []
-    operands = tuple(tensor.name for tensor in graph.inner.inputs + graph.inner.outputs)
     found = sorted(_offers(Layer(graph.inner, 1), gpu, graph), key=lambda each: each.estimated_us)
-    return [offer.program(operands) for offer in found]
+    return [offer.program(graph.inner.tensor_names) for offer in found]

@@ -52,7 +52,7 @@ def as_convolution(graph: Graph) -> Convolution | None:
 def _forms(graph: Product) -> Iterator[Form]:
     """The graph itself if the kernel can run it, and the cheapest forms whose inner graph it can."""
     if as_convolution(graph):
-        yield Form((), graph, tuple(tensor.name for tensor in graph.inputs + graph.outputs), (), ())
+        yield Form((), graph, graph.tensor_names, (), ())
         return
     forms = [form for form in all_forms(graph.bare or graph) if as_convolution(form.inner)]
     for form in forms[:_MOST_FORMS]:

@@ -49,7 +49,7 @@ def in_its_frame(inner: Convolution, prologue: Epilogue, given: Mapping[str, Any
     """The convolution with its prologue and its slices, if it has any."""
     if prologue.is_empty and all(given.get(name) is None for name in ARGUMENTS):
         return inner
-    taken = {*KEYWORDS_OF_A_CALL, *(tensor.name for tensor in inner.inputs + inner.outputs)}
+    taken = {*KEYWORDS_OF_A_CALL, *inner.tensor_names}
     for operand in prologue.operands:
         if operand.name in taken:
             raise ArgumentError(f"operands cannot have {operand.name!r} in a prologue: a call already has that name")
