@@ -49,11 +49,8 @@ def contest(model: Model, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> 
     from ..compile.options import is_an_argument, session_for
 
     named = {name: value for name, value in keywords.items() if is_an_argument(model.call, name)}
-    options, call, module = (
-        {name: keywords[name] for name in keywords if name not in named},
-        (inputs, named),
-        model.module,
-    )
+    options = {name: value for name, value in keywords.items() if name not in named}
+    call, module = (inputs, named), model.module
     session, config = session_for(options, None)
     if not (compiler := private.compiler()):
         raise SetupError(f"the backend does not know PyTorch {torch.__version__}'s compiler")

@@ -17,7 +17,7 @@ from ..eager import compiled
 from ..switches import autocast_dtype, cudnn_switch, is_transformed, numerics
 from . import prepare
 from .attention import attend
-from .code import Code, loaded
+from .code import loaded_decisions
 from .nodes import annotations
 from .session import Session
 from .weights import Kind
@@ -50,16 +50,13 @@ def through_the_cache(compile_with: Callable[[dict[str, Any]], Any], session: Se
     inductor = private.compiler()
     for number in range(_MOST_SETS):
         names = {f"{call.__module__}.{call.__name__}": f"{key}-{number}" for call in _OUR_CALLS}
-        found: list[Code] = []
-        token = loaded.set(found)
         try:
-            with inductor.autograd_config.patch(bundled_autograd_cache=True):
+            with loaded_decisions() as decisions, inductor.autograd_config.patch(bundled_autograd_cache=True):
                 marked = inductor.config.unsafe_marked_cacheable_functions | names
                 result = compile_with({"unsafe_marked_cacheable_functions": marked})
-            if all(decision.holds(session) for code in found for decision in code.decisions):
+            if all(decision.holds(session) for decision in decisions):
                 return result
         finally:
-            loaded.reset(token)
             ahead.abandon()
     return past_the_cache(compile_with)
 

@@ -1,6 +1,7 @@
 """One compiled graph, in the form in which AOTAutograd stores it: Inductor's code, and what we did round it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -8,8 +9,17 @@ from .. import private
 from .constants import Boxed, Hoisted
 from .decisions import Decision
 
-# Set to a list while stored code may be loaded. It gets each piece that is.
-loaded: ContextVar[list["Code"]] = ContextVar("loaded")
+_loaded: ContextVar[list[Decision]] = ContextVar("loaded")
+
+
+@contextlib.contextmanager
+def loaded_decisions() -> Iterator[list[Decision]]:
+    """Gives a list, which gets the decisions of all stored code that is loaded inside the `with`."""
+    token = _loaded.set([])
+    try:
+        yield _loaded.get()
+    finally:
+        _loaded.reset(token)
 
 
 class Code(private.output_code()):  # type: ignore[misc]
@@ -47,4 +57,4 @@ class Code(private.output_code()):  # type: ignore[misc]
             private.move_to_inductors_folder(compiled)
         self._take(self._stored.post_compile(compiled, settings))
         self._stored = None  # it holds the inputs
-        loaded.get([]).append(self)
+        _loaded.get([]).extend(self.decisions)

@@ -16,6 +16,7 @@ from torch import fx
 
 from .. import private
 from ..switches import autocast_dtype, is_checkpointed, is_transformed, random_state, restore_random_state
+from .prepare import example
 
 log = logging.getLogger("fe_tuner")
 
@@ -41,10 +42,10 @@ def deferred(module: fx.GraphModule, inputs: Sequence[Any], backend: Backend) ->
         _warn(obstacle)
         return backend(module, inputs)
     original, outputs = copy.deepcopy(module.graph), module.graph.output_node().args[0]
-    has_gradient = [getattr(_example(node), "requires_grad", False) for node in outputs]
+    has_gradient = [getattr(example(node), "requires_grad", False) for node in outputs]
     for node in module.graph.nodes:
-        if node.op != "placeholder" and isinstance(example := _example(node), torch.Tensor):
-            node.meta["example_value"] = example.detach()
+        if node.op != "placeholder" and isinstance(traced := example(node), torch.Tensor):
+            node.meta["example_value"] = traced.detach()
     with torch.no_grad():
         return _Evaluation(backend(module, inputs), original, has_gradient, backend)
 
@@ -66,17 +67,13 @@ def _is_special() -> bool:
     return is_transformed() or is_checkpointed()
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
 def _obstacle(module: fx.GraphModule) -> str | None:
     """Why the graph could not be run a second time, or its outputs could not come from one autograd.Function."""
     for node in module.graph.nodes:
         if node.op in ("get_attr", "call_module") or getattr(node.target, "__name__", node.target) in _ABOUT_AUTOGRAD:
             return "it has autograd functions, hooks or modes of its own"
     given, returned = (
-        [example for example in map(_example, nodes) if isinstance(example, torch.Tensor)]
+        [traced for traced in map(example, nodes) if isinstance(traced, torch.Tensor)]
         for nodes in (module.graph.find_nodes(op="placeholder"), module.graph.output_node().all_input_nodes)
     )
     if any(

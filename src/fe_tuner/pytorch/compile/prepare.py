@@ -21,7 +21,7 @@ from .nodes import always_equal
 def trains(module: fx.GraphModule) -> bool:
     """Whether the graph is part of training: autograd records a call, or a reentrant checkpoint may rerun it."""
     calls = (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
-    results = [node.meta.get("example_value") for node in calls if node.op != "placeholder"]
+    results = [example(node) for node in calls if node.op != "placeholder"]
     return is_in_a_function() or any(getattr(result, "grad_fn", None) is not None for result in results)
 
 
@@ -65,8 +65,8 @@ def expose_patterns(module: fx.GraphModule) -> None:
 
 
 def example(node: Any) -> Any:
-    """The value that Dynamo traced a node with. Anything else is returned as it is."""
-    return node.meta["example_value"] if isinstance(node, fx.Node) else node
+    """The value that Dynamo traced a node with, if any. What is no node is returned as it is."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
 def number(given: Any) -> float | None:

@@ -97,7 +97,7 @@ def _routed_calls(module: fx.GraphModule, convolutions: bool) -> list[tuple[str,
     for node, name in prepare.calls_to_route(module, convolutions):
         if not convolutions and varying(node):  # its layer records each size
             continue
-        args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), lambda each: each.meta["example_value"])
+        args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), prepare.example)
         with torch.set_grad_enabled(result.requires_grad):
             calls.append((name, describe(FUNCTIONS[name], *split(FUNCTIONS[name], args, kwargs), result.dtype)))
     return calls

@@ -39,9 +39,7 @@ class Router:
         self._signatures: dict[Hashable, tuple[Signature, ...]] = {}
         self._compiled: dict[Passes, None] = {}
         self._watched: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self.listener: Callable[[Call | None, dict[str, str], Passes], None] | None = (
-            None  # hears of each compiled call
-        )
+        self.listener: Callable[[Call | None, dict[str, str], Passes], None] | None = None  # of compiled calls
         self.name = name or str(next(self._numbers))  # a string, since Dynamo could make a number symbolic
         self.by_name[self.name] = self
 

@@ -13,7 +13,7 @@ from ....errors import Error
 from ... import private
 from ...models import Model
 from .. import compile_module
-from ..code import Code, loaded
+from ..code import loaded_decisions
 from ..session import Session
 from .examples import Arguments, Outline
 from .guards import Guards, Pickler, Scope, Unfit
@@ -61,14 +61,9 @@ class Variant(NamedTuple):
 
     def function(self, session: Session, config: dict[str, Any]) -> Callable[..., Any]:
         """Load the code, with its layers on this session's plans. It takes what `scope_of` gives."""
-        found: list[Code] = []
-        token = loaded.set(found)
-        try:
-            with private.compiler().config.patch(config | _NO_COMPILERS):
-                graph = private.saving().load_code(pickle.loads(self.graph))
-        finally:
-            loaded.reset(token)
-        for decision in (decision for code in found for decision in code.decisions):
+        with loaded_decisions() as decisions, private.compiler().config.patch(config | _NO_COMPILERS):
+            graph = private.saving().load_code(pickle.loads(self.graph))
+        for decision in decisions:
             decision.adopt(session)
         code = private.saving().SerializedCode.to_code_object(self.bytecode)
         return types.FunctionType(code, self.names() | {self.graph_name: graph})
