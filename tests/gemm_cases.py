@@ -4,27 +4,24 @@ from feature_cases import fused
 from form_cases import for_tensor_cores
 from support import small_convolution
 
-import fe_tuner
 from fe_tuner.candidates.implicit_gemm import port
 
 KERNELS_AND_TYPES = [("gathering_gemm", dtype) for dtype in port.DTYPES]
 KERNELS_AND_TYPES += [("patch_gemm", "float16"), ("patch_gemm", "bfloat16")]
 
 
-def _unstrided(random, dtype, sizes):
-    """A convolution with several taps, and a stride only in depth."""
+def _with_taps(random, dtype, sizes):
+    """A convolution that the kernels take as it is, mostly with several taps."""
     groups, kind = random.choice([1, 1, 1, 2, 6]), {"ops": ["conv"], "dtypes": [dtype], "layouts": ["nhwc"]}
-    channels, filters = ([8, 16, 24, 40, 136], [8, 16, 24, 48, 72]) if groups == 1 else ([8, 16, 24], [8, 16])
-    graph = small_convolution(random, channels, filters, [groups], taps=[1, 2, 3, 3, 5], sizes=sizes, **kind)
-    stride = [*graph.stride[:-2], 1, 1][-len(graph.stride) :]
-    return fused(random, fe_tuner.conv(**graph.arguments | {"stride": stride}))
+    channels, filters = ([8, 16, 24, 40, 96, 136], [8, 16, 24, 48, 72, 96]) if groups == 1 else ([8, 16, 24], [8, 16])
+    return fused(random, small_convolution(random, channels, filters, [groups], taps=[1, 2, 3, 3, 5], sizes=sizes, **kind))
 
 
 def drawn(random, kernel, dtype, gpu, sizes=None, is_wanted=lambda program: True):
     """A graph, and any of its programs that has this kernel. With few SMs, a block takes several boxes."""
     while True:
         if kernel == "patch_gemm" and random.random() < 0.8:
-            graph = _unstrided(random, dtype, sizes)
+            graph = _with_taps(random, dtype, sizes)
         else:
             graph = for_tensor_cores(random, dtypes=[dtype], sizes=sizes)
         own_gpu = gpu._replace(sm_count=random.choice([1, 2, gpu.sm_count]))

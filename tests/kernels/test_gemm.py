@@ -80,7 +80,7 @@ def test_a_drawn_tiling_gives_the_product(kernel, dtype, seed, interpreter):
 @pytest.mark.parametrize("keeps_filters", [False, True])
 def test_a_block_takes_box_after_box_across_strips_and_samples(keeps_filters, stages, interpreter):
     graph = conv((3, 40, 5, 13), (24, 40, 3, 3), padding=[(1, 2), (0, 1)], dilation=(2, 1), **EVERY_KIND)
-    tiling = patches.Tiling(rows=64, columns=16, chunk=16, warps=4, stages=stages, pitch=8)
+    tiling = patches.Tiling(rows=64, columns=16, depth=16, slices=1, warps=4, stages=stages, pitch=8)
     launch, gpu = patches.Launch(Layer(graph, 1), tiling, keeps_filters), H100._replace(sm_count=1)
     assert launch.strips > 1 and launch.boxes > launch.turns(gpu) and launch.chunks > stages
     assert_right(interpreter, graph, patches.program(launch, gpu, tuple(t.name for t in graph.inputs + graph.outputs)))
@@ -172,7 +172,7 @@ def test_gluon_takes_every_function_and_kind_of_operand():
     )
     epilogue = f"{EVERY_KIND['epilogue']}, y ** a / 3 - {' + '.join(calls)}"
     graph = conv((1, 16, 8, 8), (16, 16, 1, 2), **EVERY_KIND | {"epilogue": epilogue})
-    launch = patches.Launch(Layer(graph, 1), patches.Tiling(64, 16, 16, 4, 2, 8), keeps_filters=True)
+    launch = patches.Launch(Layer(graph, 1), patches.Tiling(64, 16, 16, 1, 4, 2, 8), keeps_filters=True)
     [kernel] = patches.program(launch, H100, tuple(tensor.name for tensor in graph.inputs + graph.outputs)).steps
     compiled = compiled_by_triton(kernel.source, "9.0")
     assert compiled.metadata.shared <= launch.shared_bytes

@@ -24,8 +24,6 @@ def test_a_drawn_tiling(seed, assert_right):
 @pytest.mark.parametrize("kernels", [1, 2, 3])
 def test_each_number_of_kernels_with_wide_offsets(kernels, layout, assert_right, wide_offsets, monkeypatch):
     monkeypatch.setattr("fe_tuner.candidates.norms.tiling._FEW_SUMS", 0 if kernels == 3 else 1024)
-    monkeypatch.setattr(port, "_SUMS_AT_ONCE", 2)
-    monkeypatch.setattr(port, "_MERGED_AT_ONCE", 2)
     epilogue = {"epilogue": "silu(y * s) + skip, y", "operands": {"s": "sample", "skip": "element"}}
     graph = fe_tuner.group_norm((2, 20, 6, 12), groups=2, layout=layout, **epilogue)
     program = program_of(graph, threads=256, parts=1 if kernels == 1 else 3)

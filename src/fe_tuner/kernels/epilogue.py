@@ -3,6 +3,8 @@
 `tensors` are the operands and then the outputs, and `at` is each element's offset in an output. `sample_start` is its
 sample times the number of channels. Both it and `channel` must be in range where `wanted` is not, and have the rank of
 `y`. `triton_kernel.epilogue_constants` gives the constants.
+
+Operands keep their types until they are used, so that a kernel can ask for them early and need not wait.
 """
 
 import triton
@@ -17,9 +19,9 @@ def read_coefficients(tensors: tl.tuple, sample_start: tl.tensor, channel: tl.te
         if KINDS[place] == "element":
             operands += (tl.cast(0.0, tl.float32),)
         elif KINDS[place] == "sample":
-            operands += (tl.load(tensors[place] + sample_start + channel).to(tl.float32),)
+            operands += (tl.load(tensors[place] + sample_start + channel),)
         elif KINDS[place] == "channel":
-            operands += (tl.load(tensors[place] + channel).to(tl.float32),)
+            operands += (tl.load(tensors[place] + channel),)
         else:
             operands += (tl.load(tensors[place]),)
     return operands
@@ -33,17 +35,25 @@ def read_elements(
     operands = ()  # type: tl.tuple
     for place in tl.static_range(len(KINDS)):
         if KINDS[place] == "element":
-            operands += (tl.load(tensors[place] + at, wanted).to(tl.float32),)
+            operands += (tl.load(tensors[place] + at, wanted),)
         else:
             operands += (coefficients[place],)
     return operands
 
 
 @triton.jit
+def computed(y: tl.tensor, operands: tl.tuple, COMPUTE: tl.constexpr) -> tl.tuple:
+    floats = ()  # type: tl.tuple
+    for place in tl.static_range(len(operands)):
+        floats += (operands[place].to(tl.float32),)
+    return COMPUTE(y, floats)
+
+
+@triton.jit
 def write_outputs(
     y: tl.tensor, operands: tl.tuple, tensors: tl.tuple, at: tl.tensor, wanted: tl.tensor, COMPUTE: tl.constexpr
 ) -> None:
-    outputs = COMPUTE(y, operands)
+    outputs = computed(y, operands, COMPUTE)
     for place in tl.static_range(len(outputs)):
         tl.store(tensors[len(operands) + place] + at, outputs[place], wanted)
 

@@ -4,88 +4,106 @@ With one part, `group_norm` does it all. Otherwise `norm_sums` adds up each part
 `norm_statistics` merges them. Sums are of float64, so that a large mean cancels exactly.
 
 A tensor of data has a row for each thread, and a column for each element of its vector. A UNIT of a vector lies in one
-group. `matrix` is the rows, the rows of a part, the vectors in a row, and the groups in a row. `block` is the threads
+group. `matrix` is the rows, the rows of a part, the vectors in a row, the groups in a row, and the rows of a part's batches. `block` is the threads
 that lie down a block, its groups, and the divisors by its lanes, by the units of a group, by spans and by parts.
-GROUPS and TERMS are powers of two that hold a block's groups, and the sums of each.
+GROUPS and TERMS are powers of two that hold a block's groups, and the sums of each. A thread has AT_ONCE loads in flight.
 """
 
 import triton
 import triton.language as tl
 
 from .common import await_previous_kernel, divide
-from .epilogue import finish, read_coefficients, read_elements, write_outputs
-
-_AT_ONCE = tl.constexpr(4)  # loads that a thread has in flight
+from .epilogue import read_coefficients, read_elements, write_outputs
 
 
 @triton.jit
 def _place(number: tl.tensor, matrix: tl.tuple, block: tl.tuple, THREADS: tl.constexpr) -> tl.tuple:
-    """A block's sample, part and first group, and each thread's lane, vector, first row and end."""
+    """A block's sample, part and first group, and each thread's lane, vector, first row and rows to the part's end."""
     rest, span = divide(number, block[4])
     sample, part = divide(rest, block[5])
     slot, lane = divide(tl.arange(0, THREADS)[:, None], block[2])
     start = part * matrix[1]
-    end = tl.where(slot < block[0], tl.minimum(start + matrix[1], matrix[0]), 0)
+    left = tl.where(slot < block[0], tl.minimum(matrix[1], matrix[0] - start) - slot, 0)
     first_group = sample.to(tl.int64) * matrix[3] + span * block[1]
-    return sample, part, first_group, lane, span * block[2][0] + lane, start + slot, end
+    return sample, part, first_group, lane, span * block[2][0] + lane, start + slot, left
 
 
 @triton.jit
-def _first_offsets(place: tl.tuple, matrix: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
+def _offsets(place: tl.tuple, matrix: tl.tuple, done: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Those of each thread's vector, `done` rows after its first."""
     number = (place[0].to(tl.int64) * matrix[0] + place[5]) * matrix[2] + place[4]
-    return number * VECTOR + tl.arange(0, VECTOR)[None, :]
+    return (number + done.to(tl.int64) * matrix[2]) * VECTOR + tl.arange(0, VECTOR)[None, :]
 
 
 @triton.jit
-def _load_rows(x: tl.tensor, step: tl.tensor, left: tl.tensor, slots: tl.tensor) -> tl.tuple:
-    rows = ()  # type: tl.tuple
-    for n in tl.static_range(_AT_ONCE):
-        rows += (tl.load(x + n * step, n * slots < left),)
+def _load_rows(
+    x: tl.tensor,
+    place: tl.tuple,
+    matrix: tl.tuple,
+    slots: tl.tensor,
+    done: tl.tensor,
+    VECTOR: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    rows, first = (), x + _offsets(place, matrix, done, VECTOR)  # type: tuple[tl.tuple, tl.tensor]
+    for n in tl.static_range(AT_ONCE):
+        rows += (tl.load(first + n * slots * matrix[2] * VECTOR, done + n * slots < place[6], 0.0),)
     return rows
 
 
 @triton.jit
 def _sums_of_threads(
-    x: tl.tensor, place: tl.tuple, matrix: tl.tuple, slots: tl.tensor, VECTOR: tl.constexpr, UNIT: tl.constexpr
-) -> tl.tensor:
-    """The sums of values and of squares, for each unit of each thread.
+    x: tl.tensor,
+    place: tl.tuple,
+    matrix: tl.tuple,
+    slots: tl.tensor,
+    VECTOR: tl.constexpr,
+    UNIT: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    """A sum of values and one of squares for each unit of each thread, and the first batch of rows, which it reads last.
 
     Floats keep their digits by adding up distances from an origin, which moves to the mean after each batch.
     """
     SHAPE: tl.constexpr = (place[3].shape[0], VECTOR // UNIT, UNIT)
     origins = tl.zeros([SHAPE[0], SHAPE[1], 1], tl.float32)
     values, squares, count = origins, origins, tl.zeros([SHAPE[0], 1, 1], tl.float32)
-    x += _first_offsets(place, matrix, VECTOR)
-    step, done = slots * matrix[2] * VECTOR, matrix[1] * 0
-    while done < matrix[1]:
-        left = place[6] - place[5] - done
-        rows = _load_rows(x + done.to(tl.int64) * matrix[2] * VECTOR, step, left, slots)
-        for n in tl.static_range(_AT_ONCE):
-            row, exists = rows[n].to(tl.float32).reshape(SHAPE), (n * slots < left)[:, :, None]
+    rows, done = (), matrix[4]  # type: tuple[tl.tuple, tl.tensor]
+    for _ in tl.static_range(AT_ONCE):
+        rows += (tl.zeros([SHAPE[0], VECTOR], x.dtype.element_ty),)
+    tl.assume(done > 0)
+    while done > 0:
+        done -= AT_ONCE * slots
+        rows = _load_rows(x, place, matrix, slots, done, VECTOR, AT_ONCE)
+        for n in tl.static_range(AT_ONCE):
+            row, exists = rows[n].to(tl.float32).reshape(SHAPE), (done + n * slots < place[6])[:, :, None]
             if n == 0:
-                origins = tl.where(exists & (done == 0), tl.sum(row, 2, keep_dims=True) * (1 / UNIT), origins)
-            distances = row - origins
-            values = tl.where(exists, values + tl.sum(distances, 2, keep_dims=True), values)
-            squares = tl.where(exists, squares + tl.sum(distances * distances, 2, keep_dims=True), squares)
+                origins = tl.where(count == 0, tl.sum(row, 2, keep_dims=True) * (1 / UNIT), origins)
+            distances = row - tl.where(exists, origins, 0.0)
+            values += tl.sum(distances, 2, keep_dims=True)
+            squares += tl.sum(distances * distances, 2, keep_dims=True)
             count = tl.where(exists, count + UNIT, count)
         means = origins + values * (1 / tl.maximum(count, 1.0))
         moved = means - origins
         squares += moved * (count * moved - 2 * values)
         values, origins = values - count * moved, means
-        done += _AT_ONCE * slots
     total = values.to(tl.float64) + count.to(tl.float64) * origins.to(tl.float64)
-    return tl.join(total, squares.to(tl.float64) + origins.to(tl.float64) * (total + values.to(tl.float64)))
+    return tl.join(total, squares.to(tl.float64) + origins.to(tl.float64) * (total + values.to(tl.float64))), rows
 
 
 @triton.jit
 def _by_group(sums: tl.tensor, block: tl.tuple, GROUPS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
-    """The totals of the threads' pairs of sums, as one row with a pair for each of a block's groups."""
-    term, column = tl.arange(0, TERMS)[:, None], tl.arange(0, 2 * GROUPS)[None, :]
-    slot, unit = divide(term, block[3])
-    exists = (column < 2 * block[1]) & (slot < block[0])
-    places = tl.where(exists, ((slot * block[1] + column // 2) * block[3][0] + unit) * 2 + column % 2, 0)
-    terms = tl.gather(sums.reshape(sums.numel), places.reshape(places.numel), 0).reshape(places.shape)
-    return tl.sum(tl.where(exists, terms, 0.0), 0)
+    """The totals of the threads' pairs of sums, as a pair for each group."""
+    if GROUPS == 1:
+        totals = tl.sum(sums.reshape(sums.numel // 2, 2), 0)
+    else:
+        term, column = tl.arange(0, TERMS)[:, None], tl.arange(0, 2 * GROUPS)[None, :]
+        slot, unit = divide(term, block[3])
+        exists = (column < 2 * block[1]) & (slot < block[0])
+        places = tl.where(exists, ((slot * block[1] + column // 2) * block[3][0] + unit) * 2 + column % 2, 0)
+        terms = tl.gather(sums.reshape(sums.numel), places.reshape(places.numel), 0).reshape(places.shape)
+        totals = tl.sum(tl.where(exists, terms, 0.0), 0).reshape(GROUPS, 2)
+    return totals
 
 
 @triton.jit
@@ -95,28 +113,34 @@ def _merged(
     groups: tl.tensor,
     parts: tl.tensor,
     GROUPS: tl.constexpr,
-    TERMS: tl.constexpr,
+    TEAM: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    """The totals over all parts, as one row with a pair for each group."""
-    column = tl.arange(0, 2 * GROUPS)[None, :]
-    totals, first = tl.zeros([TERMS, 2 * GROUPS], tl.float64), parts * 0
-    while first < parts:
-        part = first + tl.arange(0, TERMS)[:, None]
-        at = ((first_group + column // 2) * parts + part) * 2 + column % 2
-        totals += tl.load(sums + at, (column // 2 < groups) & (part < parts), 0.0)
-        first += TERMS
-    return tl.sum(totals, 0)
+    """The totals over all parts, as a pair for each group. TEAM neighbouring threads add up a group's."""
+    number = tl.arange(0, GROUPS * TEAM)[:, None]
+    group, part = number // TEAM, number % TEAM
+    sums += ((first_group + group) * parts + part) * 2 + tl.arange(0, 2)[None, :]
+    totals, done, left = tl.zeros([GROUPS * TEAM, 2], tl.float64), parts * 0, tl.where(group < groups, parts - part, 0)
+    while done < parts:
+        loaded = ()  # type: tl.tuple
+        for n in tl.static_range(AT_ONCE):
+            loaded += (tl.load(sums + (done + n * TEAM) * 2, done + n * TEAM < left, 0.0),)
+        for n in tl.static_range(AT_ONCE):
+            totals += loaded[n]
+        done += AT_ONCE * TEAM
+    return tl.sum(totals.reshape(GROUPS, TEAM, 2), 1)
 
 
 @triton.jit
-def _statistics(totals: tl.tensor, numbers: tl.tuple) -> tl.tuple:
-    """The means and inverse deviations. `numbers` has the bits of one over a group's size, and those of epsilon."""
-    values, squares = tl.split(totals.reshape(totals.numel // 2, 2))
+def _statistics(totals: tl.tensor, numbers: tl.tuple) -> tl.tensor:
+    """The bits of each mean and its inverse deviation. `numbers` has those of one over a group's size, and of epsilon."""
+    values, squares = tl.split(totals)
     share = numbers[0].to(tl.float64, bitcast=True)
     mean = values * share
     variance = (squares * share - mean * mean).to(tl.float32)
-    variance = tl.where(variance < 0, 0.0, variance) + numbers[1].to(tl.float32, bitcast=True)
-    return mean.to(tl.float32), tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance))
+    inverse_deviation = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + numbers[1].to(tl.float32, bitcast=True))
+    low, high = mean.to(tl.float32).to(tl.uint32, bitcast=True), inverse_deviation.to(tl.uint32, bitcast=True)
+    return high.to(tl.int64) << 32 | low.to(tl.int64)
 
 
 @triton.jit
@@ -130,44 +154,93 @@ def norm_sums(
     UNIT: tl.constexpr,
     GROUPS: tl.constexpr,
     TERMS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    place, column = _place(tl.program_id(0), matrix, block, THREADS), tl.arange(0, 2 * GROUPS)
+    place, group = _place(tl.program_id(0), matrix, block, THREADS), tl.arange(0, GROUPS)[:, None]
     await_previous_kernel(STARTS_EARLY)
-    totals = _by_group(_sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT), block, GROUPS, TERMS)
-    tl.store(sums + ((place[2] + column // 2) * block[5][0] + place[1]) * 2 + column % 2, totals, column < 2 * block[1])
+    totals = _by_group(_sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT, AT_ONCE)[0], block, GROUPS, TERMS)
+    at = ((place[2] + group) * block[5][0] + place[1]) * 2 + tl.arange(0, 2)[None, :]
+    tl.store(sums + at, totals.reshape(GROUPS, 2), group < block[1])
 
 
 @triton.jit
 def norm_statistics(
-    sums: tl.tensor,
-    statistics: tl.tensor,
-    parts: tl.tensor,
-    numbers: tl.tuple,
-    TERMS: tl.constexpr,
-    STARTS_EARLY: tl.constexpr,
+    sums: tl.tensor, statistics: tl.tensor, parts: tl.tensor, numbers: tl.tuple, STARTS_EARLY: tl.constexpr
 ) -> None:
-    """A block for each group."""
+    """A warp for each group."""
     group = tl.program_id(0).to(tl.int64)
     await_previous_kernel(STARTS_EARLY)
-    mean, inverse_deviation = _statistics(_merged(sums, group, 1, parts, 1, TERMS), numbers)
-    tl.store(statistics + group * 2 + tl.arange(0, 2)[None, :], tl.join(mean, inverse_deviation))
+    tl.store(statistics + group + tl.arange(0, 1), _statistics(_merged(sums, group, 1, parts, 1, 32, 16), numbers))
 
 
 @triton.jit
-def _for_elements(of_units: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    THREADS: tl.constexpr = of_units.shape[0]
-    UNITS: tl.constexpr = of_units.shape[1]
-    return of_units[:, :, None].broadcast_to(THREADS, UNITS, VECTOR // UNITS).reshape(THREADS, VECTOR)
+def _for_elements(bits: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """The floats in the low bits, from one for each unit to one for each element."""
+    floats = bits.to(tl.uint32).to(tl.float32, bitcast=True)
+    if len(bits.shape):
+        THREADS: tl.constexpr = bits.shape[0]
+        UNITS: tl.constexpr = bits.shape[1]
+        floats = floats[:, :, None].broadcast_to(THREADS, UNITS, VECTOR // UNITS).reshape(THREADS, VECTOR)
+    return floats
 
 
 @triton.jit
-def _factors_and_shifts(inverse_deviation: tl.tensor, affine: tl.tuple, channel: tl.tensor) -> tl.tuple:
-    factor, shift = inverse_deviation, tl.zeros(channel.shape, tl.float32)
-    if affine is not None:
-        factor *= tl.load(affine[0] + channel).to(tl.float32)
-        shift = tl.load(affine[1] + channel).to(tl.float32)
-    return factor, shift
+def _of_channels(
+    affine: tl.tuple, tensors: tl.tuple, sample_start: tl.tensor, channel: tl.tensor, KINDS: tl.constexpr
+) -> tl.tuple:
+    """The weights, the biases and the epilogue's coefficients."""
+    if affine is None:
+        weight, bias = tl.cast(1.0, tl.float32), tl.cast(0.0, tl.float32)
+    else:
+        weight, bias = tl.load(affine[0] + channel), tl.load(affine[1] + channel)
+    return weight, bias, read_coefficients(tensors, sample_start, channel, KINDS)
+
+
+@triton.jit
+def _of_rows(
+    affine: tl.tuple,
+    tensors: tl.tuple,
+    place: tl.tuple,
+    slots: tl.tensor,
+    done: tl.tensor,
+    channels_first: tl.tuple,
+    KINDS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    """What `_of_channels` gives for each row of a batch, where a row lies in one channel."""
+    channels, groups, channel_rows = channels_first
+    group, found = divide(place[0], groups)[1], ()  # type: tuple[tl.tensor, tl.tuple]
+    for n in tl.static_range(AT_ONCE):
+        channel = group * channels + tl.minimum(divide(place[5] + done + n * slots, channel_rows)[0], channels - 1)
+        found += (_of_channels(affine, tensors, (place[0] - group).to(tl.int64) * channels, channel, KINDS),)
+    return found
+
+
+@triton.jit
+def _normalize(
+    rows: tl.tuple,
+    of_rows: tl.tuple,
+    statistics: tl.tuple,
+    tensors: tl.tuple,
+    place: tl.tuple,
+    matrix: tl.tuple,
+    slots: tl.tensor,
+    done: tl.tensor,
+    KINDS: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> None:
+    """Finishes a batch of rows."""
+    VECTOR: tl.constexpr = rows[0].shape[1]
+    first, fetched = _offsets(place, matrix, done, VECTOR), ()  # type: tuple[tl.tensor, tl.tuple]
+    for n in tl.static_range(len(rows)):
+        at, exists = first + n * slots * matrix[2] * VECTOR, done + n * slots < place[6]
+        fetched += ((read_elements(of_rows[n][2], tensors, at, exists, KINDS), at, exists),)
+    for n in tl.static_range(len(rows)):
+        if n == 0 or done + n * slots < matrix[1]:
+            factor, shift = statistics[1] * of_rows[n][0].to(tl.float32), of_rows[n][1].to(tl.float32)
+            y = (rows[n].to(tl.float32) - statistics[0]) * factor + shift
+            write_outputs(y, fetched[n][0], tensors, fetched[n][1], fetched[n][2], COMPUTE)
 
 
 @triton.jit
@@ -186,50 +259,43 @@ def group_norm(
     UNIT: tl.constexpr,
     GROUPS: tl.constexpr,
     TERMS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     KINDS: tl.constexpr,
     COMPUTE: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """It takes the `statistics`, or else the parts' `sums`, or else reads `x` twice.
+    """It takes the `statistics`, or else the parts' `sums`, or else adds up `x` itself.
 
+    It asks for its first rows and their coefficients before it waits for any of those.
     `channels_first` has a group's channels, and the divisors by the groups and by the rows of a channel.
     """
     UNITS: tl.constexpr = VECTOR // UNIT
-    # Backwards, since the last rows are still in the cache.
-    place, group = _place(tl.num_programs(0) - 1 - tl.program_id(0), matrix, block, THREADS), tl.arange(0, GROUPS)
+    # Backwards, since the last parts are still in the cache.
+    place, done = _place(tl.num_programs(0) - 1 - tl.program_id(0), matrix, block, THREADS), matrix[1] * 0
     own_groups = divide(place[3] * UNITS + tl.arange(0, UNITS)[None, :], block[3])[0]
     await_previous_kernel(STARTS_EARLY)
-    if statistics is not None:
-        mean = tl.load(statistics + (place[2] + group) * 2, group < block[1])
-        inverse_deviation = tl.load(statistics + (place[2] + group) * 2 + 1, group < block[1])
-    else:
-        if sums is not None:
-            totals = _merged(sums, place[2], block[1], block[5][0], GROUPS, TERMS)
-        else:
-            totals = _by_group(_sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT), block, GROUPS, TERMS)
-        mean, inverse_deviation = _statistics(totals, numbers)
-    own_groups = own_groups.reshape(THREADS * UNITS)
-    mean = _for_elements(tl.gather(mean, own_groups, 0).reshape(THREADS, UNITS), VECTOR)
-    inverse_deviation = _for_elements(tl.gather(inverse_deviation, own_groups, 0).reshape(THREADS, UNITS), VECTOR)
     if channels_first is None:
         channel = place[4] * VECTOR + tl.arange(0, VECTOR)[None, :]
-        factor, shift = _factors_and_shifts(inverse_deviation, affine, channel)
-        coefficients = read_coefficients(tensors, place[0].to(tl.int64) * matrix[2] * VECTOR, channel, KINDS)
+        of_rows = (_of_channels(affine, tensors, place[0].to(tl.int64) * matrix[2] * VECTOR, channel, KINDS),) * AT_ONCE
     else:
-        own_group = divide(place[0], channels_first[1])[1]
-        sample_start = (place[0] - own_group).to(tl.int64) * channels_first[0]
-    first, step, done = _first_offsets(place, matrix, VECTOR), block[0] * matrix[2] * VECTOR, matrix[1] * 0
+        of_rows = _of_rows(affine, tensors, place, block[0], done, channels_first, KINDS, AT_ONCE)
+    if sums is None and statistics is None:
+        of_threads, rows = _sums_of_threads(x, place, matrix, block[0], VECTOR, UNIT, AT_ONCE)
+        both = _statistics(_by_group(of_threads, block, GROUPS, TERMS), numbers)
+    else:
+        rows = _load_rows(x, place, matrix, block[0], done, VECTOR, AT_ONCE)
+    if sums is not None:
+        both = _statistics(_merged(sums, place[2], block[1], block[5][0], GROUPS, max(1, THREADS // GROUPS), 4), numbers)
+    if statistics is not None:
+        both = tl.load(statistics + place[2] + own_groups)
+    elif GROUPS > 1:
+        both = tl.gather(both, own_groups.reshape(THREADS * UNITS), 0).reshape(THREADS, UNITS)
+    own = _for_elements(both, VECTOR), _for_elements(both >> 32, VECTOR)
+
+    _normalize(rows, of_rows, own, tensors, place, matrix, block[0], done, KINDS, COMPUTE)
+    done += AT_ONCE * block[0]
     while done < matrix[1]:
-        start, left = first + done.to(tl.int64) * matrix[2] * VECTOR, place[6] - place[5] - done
-        rows = _load_rows(x + start, step, left, block[0])
-        for n in tl.static_range(_AT_ONCE):
-            centred, at, exists = rows[n].to(tl.float32) - mean, start + n * step, n * block[0] < left
-            if channels_first is None:
-                operands = read_elements(coefficients, tensors, at, exists, KINDS)
-                write_outputs(centred * factor + shift, operands, tensors, at, exists, COMPUTE)
-            else:
-                row = tl.where(exists, place[5] + done + n * block[0], 0)
-                own = own_group * channels_first[0] + divide(row, channels_first[2])[0]
-                scale, bias = _factors_and_shifts(inverse_deviation, affine, own)
-                finish(centred * scale + bias, tensors, at, sample_start, own, exists, KINDS, COMPUTE)
-        done += _AT_ONCE * block[0]
+        later = _load_rows(x, place, matrix, block[0], done, VECTOR, AT_ONCE)
+        of_later = of_rows if channels_first is None else _of_rows(affine, tensors, place, block[0], done, channels_first, KINDS, AT_ONCE)
+        _normalize(later, of_later, own, tensors, place, matrix, block[0], done, KINDS, COMPUTE)
+        done += AT_ONCE * block[0]

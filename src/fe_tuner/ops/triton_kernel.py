@@ -16,6 +16,7 @@ _ELEMENTS = {
     "int32": "i32",
     "uint8": "u8",
     "uint16": "u16",
+    "int64": "i64",
 }
 _FEWEST_WIDE = 2**30  # elements, from which on offsets have 64 bits
 

@@ -11,16 +11,14 @@ from ...ops.triton_kernel import Constant, Wide, divisor, epilogue_constants, in
 from ...program import Choice, Program
 from .tiling import Tiling, tilings
 
-_MERGED_AT_ONCE = 256  # parts, by the one warp that merges a group
-_SUMS_AT_ONCE = 1024  # by a block that merges its own groups
 _REGISTERS = 64  # with more, a large block would be alone on its SM
 
 
-def _shared_arguments(tiling: Tiling) -> dict[str, Any]:
+def _shared_arguments(tiling: Tiling, at_once: int) -> dict[str, Any]:
     slots, own_groups = tiling.threads // tiling.lanes, tiling.lanes * tiling.vector // tiling.group_width
     units, vectors = tiling.group_width // tiling.unit, tiling.width // tiling.vector
-    integer = integer_for(tiling.rows + tiling.parts, 4 * slots * tiling.width)
-    sizes = tiling.rows, -(-tiling.rows // tiling.parts), vectors, tiling.width // tiling.group_width
+    integer = integer_for(tiling.rows + tiling.parts, at_once * slots * tiling.width)
+    sizes = tiling.rows, -(-tiling.rows // tiling.parts), vectors, tiling.width // tiling.group_width, -(-tiling.turns // at_once) * at_once * slots
     return {
         "matrix": tuple(map(integer, sizes)),
         "block": (slots, own_groups, *map(divisor, (tiling.lanes, units, vectors // tiling.lanes, tiling.parts))),
@@ -28,7 +26,8 @@ def _shared_arguments(tiling: Tiling) -> dict[str, Any]:
         "VECTOR": Constant(tiling.vector),
         "UNIT": Constant(tiling.unit),
         "GROUPS": Constant(power_of_two(own_groups)),
-        "TERMS": Constant(power_of_two(slots * units)),
+        "TERMS": Constant(power_of_two(slots * units) if own_groups > 1 else 1),
+        "AT_ONCE": Constant(at_once),
     }
 
 
@@ -38,15 +37,15 @@ def _numbers(graph: GroupNorm) -> tuple[int, int]:
     return Wide(share), eps
 
 
-def program(graph: GroupNorm, tiling: Tiling) -> Program:
+def program(graph: GroupNorm, tiling: Tiling, at_once=(4, 4), registers=_REGISTERS) -> Program:
     (x, *affine), groups, warps = graph.core_inputs, graph.x[0] * graph.groups, tiling.threads // 32
     sums = packed("sums'", (groups, tiling.parts, 2), "float64") if tiling.parts > 1 else None
-    statistics = packed("statistics'", (groups, 2), "float32") if tiling.merged else None
-    shared, channels_first = _shared_arguments(tiling), None
+    statistics = packed("statistics'", (groups,), "int64") if tiling.merged else None
+    shared, channels_first = _shared_arguments(tiling, at_once[1]), None
     steps: list[Kernel] = []
     if sums:
-        steps.append(triton_kernel("group_norm:norm_sums", tiling.blocks, {"x": x, "sums": sums} | shared, warps=warps))
-        shared["TERMS"] = Constant(max(1, _SUMS_AT_ONCE // shared["GROUPS"].value))
+        steps.append(triton_kernel("group_norm:norm_sums", tiling.blocks, {"x": x, "sums": sums} | _shared_arguments(tiling, at_once[0]), registers, warps=warps))
+        shared["GROUPS"], shared["TERMS"] = Constant(1 if statistics else max(warps, shared["GROUPS"].value)), None
     if statistics:
         merging: dict[str, Any] = {
             "sums": sums,
@@ -54,7 +53,6 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
             "parts": tiling.parts,
             "numbers": _numbers(graph),
         }
-        merging["TERMS"] = Constant(_MERGED_AT_ONCE)
         steps.append(triton_kernel("group_norm:norm_statistics", groups, merging, warps=1))
     if graph.layout == "nchw":
         rows = divisor(tiling.rows // graph.group_channels, integer_for(tiling.rows))
@@ -70,7 +68,6 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
         "channels_first": channels_first,
         **epilogue_constants(graph.epilogue),
     }
-    registers = _REGISTERS if tiling.threads > 256 else None
     steps.append(triton_kernel("group_norm:group_norm", tiling.blocks, arguments, registers, warps=warps))
     sizes = {"width": tiling.lanes * tiling.vector, "threads": tiling.threads, "parts": tiling.parts}
     choice = Choice.of("norm_rows", "norm kernel (width={width}, threads={threads}, parts={parts})", **sizes)

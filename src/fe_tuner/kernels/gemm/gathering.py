@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from ..common import await_previous_kernel, divide, is_within
-from ..epilogue import read_coefficients, read_elements
+from ..epilogue import computed, read_coefficients, read_elements, write_outputs
 from ..strided import starts_of
-from .indexing import in_own_group, write
+from .indexing import fetch, in_own_group
 
 
 @triton.jit
@@ -97,11 +97,12 @@ def gathering_gemm(
             channel = _elements(own_set * set_pieces[0] + tl.minimum(piece, set_pieces[0] - 1), PIECE)
             operands = read_coefficients(prologue_operands, sample_start, channel, PROLOGUE_KINDS)
             operands = read_elements(operands, prologue_operands, at, is_inside, PROLOGUE_KINDS)
-            pixels = tl.where(is_inside, PROLOGUE(pixels.to(tl.float32), operands)[0], 0.0).to(pixels.dtype)
+            pixels = tl.where(is_inside, computed(pixels.to(tl.float32), operands, PROLOGUE)[0], 0.0).to(pixels.dtype)
         pixels = _for_tensor_cores(pixels)
         weights = _for_tensor_cores(tl.load(filters + _elements(filter_start + in_filter, PIECE), has_weight, 0.0))
         sums = tl.dot(pixels, weights.T, sums, input_precision="tf32")
 
     if pixel_gaps is not None:
         tensors = starts_of(tensors, (all_rows,), pixel_gaps, PIECE)
-    write(sums, tensors, all_rows, all_rows < rows, columns[None, :], own_set, result, KINDS, COMPUTE, PIECE)
+    own, to, wanted = fetch(tensors, all_rows, all_rows < rows, columns[None, :], own_set, result, KINDS, PIECE)
+    write_outputs(sums, own, tensors, to, wanted, COMPUTE)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..common import divide, is_within
-from ..epilogue import finish
+from ..epilogue import read_coefficients, read_elements
 
 
 @triton.jit
@@ -20,8 +20,7 @@ def in_own_group(member: tl.tensor, piece: tl.tensor, group: tl.tuple) -> tl.tup
 
 
 @triton.jit
-def write(
-    y: tl.tensor,
+def fetch(
     tensors: tl.tuple,
     row: tl.tensor,
     is_output: tl.tensor,
@@ -29,12 +28,12 @@ def write(
     own_set: tl.tensor,
     result: tl.tuple,
     KINDS: tl.constexpr,
-    COMPUTE: tl.constexpr,
     PIECE: tl.constexpr,
-) -> None:
-    """Finishes the sums of a set's filters `member`, at the result's pixels `row`."""
+) -> tl.tuple:
+    """The operands, offsets and mask with which to write a set's filters `member`, at the result's pixels `row`."""
     member_pieces, pixel_pieces, sample_rows = result
     channel = (own_set * member_pieces + tl.minimum(member // PIECE, member_pieces - 1)) * PIECE + member % PIECE
     channels, wanted = pixel_pieces * PIECE, is_output & (member // PIECE < member_pieces)
-    sample_start = divide(row * is_output, sample_rows)[0] * channels
-    finish(y, tensors, row * channels + channel, sample_start, channel, wanted, KINDS, COMPUTE)
+    at, sample_start = row * channels + channel, divide(row * is_output, sample_rows)[0] * channels
+    coefficients = read_coefficients(tensors, sample_start, channel, KINDS)
+    return read_elements(coefficients, tensors, at, wanted, KINDS), at, wanted

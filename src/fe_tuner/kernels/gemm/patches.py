@@ -2,7 +2,8 @@
 
 The image is cut into strips that are PITCH pixels wide, with the lines of all planes below one another and their
 padding between them. Read as one long row of pixels, a strip makes each tap a fixed offset. The outputs that fall on
-padding, or whose taps wrap round to the next line, are computed and dropped.
+padding, or whose taps wrap round to the next line, are computed and dropped. With a stride, each phase of
+the pixels has a strip of its own.
 
 A tap's rows start anywhere in a swizzled buffer. That is right because the buffer itself is aligned, and the tensor
 cores swizzle by the address. `candidates/implicit_gemm/patches.py` sets it up.
@@ -13,9 +14,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ..common import await_previous_kernel, divide, is_within
+from ..common import await_previous_kernel, divide, is_within, item
+from ..epilogue import write_outputs
 from .compatible import barrier, start_copy, window
-from .indexing import in_own_group, write
+from .indexing import fetch, in_own_group
+
+_BAND = tl.constexpr(32)  # filters that are finished together, which bounds the registers that an epilogue takes
 
 
 @gluon.constexpr_function
@@ -24,19 +28,34 @@ def _copying_layout(chunk: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _writing_layout(rows: int, columns: int, run: int, warps: int) -> gl.DistributedLinearLayout:
-    """The sums' layout once each thread has `run` neighbouring filters."""
-    powers = [2**bit for bit in range(10)]
-    registers = [[0, step] for step in powers if step < run or 4 * run <= step < columns]
+def _summing_layout(columns: int, warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def _writing_layout(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
+    """The layout of a band's sums, once each thread has a quarter of its filters side by side."""
+    powers, run = [2**bit for bit in range(10)], columns // 4
+    registers = [[0, step] for step in powers if step < run]
     registers += [[step, 0] for step in powers if step == 8 or 16 * warps <= step < rows]
     lanes = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16 * n, 0] for n in powers if n < warps], [], [rows, columns])
 
 
 @gluon.jit
+def _allocate(like: tl.tensor, COUNT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(like.dtype.element_ty, [COUNT, ROWS, DEPTH], gl.NVMMASharedLayout(2 * DEPTH, 16))
+
+
+@gluon.jit
 def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
     rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
     return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def _band_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    return _indices(ROWS, COLUMNS, _writing_layout(ROWS, COLUMNS, gl.num_warps()))
 
 
 @gluon.jit
@@ -49,35 +68,74 @@ def _place(box: tl.tensor, pixel: tl.tensor, strips: tl.tuple, ROWS: tl.constexp
 
 
 @gluon.jit
-def _copy_patch(
-    patch: gl.shared_memory_descriptor,
-    image: tl.tensor,
+def _pixels_of_inputs(
     box: tl.tensor,
-    chunk: tl.tensor,
-    own_set: tl.tensor,
-    geometry: tl.tuple,
+    pixel: tl.tensor,
+    phase: tl.tuple,
+    depth_tap: tl.tensor,
+    strips: tl.tuple,
+    axes: tl.tuple,
     ROWS: tl.constexpr,
     PITCH: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> None:
-    """What is not copied becomes zero."""
-    CHUNK: tl.constexpr = patch.shape[2]
-    pixel_pieces, set_pieces, strips, tap_chunks, axes = geometry
-    depth_tap, in_tap = divide(chunk, tap_chunks) if len(axes) == 3 else (0, chunk)
-    for part in gl.static_range(len(PARTS)):
-        pixel, channel = _indices(PARTS[part][1], CHUNK, _copying_layout(CHUNK, gl.num_warps()))
-        plane, line, column = _place(box, PARTS[part][0] + pixel, strips, ROWS, PITCH)
-        line, column, is_inside = line - axes[1][4], column - axes[0][4], plane < strips[3]
+) -> tl.tuple:
+    """Their numbers in the image, and whether they exist."""
+    if len(axes) == 0:
+        number = box * ROWS + pixel
+        is_inside = number < strips[3]
+    else:
+        plane, line, column = _place(box, pixel, strips, ROWS, PITCH)
+        line, column = line * axes[1][3] + (phase[0] - axes[1][4]), column * axes[0][3] + (phase[1] - axes[0][4])
+        is_inside = (plane < strips[3]) & is_within(line, axes[1][0]) & is_within(column, axes[0][0])
         if len(axes) == 3:
             inputs, _, outputs, stride, padding, dilation = axes[2]
             sample, depth = divide(plane, outputs)
             depth = depth * stride - padding + depth_tap * dilation
             plane, is_inside = sample * inputs + depth, is_inside & is_within(depth, inputs)
-        is_inside &= is_within(line, axes[1][0]) & is_within(column, axes[0][0])
-        start = ((plane * axes[1][0] + line) * axes[0][0] + column) * pixel_pieces + own_set * set_pieces[0]
-        channel += in_tap * CHUNK
-        to = window(patch, PARTS[part][0], PARTS[part][1])
-        start_copy(to, image + (start * 8 + channel), is_inside & (channel // 8 < set_pieces[0]))
+        number = (plane * axes[1][0] + line) * axes[0][0] + column
+    return number, is_inside
+
+
+@gluon.jit
+def _pixels_of_outputs(
+    box: tl.tensor, pixel: tl.tensor, strips: tl.tuple, axes: tl.tuple, PITCH: tl.constexpr
+) -> tl.tuple:
+    """Their numbers in the result, and whether they exist."""
+    if len(axes) == 0:
+        number, is_output = _pixels_of_inputs(box, pixel, None, None, strips, axes, pixel.shape[0], PITCH)
+    else:
+        plane, line, column = _place(box, pixel, strips, pixel.shape[0], PITCH)
+        width, height = axes[0][2][0], axes[1][2][0]
+        is_output = (plane < strips[3]) & (line < height) & (column < width) & (pixel % PITCH < strips[1])
+        number = (plane * height + line) * width + column
+    return number, is_output
+
+
+@gluon.jit
+def _copy_patch(
+    patch: gl.shared_memory_descriptor,
+    image: tl.tensor,
+    box: tl.tensor,
+    chunk: tl.tuple,
+    own_set: tl.tensor,
+    geometry: tl.tuple,
+    ROWS: tl.constexpr,
+    PITCH: tl.constexpr,
+    PARTS: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> None:
+    """What is not copied becomes zero."""
+    DEPTH: tl.constexpr = patch.shape[2]
+    pixel_pieces, set_pieces, strips, axes = geometry
+    for part in gl.static_range(len(PARTS)):
+        pixel, channel = _indices(item(PARTS, part, 1), DEPTH, _copying_layout(DEPTH, gl.num_warps()))
+        pixel, phase = pixel + item(PARTS, part, 2), (item(PARTS, part, 3), item(PARTS, part, 4))
+        number, is_inside = _pixels_of_inputs(box, pixel, phase, chunk[0], strips, axes, ROWS, PITCH)
+        start = number * pixel_pieces + own_set * set_pieces[0]
+        channel += chunk[1] * (SLICES * DEPTH)
+        first = image + (start * 8 + channel)
+        for n in gl.static_range(SLICES):
+            to = window(patch, item(PARTS, part, 0) + n * item(PARTS, part, 5), item(PARTS, part, 1))
+            start_copy(to, first + n * DEPTH, is_inside & (channel // 8 < set_pieces[0] - n * (DEPTH // 8)))
 
 
 @gluon.jit
@@ -85,29 +143,73 @@ def _copy_filters(
     weights: gl.shared_memory_descriptor,
     slot: tl.tensor,
     filters: tl.tensor,
-    chunk: tl.tensor,
+    chunk: tl.tuple,
     own: tl.tuple,
-    geometry: tl.tuple,
-    MERGES: tl.constexpr,
+    SPAN: tl.constexpr,
+    FIRST_TAP: tl.constexpr,
     TAPS: tl.constexpr,
-    RUN: tl.constexpr,
+    SLICES: tl.constexpr,
+    MERGES: tl.constexpr,
 ) -> None:
-    """Filters are dealt to the columns so that a thread ends up with RUN neighbours, and stores them at once."""
-    CHUNK: tl.constexpr = weights.shape[2]
-    own_set, first_member, members, group = own
-    tap_chunks, axes = geometry[3], geometry[4]
-    depth_tap, in_tap = divide(chunk, tap_chunks) if len(axes) == 3 else (0, chunk)
-    depth_taps = axes[2][1][0] if len(axes) == 3 else 1
-    column, channel = _indices(weights.shape[1], CHUNK, _copying_layout(CHUNK, gl.num_warps()))
-    member = column // (4 * RUN) * (4 * RUN) + column % 8 // 2 * RUN + column % (4 * RUN) // 8 * 2 + column % 2
-    member, piece = gl.minimum(first_member + member, members - 1), in_tap * (CHUNK // 8) + channel // 8
-    has_weight = piece < group[0]
-    if MERGES:
-        piece, has_weight = in_own_group(member, piece, group)
-    start = ((own_set * members + member) * depth_taps + depth_tap) * TAPS * group[0] + piece
-    first = filters + (start * 8 + channel % 8)
-    for tap in range(TAPS):
-        start_copy(weights.index(slot * TAPS + tap), first + tap * group[0] * 8, has_weight)
+    """Copies a span's filters for one run of taps, tap below tap.
+
+    They are dealt to the columns so that a thread ends up with neighbours in each band, and stores them at once.
+    """
+    DEPTH: tl.constexpr = weights.shape[2]
+    BAND: tl.constexpr = min(_BAND, item(SPAN, 1))
+    own_set, first_member, members, group, depth_taps = own
+    row, channel = _indices(weights.shape[1], DEPTH, _copying_layout(DEPTH, gl.num_warps()))
+    tap, column = FIRST_TAP + row // item(SPAN, 1), row % item(SPAN, 1)
+    member = column // BAND * BAND + column % 8 // 2 * (BAND // 4) + column % BAND // 8 * 2 + column % 2
+    member = gl.minimum(first_member + item(SPAN, 0) + member, members - 1)
+    start = ((own_set * members + member) * depth_taps + chunk[0]) * TAPS * group[0]
+    for n in gl.static_range(SLICES):
+        piece = (chunk[1] * SLICES + n) * (DEPTH // 8) + channel // 8
+        has_weight = piece < group[0]
+        if MERGES:
+            piece, has_weight = in_own_group(member, piece, group)
+        first = filters + ((start + piece) * 8 + channel % 8)
+        start_copy(weights.index(slot * SLICES + n), first + tap * group[0] * 8, has_weight)
+
+
+@gluon.jit
+def _add_chunk(
+    sums: tl.tuple,
+    patch: gl.shared_memory_descriptor,
+    weights: tl.tuple,
+    slot: tl.tensor,
+    RUNS: tl.constexpr,
+    OFFSETS: tl.constexpr,
+) -> tl.tuple:
+    products = ()  # type: tl.tuple
+    for span in gl.static_range(len(sums)):
+        product = sums[span]
+        for n in gl.static_range(len(OFFSETS)):
+            for run in gl.static_range(len(RUNS)):
+                matrices = weights[span * len(RUNS) + run].index(slot * len(OFFSETS) + n)
+                for tap in gl.static_range(item(RUNS, run, 1)):
+                    pixels = window(patch, item(OFFSETS, n, item(RUNS, run, 0) + tap), sums[span].shape[0])
+                    columns = matrices.slice(tap * sums[span].shape[1], sums[span].shape[1])
+                    product = hopper.warpgroup_mma(pixels, columns.permute((1, 0)), product, is_async=True)
+        products += (product,)
+    added = ()  # type: tl.tuple
+    for span in gl.static_range(len(sums)):
+        added += (hopper.warpgroup_mma_wait(0, [products[span]]),)
+    return added
+
+
+@gluon.jit
+def _bands(sums: tl.tensor) -> tl.tuple:
+    """The sums in bands of at most _BAND filters, in the filters' order. Nothing moves between threads."""
+    ROWS: tl.constexpr = sums.shape[0]
+    COLUMNS: tl.constexpr = sums.shape[1]
+    if COLUMNS > _BAND:
+        left, right = sums.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        bands = _bands(left) + _bands(right)
+    else:
+        band = sums.reshape(ROWS, COLUMNS // 8, 4, 2).permute(0, 2, 1, 3).reshape(ROWS, COLUMNS)
+        bands = (gl.convert_layout(band, _writing_layout(ROWS, COLUMNS, gl.num_warps()), assert_trivial=True),)
+    return bands
 
 
 @gluon.jit
@@ -123,8 +225,8 @@ def patch_gemm(
     result: tl.tuple,
     strips: tl.tuple,
     boxes: tl.tensor,
-    turns: tl.tuple,
-    chunks: tl.tuple,
+    turns: tl.tensor,
+    chunks: tl.tensor,
     tap_chunks: tl.tuple,
     axes: tl.tuple,
     MERGES: tl.constexpr,
@@ -132,7 +234,10 @@ def patch_gemm(
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHUNK: tl.constexpr,
+    SPANS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RUNS: tl.constexpr,
+    FENCE: tl.constexpr,
     PITCH: tl.constexpr,
     OFFSETS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -143,62 +248,63 @@ def patch_gemm(
 ) -> None:
     """A block has COLUMNS filters, and takes box after box of ROWS outputs. `turns` blocks share a set's boxes.
 
-    A step adds one chunk: CHUNK channels at one tap in depth. Its patch is copied STAGES steps ahead, in PARTS whose
-    sizes are powers of two. The filters of all KEPT chunks stay; if that is 0, they come with each patch.
-    `axes` are the width, the height, and any depth.
+    A step adds one chunk: SLICES times DEPTH channels, at one tap in depth. Its patch is copied STAGES steps ahead. The
+    filters of all KEPT chunks stay; if that is 0, they come with each patch.
+    Sizes must be powers of two, so the columns come in SPANS, each with its first and its width, and the patch comes in
+    PARTS, as `Launch.parts` describes. `axes` are the width, the height, and any depth.
     """
-    TAPS: tl.constexpr = len(OFFSETS)
-    RUN: tl.constexpr = min(8, COLUMNS // 4)
-    SWIZZLED: tl.constexpr = gl.NVMMASharedLayout(2 * CHUNK, 16)
-    SUMMING: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
-    WRITING: tl.constexpr = _writing_layout(ROWS, COLUMNS, RUN, gl.num_warps())
-    SLOTS: tl.constexpr = KEPT if KEPT else STAGES
-    weights = gl.allocate_shared_memory(image.dtype.element_ty, [SLOTS * TAPS, COLUMNS, CHUNK], SWIZZLED)
-    patches = ()  # type: tl.tuple
+    SLICES: tl.constexpr = len(OFFSETS)
+    TAPS: tl.constexpr = item(RUNS, -1, 0) + item(RUNS, -1, 1)
+    SLOTS: tl.constexpr = (KEPT if KEPT else STAGES) * SLICES
+    weights, patches = (), ()  # type: tuple[tl.tuple, tl.tuple]
+    for span in gl.static_range(len(SPANS)):
+        for run in gl.static_range(len(RUNS)):
+            weights += (_allocate(image, SLOTS, item(RUNS, run, 1) * item(SPANS, span, 1), DEPTH),)
     for _ in gl.static_range(STAGES):
-        patches += (gl.allocate_shared_memory(image.dtype.element_ty, [PATCH // 8, 8, CHUNK], SWIZZLED),)
+        patches += (_allocate(image, PATCH // 8, 8, DEPTH),)
 
     rest, column_block = divide(gl.program_id(0), column_blocks)
     first_box, own_set = divide(rest, sets)
-    steps = divide(boxes - first_box + turns[0] - 1, turns)[0] * chunks[0]
-    geometry = pixel_pieces, set_pieces, strips, tap_chunks, axes
-    own = own_set, column_block * COLUMNS, result[0] * 8, group
+    geometry, first_member = (pixel_pieces, set_pieces, strips, axes), column_block * COLUMNS
+    own = own_set, first_member, result[0] * 8, group, axes[2][1][0] if len(axes) == 3 else 1
+    next_box, next_chunk, stage = first_box, first_box * 0, first_box * 0
     await_previous_kernel(STARTS_EARLY)
-    if KEPT:
-        for kept in range(chunks[0]):
-            _copy_filters(weights, kept, filters, tl.cast(kept, tl.int32), own, geometry, MERGES, TAPS, RUN)
 
-    sums = gl.zeros([ROWS, COLUMNS], gl.float32, SUMMING)
-    for ahead in tl.range(steps + STAGES, disable_licm=True):  # hoisted, the addresses would fill the registers
-        turn, chunk = divide(gl.maximum(ahead - STAGES, 0), chunks)
-        slot = chunk if KEPT else ahead % STAGES
-        if ahead >= STAGES:
-            hopper.async_copy.wait_group(STAGES - 1)
-            hopper.fence_async_shared()
-            barrier()
-            products = sums
-            for tap in gl.static_range(TAPS):
-                pixels, columns = window(patches[0], OFFSETS[tap], ROWS), weights.index(slot * TAPS + tap)
-                products = hopper.warpgroup_mma(pixels, columns.permute((1, 0)), products, is_async=True)
-            sums = hopper.warpgroup_mma_wait(0, [products])
-            barrier()
+    # The turn before the first box only starts the copies. Hoisted, the addresses would fill the registers.
+    for number in tl.range(first_box - turns, boxes, turns, disable_licm=True):
+        box = tl.cast(number, tl.int32)
+        sums, fetched = (), ()  # type: tuple[tl.tuple, tl.tuple]
+        for span in gl.static_range(len(SPANS)):
+            sums += (gl.zeros([ROWS, item(SPANS, span, 1)], gl.float32, _summing_layout(item(SPANS, span, 1), gl.num_warps())),)
+            for band in gl.static_range(0, item(SPANS, span, 1), _BAND):
+                pixel, member = _band_indices(ROWS, min(_BAND, item(SPANS, span, 1)))
+                row, is_output = _pixels_of_outputs(box, pixel, strips, axes, PITCH)
+                member += first_member + (item(SPANS, span, 0) + band)
+                fetched += (fetch(tensors, row, is_output & (box >= 0), member, own_set, result, KINDS, 8),)
 
-        if ahead < steps:
-            next_turn, next_chunk = divide(tl.cast(ahead, tl.int32), chunks)
-            next_box = first_box + next_turn * turns[0]
-            _copy_patch(patches[0], image, next_box, next_chunk, own_set, geometry, ROWS, PITCH, PARTS)
-            if not KEPT:
-                _copy_filters(weights, slot, filters, next_chunk, own, geometry, MERGES, TAPS, RUN)
-        hopper.async_copy.commit_group()
-        patches = patches[1:] + patches[:1]
+        for chunk in tl.range(gl.maximum(1, chunks if box >= 0 else STAGES), disable_licm=True):
+            if box >= 0:
+                hopper.async_copy.wait_group(STAGES - 1)
+                if FENCE:
+                    hopper.fence_async_shared()
+                barrier()
+                sums = _add_chunk(sums, patches[0], weights, chunk if KEPT else stage, RUNS, OFFSETS)
+                barrier()
+            if next_box < boxes:
+                place = divide(next_chunk, tap_chunks) if len(axes) == 3 else (next_chunk * 0, next_chunk)
+                _copy_patch(patches[0], image, next_box, place, own_set, geometry, ROWS, PITCH, PARTS, SLICES)
+                if next_box == first_box if KEPT else True:
+                    slot = next_chunk if KEPT else stage
+                    for n in gl.static_range(len(weights)):
+                        _copy_filters(weights[n], slot, filters, place, own, item(SPANS, n // len(RUNS)), item(RUNS, n % len(RUNS), 0), TAPS, SLICES, MERGES)
+            hopper.async_copy.commit_group()
+            patches, stage = patches[1:] + patches[:1], gl.where(stage + 1 < STAGES, stage + 1, 0)
+            is_last = next_chunk + 1 == chunks
+            next_box, next_chunk = gl.where(is_last, next_box + turns, next_box), gl.where(is_last, 0, next_chunk + 1)
 
-        if (ahead >= STAGES) & (chunk == chunks[0] - 1):
-            y = sums.reshape(ROWS, COLUMNS // (4 * RUN), RUN // 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
-            y = gl.convert_layout(y, WRITING, assert_trivial=True)
-            pixel, member = _indices(ROWS, COLUMNS, WRITING)
-            plane, line, column = _place(first_box + turn * turns[0], pixel, strips, ROWS, PITCH)
-            width, height = axes[0][2][0], axes[1][2][0]
-            is_output = (plane < strips[3]) & (line < height) & (column < width) & (pixel % PITCH < strips[1])
-            row = (plane * height + line) * width + column
-            write(y, tensors, row, is_output, own[1] + member, own_set, result, KINDS, COMPUTE, 8)
-            sums = gl.zeros([ROWS, COLUMNS], gl.float32, SUMMING)
+        if box >= 0:
+            bands = ()  # type: tl.tuple
+            for span in gl.static_range(len(SPANS)):
+                bands += _bands(sums[span])
+            for band in gl.static_range(len(bands)):
+                write_outputs(bands[band], fetched[band][0], tensors, fetched[band][1], fetched[band][2], COMPUTE)
