@@ -285,7 +285,7 @@ def group_norm(
     else:
         rows = _load_rows(x, place, matrix, block[0], done, VECTOR, AT_ONCE)
     if sums is not None:
-        both = _statistics(_merged(sums, place[2], block[1], block[5][0], GROUPS, max(1, THREADS // GROUPS), 4), numbers)
+        both = _statistics(_merged(sums, place[2], block[1], block[5][0], GROUPS, TERMS, 4), numbers)
     if statistics is not None:
         both = tl.load(statistics + place[2] + own_groups)
     elif GROUPS > 1:

@@ -45,7 +45,8 @@ def program(graph: GroupNorm, tiling: Tiling, at_once=(4, 4), registers=_REGISTE
     steps: list[Kernel] = []
     if sums:
         steps.append(triton_kernel("group_norm:norm_sums", tiling.blocks, {"x": x, "sums": sums} | _shared_arguments(tiling, at_once[0]), registers, warps=warps))
-        shared["GROUPS"], shared["TERMS"] = Constant(1 if statistics else max(warps, shared["GROUPS"].value)), None
+        teams = 1 if statistics else max(warps, shared["GROUPS"].value)
+        shared["GROUPS"], shared["TERMS"] = Constant(teams), Constant(max(1, tiling.threads // teams))
     if statistics:
         merging: dict[str, Any] = {
             "sums": sums,

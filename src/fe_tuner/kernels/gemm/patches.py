@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ..common import await_previous_kernel, divide, is_within, item
 from ..epilogue import write_outputs
-from .compatible import barrier, start_copy, window
+from .compatible import allocate_rows, barrier, start_copy, swizzled, window
 from .indexing import fetch, in_own_group
 
 _BAND = tl.constexpr(32)  # filters that are finished together, which bounds the registers that an epilogue takes
@@ -40,11 +40,6 @@ def _writing_layout(rows: int, columns: int, warps: int) -> gl.DistributedLinear
     registers += [[step, 0] for step in powers if step == 8 or 16 * warps <= step < rows]
     lanes = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16 * n, 0] for n in powers if n < warps], [], [rows, columns])
-
-
-@gluon.jit
-def _allocate(like: tl.tensor, COUNT: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(like.dtype.element_ty, [COUNT, ROWS, DEPTH], gl.NVMMASharedLayout(2 * DEPTH, 16))
 
 
 @gluon.jit
@@ -124,7 +119,7 @@ def _copy_patch(
     SLICES: tl.constexpr,
 ) -> None:
     """What is not copied becomes zero."""
-    DEPTH: tl.constexpr = patch.shape[2]
+    DEPTH: tl.constexpr = patch.shape[1]
     pixel_pieces, set_pieces, strips, axes = geometry
     for part in gl.static_range(len(PARTS)):
         pixel, channel = _indices(item(PARTS, part, 1), DEPTH, _copying_layout(DEPTH, gl.num_warps()))
@@ -259,9 +254,9 @@ def patch_gemm(
     weights, patches = (), ()  # type: tuple[tl.tuple, tl.tuple]
     for span in gl.static_range(len(SPANS)):
         for run in gl.static_range(len(RUNS)):
-            weights += (_allocate(image, SLOTS, item(RUNS, run, 1) * item(SPANS, span, 1), DEPTH),)
+            weights += (gl.allocate_shared_memory(image.dtype.element_ty, [SLOTS, item(RUNS, run, 1) * item(SPANS, span, 1), DEPTH], swizzled(DEPTH)),)
     for _ in gl.static_range(STAGES):
-        patches += (_allocate(image, PATCH // 8, 8, DEPTH),)
+        patches += (allocate_rows(image, PATCH, DEPTH),)
 
     rest, column_block = divide(gl.program_id(0), column_blocks)
     first_box, own_set = divide(rest, sets)
