@@ -56,6 +56,14 @@ class Side:
                 seen |= {f"gradient of {name}": each.grad for name, each in leaves.items() if each.grad is not None}
         return seen | {f"buffer {name}": buffer.clone() for name, buffer in self.model.named_buffers()}
 
+    def repeatable_step(self, x, before_each_pass):
+        """A step after which the buffers are put back."""
+        before = [buffer.clone() for buffer in self.model.buffers()]
+        seen = self.step(x, before_each_pass)
+        for buffer, old in zip(self.model.buffers(), before):
+            buffer.data.copy_(old)
+        return seen
+
 
 def _pattern(output):
     return torch.arange(output.numel(), device=output.device, dtype=torch.float64).sin().view(output.shape) / 8
@@ -98,8 +106,11 @@ def _faults(found, eager, exact, noisy, rounding):
 
 
 @torch._dynamo.config.patch(recompile_limit=64)  # after a graph break, all steps share one forward
-def faults_of(drawn, device, compile, before_each_pass=lambda: None):
-    """What is wrong under `compile`, which takes a model, at each of the three sizes in a row."""
+def faults_of(drawn, device, compile, before_each_pass=lambda: None, calls=1):
+    """What is wrong under `compile`, which takes a model, at each of the three sizes in a row.
+
+    Each size has several `calls`, with other inputs, and what they give is kept until the last is done.
+    """
     torch.compiler.reset()
     rounding, found = _rounding(drawn, device), []
     ours, others = Side(drawn, device, compile), [Side(drawn, device)]
@@ -111,9 +122,22 @@ def faults_of(drawn, device, compile, before_each_pass=lambda: None):
         for side in (ours, *others) if number and drawn.weights == "changed" else ():
             side.change_weights()
         eager, exact, *noisy = (side.step(x) for side in others)
-        faults = _faults(ours.step(x, before_each_pass), eager, exact, noisy, rounding)
-        found += [f"at size {number}, {fault}" for fault in faults]
+        kept = [ours.repeatable_step(x.flip(-1) if call % 2 else x, before_each_pass) for call in range(calls - 1)]
+        last = ours.step(x, before_each_pass)
+        distinct = [last, *(seen for seen in kept[::2] if not _is_identical(seen, last))]
+        faults = (fault for seen in distinct for fault in _faults(seen, eager, exact, noisy, rounding))
+        found += [f"at size {number}, {fault}" for fault in dict.fromkeys(faults)]
     return found
+
+
+def _is_identical(seen, other):
+    def layouts(tensors):
+        return {name: (each.dtype, each.shape, each.stride()) for name, each in tensors.items()}
+
+    def values(tensors):
+        return torch.cat([each.double().flatten() for each in tensors.values()]).view(torch.int64)
+
+    return layouts(seen) == layouts(other) and torch.equal(values(seen), values(other))
 
 
 def _is_the_same(fault, other):
@@ -124,12 +148,12 @@ def _is_the_same(fault, other):
     return fault == other if fault.startswith("it raises") else fault.partition(":")[0] == other.partition(":")[0]
 
 
-def own_faults(drawn, device, compile, before_each_pass=lambda: None):
+def own_faults(drawn, device, compile, before_each_pass=lambda: None, calls=1):
     """Those faults that plain `torch.compile` does not have too, and those that it has. A crash is a fault."""
 
     def all_of(compile):
         try:
-            return faults_of(drawn, device, compile, before_each_pass), None
+            return faults_of(drawn, device, compile, before_each_pass, calls), None
         except Exception as error:  # noqa: BLE001
             cause = getattr(error, "inner_exception", error)  # without the backend's name
             return [f"it raises: {' '.join(str(cause).split())[:400]}"], error

@@ -1,15 +1,15 @@
-"""Whole models under torch.compile: Inductor against the backend, in a CUDA graph and without one.
+"""Whole models under torch.compile: Inductor against the backend, called and in a CUDA graph of the caller's.
 
     python -m benchmarks.pytorch.compiled_models [--contests constant live training max-autotune] [--only NAME...]
-        [--json FILE]
+        [--reduce-overhead] [--json FILE]
 
   constant      inference in float16: `freezing` against `constant_weights=True`
   max-autotune  the same, with Inductor's mode of that name
   live          inference in float16: plain Inductor against the backend's defaults
   training      steps under bfloat16 autocast, with SGD
 
-Inductor has cudnn.benchmark=True. The models compile side by side, where searches take turns on the GPU. Then each pair
-is timed alone, its two sides in turns.
+Inductor has cudnn.benchmark=True. The models compile side by side, where searches take turns on the GPU. Then each is
+timed alone, its sides in turns.
 """
 
 import argparse
@@ -39,7 +39,7 @@ from fe_tuner.cli.output import table
 from fe_tuner.files import locked
 from fe_tuner.gpu.measure.bench import GpuBench
 from fe_tuner.pytorch import comparing
-from fe_tuner.pytorch.benchmarking.steps import WARM_UP, Step, captured, timing
+from fe_tuner.pytorch.benchmarking.steps import WARM_UP, Step, captured, marked, peak_bytes, timing
 from fe_tuner.workers import ahead
 
 CONTESTS = ("constant", "max-autotune", "live", "training")
@@ -57,6 +57,7 @@ class Task(NamedTuple):
     job: Job
     contest: str
     options: dict[str, Any]
+    reduce_overhead: bool
 
 
 def _take_turns_on_the_gpu(lock: Path) -> None:
@@ -97,10 +98,28 @@ def errors(model: torch.nn.Module, x: torch.Tensor, results: dict[str, torch.Ten
     return {side: float((result - exact).norm() / exact.norm()) for side, result in results.items()}
 
 
+def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor, frozen: bool) -> Callable[[], Step]:
+    """Compile a step in that mode. The result gives it to another thread, since PyTorch keeps its graphs by thread."""
+    from torch._inductor.cudagraph_trees import local
+
+    step = marked(job.step(torch.compile(copy.deepcopy(model), dynamic=False, mode="reduce-overhead"), x))
+    with torch._inductor.config.patch(freezing=frozen):
+        step()
+    state = dict(vars(local))
+
+    def here() -> Step:
+        vars(local).update(state)
+        for name, value in state.items():
+            torch._C._stash_obj_in_tls(name, value)
+        return step
+
+    return here
+
+
 def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
     """Compile both sides. The result measures them, and adds a line to the file `rows`."""
     _set_up(folder)
-    (job, contest, options), frozen = task, task.contest in ("constant", "max-autotune")
+    (job, contest, options, _), frozen = task, task.contest in ("constant", "max-autotune")
     model, x = job.make(built := job.build())
     twin, mode = copy.deepcopy(model), "max-autotune-no-cudagraphs" if contest == "max-autotune" else None
     theirs = job.step(torch.compile(twin, dynamic=False, mode=mode), x)
@@ -112,10 +131,15 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
     print(f"{job}, {contest}: ours is compiled after {time.perf_counter() - started:.0f} s", file=sys.stderr)
     with torch._inductor.config.patch(freezing=frozen):
         theirs()
+    reducing = [_reducing_overhead(job, twin, x, frozen)] if task.reduce_overhead else []
     torch.cuda.empty_cache()
 
     def measure() -> None:
-        found: dict[str, Any] = {"called": timing([theirs, ours], WARM_UP)._asdict()}
+        theirs()  # first, since cuDNN's benchmark cannot run while reduce-overhead records
+        found: dict[str, Any] = {"peak_bytes": {"Inductor": peak_bytes(theirs), "ours": peak_bytes(ours)}}
+        found["weight_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
+        found["called"] = timing([*(here() for here in reducing), theirs, ours], WARM_UP)._asdict()
+        found["regions"] = fe_tuner.pytorch.summary(model).regions
         replays = [captured(theirs), captured(ours)]
         found["graph"] = timing(replays, warm_up=2)._asdict()
         found["kernels"] = {
@@ -156,6 +180,20 @@ def shares(times: dict[str, float]) -> str:
     return ", ".join(f"{kind} {time_us / kinds.total():.0%}" for kind, time_us in kinds.most_common())
 
 
+def _report_replay(rows: list[dict[str, Any]]) -> None:
+    def figures(row: dict[str, Any]) -> list[float]:
+        ours_ms, peaks = row["called"]["ours_ms"], row["peak_bytes"]
+        memory = (peaks["ours"] + row["weight_bytes"]) / (peaks["Inductor"] + row["weight_bytes"])
+        return [ours_ms / row["graph"]["ours_ms"], memory, *(ms / ours_ms for ms in row["called"]["others_ms"])]
+
+    def cells(row: dict[str, Any]) -> list[object]:
+        replayed = f"{sum(is_replayed for _, is_replayed, _ in row['regions'])} of {len(row['regions'])}"
+        return [row["model"], row["batch"], replayed, *(f"{figure:.2f}x" for figure in figures(row))]
+
+    headings = ["model", ">batch", ">replayed", ">called / in a graph", ">memory", ">gain over reduce-overhead"]
+    table(headings[: len(cells(rows[0]))], map(cells, rows))
+
+
 def report(rows: list[dict[str, Any]]) -> None:
     def cells(found: dict[str, float]) -> list[str]:
         return [f"{found['pytorch_ms']:.3f}", f"{found['ours_ms']:.3f}", f"{found['gain']:.2f}x"]
@@ -170,6 +208,7 @@ def report(rows: list[dict[str, Any]]) -> None:
             gains = [row[way]["gain"] for row in own if MODELS[row["model"]].convolutional]
             worst = min(row[way]["gain"] for row in own)
             print(f"{way}: {geometric_mean(gains or [1]):.3f}x on the convolutional models; at worst {worst:.3f}x")
+        _report_replay(own)
         for row in own:
             for weights, found in row.get("errors", {}).items():
                 print(f"{row['model']}, {weights} weights:", ", ".join(f"{side} {e:.2e}" for side, e in found.items()))
@@ -183,6 +222,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS)[:10], metavar="NAME")
     parser.add_argument("--contests", nargs="+", choices=CONTESTS, default=["constant"])
     parser.add_argument("--batches", nargs="+", choices=["small", "large"], default=["small", "large"])
+    parser.add_argument("--reduce-overhead", action="store_true", help="also call Inductor in that mode")
     parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
     parser.add_argument(
         "--json", type=Path, help="write every figure here too, a line for each model as it is measured"
@@ -191,7 +231,12 @@ def main() -> None:
     settings = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tasks = [
-            Task(Job(name, contest == "training", batch), contest, {"cache": settings.cache or folder})
+            Task(
+                Job(name, contest == "training", batch),
+                contest,
+                {"cache": settings.cache or folder},
+                settings.reduce_overhead,
+            )
             for contest in settings.contests
             for name in settings.only
             for batch in ({"small": 1, "large": MODELS[name].large_batch}[size] for size in settings.batches)
@@ -203,7 +248,7 @@ def main() -> None:
     print(peer.versions())
     report(rows)
     measured = {(row["model"], row["batch"], row["contest"]) for row in rows}
-    if missing := [f"{job}, {contest}" for job, contest, _ in tasks if (job.name, job.batch, contest) not in measured]:
+    if missing := [f"{job}, {contest}" for job, contest, *_ in tasks if (job.name, job.batch, contest) not in measured]:
         sys.exit("Not measured: " + "; ".join(missing))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -140,13 +141,15 @@ class Job(NamedTuple):
         return torch.autocast(device, DTYPE, enabled=self.training)
 
     def step(self, model: torch.nn.Module, x: torch.Tensor) -> Callable[[], object]:
+        """Each call gets another tensor than the last, with the values of `x`."""
+        inputs = itertools.cycle([x.clone() for _ in range(3)])
         if not self.training:
-            return torch.no_grad()(lambda: output_of(model, x))
+            return torch.no_grad()(lambda: output_of(model, next(inputs)))
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, fused=True)
 
         def train() -> None:
             with self.autocast():
-                loss = output_of(model, x).float().square().mean()
+                loss = output_of(model, next(inputs)).float().square().mean()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()  # last, so that another model's steps in between find the allocator as they left it

@@ -27,9 +27,13 @@ from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.system import loader
 from fe_tuner.plans.request import Request
 from fe_tuner.pytorch import choose
+from fe_tuner.pytorch.compile.replay import trial
+from fe_tuner.pytorch.compile.replay.replayer import Replayer
 from fe_tuner.workers import ahead
 
 from .random_graphs import Lottery
+
+_CALLS = 7  # at each size, so that a backward pass is replayed too
 
 
 def fill_free_memory():
@@ -71,21 +75,39 @@ def plans_by_lot(seed):
         yield winners
 
 
+@contextlib.contextmanager
+def forced_replay():
+    """Every region that can be captured is. Gives a list, which gets the region of each replay."""
+    regions, replay = [], Replayer._replay
+
+    def counted(self, *arguments):
+        outputs = replay(self, *arguments)
+        regions.extend([self._region] * (outputs is not None))
+        return outputs
+
+    with (
+        patch.object(Replayer, "_replay", counted),
+        patch.object(trial.Sample, "times", lambda _: trial.Times(1.0, 1.0)),
+        patch.object(trial, "replay_pays", lambda *_: True),
+    ):
+        yield regions
+
+
 def outcome(cache, seed):
-    """The model's own faults, those that plain torch.compile has too, and the sources of its plans."""
+    """The model's own faults, those that plain torch.compile has too, the sources of its plans, and its replays."""
     drawn, random = draw(seed), Random(seed)
     options = {"cache": cache, "limit": 1, "constant_weights": drawn.weights == "constant"}
     options["triton.autotune_pointwise"] = False  # which only multiplies the kernels to compile
     torch.backends.cuda.matmul.allow_tf32 = random.random() < 0.5
     # The allocator keeps these, so that later tensors come from memory that has been filled.
     [torch.empty(size, dtype=torch.uint8, device="cuda") for size in [2**19] * 64 + [2**26]]
-    with plans_by_lot(seed) as winners:
+    with plans_by_lot(seed) as winners, forced_replay() as replays:
         compile = functools.partial(torch.compile, backend="fe_tuner", dynamic=drawn.dynamic, options=options)
         try:
-            own, shared = own_faults(drawn, "cuda", compile, fill_free_memory)
+            own, shared = own_faults(drawn, "cuda", compile, fill_free_memory, _CALLS)
         except Exception:  # noqa: BLE001
             own, shared = [traceback.format_exc()[-2500:]], []
-    return [f"{fault} ({drawn})" for fault in own], shared, winners
+    return [f"{fault} ({drawn})" for fault in own], shared, winners, len(replays)
 
 
 def _be_quiet():
@@ -103,19 +125,20 @@ def run(seeds, processes):
         futures = {pool.submit(outcome, cache, seed): seed for seed in seeds}
         for future in as_completed(futures):
             seed, error = futures[future], future.exception()
-            own, shared, winners = ([repr(error)], [], []) if error else future.result()
-            counts.update(models=1, failed=bool(own), shared=bool(shared))
+            own, shared, winners, replays = ([repr(error)], [], [], 0) if error else future.result()
+            counts.update(models=1, failed=bool(own), shared=bool(shared), replayed=bool(replays))
             sources.update(winners)
             for fault in own[:3]:
                 print(f"seed {seed}, FAILED: {fault}", flush=True)
             for fault in shared[:1]:
                 print(f"seed {seed}, as under plain torch.compile: {fault}", flush=True)
-            print(f"seed {seed} is done, with {len(winners)} plans", flush=True)
+            print(f"seed {seed} is done, with {len(winners)} plans and {replays} replays", flush=True)
+    print(f"{counts['replayed']} models were replayed")
     print(f"{sources.total()} plans:", ", ".join(f"{count} {source}" for source, count in sources.most_common()))
     print(
         f"{counts['models']} models, {counts['failed']} failed; {counts['shared']} have a fault of torch.compile's own"
     )
-    return sources.total() > 0 and not counts["failed"]
+    return sources.total() > 0 and counts["replayed"] > 0 and not counts["failed"]
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ def test_a_real_architecture(build, constant):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_model(seed, cache):
-    own, _, winners = outcome(cache, seed)
+    own, _, winners, _ = outcome(cache, seed)
     assert winners and not own
 
 

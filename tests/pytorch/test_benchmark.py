@@ -108,11 +108,20 @@ def test_a_gain_comes_with_its_layers_and_its_line_of_code():
     assert "varied" not in text and text.endswith(f"Use: {found.code}")
 
 
+def test_reduce_overhead_has_a_column_and_the_memory_a_row():
+    peaks = {"eager": 1e8, "torch.compile": 2e8, "fe_tuner": 4e8, "reduce-overhead": 3e8}
+    lines = str(replace(verdict((3.0, 2.0, 1.0), None), reduce_overhead_ms=1.5, peak_bytes=peaks)).splitlines()
+    assert lines[2].split() == ["eager", "torch.compile", "reduce-overhead", "fe_tuner", "gain"]
+    assert lines[3].split()[2:] == ["3.000", "2.000", "1.500", "1.000", "2.00x"]
+    assert lines[5].split()[3:] == ["100", "200", "300", "400"]
+
+
 @pytest.mark.parametrize(
     ("found", "words", "has_code"),
     [
-        (verdict((3.0, 2.0, 2.0), (2.9, 1.9, 1.0)), "The host is the bottleneck.*reduce-overhead", True),
-        (verdict((3.0, 2.0, 2.0), (2.9, 1.0, 1.0)), "The host is the bottleneck.*no gain", False),
+        (verdict((3.0, 2.0, 2.0), (2.9, 1.9, 1.0)), "The host is the bottleneck.*no gain", False),
+        (replace(verdict((3.0, 2.0, 1.0), None), layers=()), "no gain", False),
+        (replace(verdict((3.0, 2.0, 1.0), None), layers=(), is_replayed=True), "Use: ", True),
         (verdict((1.0, 2.0, 1.0), None), "cannot run in a CUDA graph: it waits.*no gain", False),
         (verdict((3.0, 2.0, 1.0), None, error=0.04), "may be off by about 8%", True),
         (verdict((3.0, 2.0, 1.0), None, agree=False), "THE OUTPUTS DISAGREE", False),

@@ -191,7 +191,8 @@ class Chooser:
                 record_misses(self._misses_file, missing)
 
     def _remembered(self, passes: Passes, ordinal: int, capturing: bool, peer: Peer) -> list[Choice]:
-        with self._lock:
+        # A capture holds the device's lock, for which a search that has ours may be waiting.
+        with contextlib.nullcontext() if capturing else self._lock:
             if (passes, ordinal, peer) in self._made:
                 return self._made[passes, ordinal, peer]
             # Shapes may change with every call, so a plain miss must be quick, and leave nothing behind.

@@ -1,9 +1,10 @@
 """Every private name of PyTorch's that this package uses, by feature. A feature that lacks one gets None."""
 
+import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..gpu.system.versions import release
 DISLIKES_PADDING = "dislike_padding"  # a key of a node's meta, which Inductor reads
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 GUARDS, AOT_GUARDS = "_guards", "_aotautograd_guards"  # fields of the state of Dynamo's guards
+_DEVICE_WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
 version = operator.attrgetter("_version")  # how often PyTorch has changed a tensor in place
 
@@ -89,6 +91,38 @@ def compiler() -> Any:
         tracer="_dynamo.symbolic_convert:InstructionTranslator.current_tx",
         borrowed_storage="_C:_construct_storage_from_data_pointer",
     )
+
+
+def replaying() -> Any:
+    """What replaying a region needs."""
+    return find(
+        "no compiled code is replayed as a CUDA graph",
+        view="_C._dynamo.guards:_reinterpret_tensor",
+        copy_each="_C:_VariableFunctions._foreach_copy_",
+        seeds="_inductor.inductor_prims:seeds",
+        context="_guards:TracingContext.get",
+    )
+
+
+def schema_of(operator: Any) -> Any:
+    """None for anything but one of the dispatcher's operators."""
+    return getattr(operator, "_schema", None)
+
+
+def returned_by_forward() -> int:
+    """How many outputs of the forward pass that is being compiled go to its caller. The rest are only saved."""
+    return replaying().context().fw_metadata.num_forward
+
+
+@contextlib.contextmanager
+def device_waits_through(wrapper: Callable[..., None]) -> Iterator[None]:
+    """Make PyTorch's waits for a whole GPU, in every thread, call `wrapper(wait, *arguments)`."""
+    waits = {name: getattr(torch._C, name) for name in _DEVICE_WAITS if hasattr(torch._C, name)}
+    vars(torch._C).update({name: functools.partial(wrapper, wait) for name, wait in waits.items()})
+    try:
+        yield
+    finally:
+        vars(torch._C).update(waits)
 
 
 def output_code() -> type:

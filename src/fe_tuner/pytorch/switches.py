@@ -32,6 +32,11 @@ def numerics() -> tuple[Any, ...]:
     return _get.deterministic(), _get.cudnn_deterministic(), _precision(), _get.cudnn_enabled()
 
 
+def launch_switches() -> tuple[Any, ...]:
+    """The switches that compiled code reads as it runs, and that a replay of it would not."""
+    return *numerics(), _product_precision(), _get.cudnn_attention_enabled()
+
+
 def restricted(options: Options, graph: Graph) -> Options:
     """The options, with determinism and TF32 as PyTorch's switches now set them for such a graph."""
     convolution = not graph.op.startswith("sdpa")
@@ -82,13 +87,13 @@ def cudnn_switch(op: str) -> Callable[[], bool]:
     return _get.cudnn_attention_enabled if op == "sdpa" else _get.cudnn_enabled
 
 
-def _has_saved_tensor_hooks() -> bool:
+def has_saved_tensor_hooks() -> bool:
     return _modes.saved_tensor_hooks(False) is not None
 
 
 def is_transformed() -> bool:
     """Whether vmap, jvp or the like is running, or a non-reentrant checkpoint, whose second pass is not routed."""
-    if not _modes or (torch.is_grad_enabled() and _has_saved_tensor_hooks()):
+    if not _modes or (torch.is_grad_enabled() and has_saved_tensor_hooks()):
         return True
     return bool(_modes.transforms_active() or _modes.dual_level() >= 0)
 
@@ -122,5 +127,5 @@ def getters(op: str, dtype: torch.dtype) -> list[Callable[[], Any]]:
     elif dtype == torch.float32:
         found.append(_product_precision if op == "sdpa" else _precision)
     if torch.is_grad_enabled():
-        return [*found, _has_saved_tensor_hooks, _is_in_a_backward_pass]
+        return [*found, has_saved_tensor_hooks, _is_in_a_backward_pass]
     return [*found, _modes.forward_mode_is_on]

@@ -299,7 +299,7 @@ def workbench(device: Device) -> Iterator[None]:
     """Work alone on the device's own stream, with memory that is not the caller's."""
     cuda, pool = device.cupy.cuda, _pool(device)
     with device.current(), device.tuning_lock, device.stream, cuda.using_allocator(pool.malloc):
-        cuda.runtime.deviceSynchronize()  # the user's inputs may still be in the making
+        device.wait()  # the user's inputs may still be in the making
         try:
             yield
         finally:

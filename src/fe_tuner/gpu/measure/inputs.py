@@ -136,7 +136,7 @@ def to_host(graph: Graph, given: Mapping[str, int], device: Device) -> dict[str,
     """The user's inputs as bytes, for a worker process."""
     copies = {t.name: ctypes.create_string_buffer(t.nbytes) for t in graph.inputs if t.name in given}
     with device.current():
-        device.cupy.cuda.runtime.deviceSynchronize()
+        device.wait()
         for name, copy in copies.items():
             device.cupy.cuda.runtime.memcpy(ctypes.addressof(copy), given[name], len(copy), _DEVICE_TO_HOST)
     return {name: copy.raw for name, copy in copies.items()}

@@ -27,9 +27,12 @@ def beside_any_capture() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def captured(device: Device, work: Work) -> Iterator[int]:
-    """The work as a CUDA graph, which has not run. Raises RuntimeError if it cannot be captured."""
-    runtime, stream = device.cupy.cuda.runtime, device.capture_stream.ptr
+def captured(device: Device, work: Work, stream: int = 0) -> Iterator[int]:
+    """The work as a CUDA graph, which has not run. Raises RuntimeError if it cannot be captured.
+
+    It is captured on `stream`, which nothing else may use meanwhile, or else on the device's own.
+    """
+    runtime, stream = device.cupy.cuda.runtime, stream or device.capture_stream.ptr
     with contextlib.ExitStack() as stack:
         with device.lock:
             runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
@@ -74,18 +77,38 @@ def nodes_of(graph: int) -> list[Node]:
 class CudaGraph:
     """Work on fixed addresses, ready to be launched. Raises RuntimeError if it cannot be captured."""
 
-    def __init__(self, device: Device, work: Work) -> None:
+    def __init__(self, device: Device, work: Work, stream: int = 0) -> None:
         runtime = device.cupy.cuda.runtime
-        self.only_kernels = self.saves_gpu_time = False
-        with beside_any_capture(), captured(device, work) as graph:
+        self.only_kernels = self.stays_on_the_gpu = self.saves_gpu_time = False
+        with beside_any_capture(), captured(device, work, stream) as graph:
             instance = runtime.graphInstantiate(graph)
             weakref.finalize(self, _destroy, device, instance).atexit = False
             with contextlib.suppress(RuntimeError):
                 nodes = nodes_of(graph)
                 self.only_kernels = all(node.kind == "KERNEL" for node in nodes)
+                self.stays_on_the_gpu = all(map(_stays_on_the_gpu, nodes))
                 waiting = sum(node.kind == "KERNEL" and not node.starts_early for node in nodes)
                 self.saves_gpu_time = waiting >= _WAITING_KERNELS_TO_PAY
         self.launch = functools.partial(runtime.graphLaunch, instance)  # takes the stream; needs the device's lock
+
+
+def _stays_on_the_gpu(node: Node) -> bool:
+    if node.kind != "MEMCPY":
+        return node.kind in ("KERNEL", "MEMSET", "EMPTY")
+    cuda = loader.bindings()
+    copy, on_gpu = checked(cuda.cuGraphMemcpyNodeGetParams(node.handle)), cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    memory_type = functools.partial(
+        cuda.cuPointerGetAttribute, cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    )
+    is_declared = cuda.CUmemorytype.CU_MEMORYTYPE_HOST not in (copy.srcMemoryType, copy.dstMemoryType)
+    return is_declared and all(memory_type(address)[1] == on_gpu for address in (copy.srcDevice, copy.dstDevice))
+
+
+def allocation_of(address: int) -> int | None:
+    """The driver's number for the allocation at an address, which no later one shares. None if there is none."""
+    cuda = loader.bindings()
+    status, number = cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
+    return None if status else number
 
 
 def _destroy(device: Device, instance: int) -> None:

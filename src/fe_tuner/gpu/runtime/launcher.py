@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from ..system import loader
 from .arrays import Library
-from .cuda_graphs import CudaGraph, beside_any_capture
+from .cuda_graphs import CudaGraph, allocation_of, beside_any_capture
 from .direct import DirectLaunch
 from .executor import Executable
 from .pointers import trial_addresses
@@ -34,7 +34,7 @@ class Launcher:
     def __init__(self, executable: Executable) -> None:
         self._executable, self._device, self._cuda = executable, executable.device, loader.bindings()
         self._relaxed = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._graphs: dict[Addresses, tuple[CudaGraph, list[int] | None]] = {}
+        self._graphs: dict[Addresses, tuple[CudaGraph, list[int | None] | None]] = {}
         self._counts: dict[Addresses, int] = {}
         self._threshold: float = _FIRST_THRESHOLD
         self._direct: DirectLaunch | None = None
@@ -76,10 +76,9 @@ class Launcher:
             self._waiting_until = now + _TRUSTED_S
         return True
 
-    def _allocations(self, addresses: Addresses) -> list[int]:
+    def _allocations(self, addresses: Addresses) -> list[int | None]:
         """Each address's allocation. A kernel knows only addresses, but a graph's memset is tied to its allocation."""
-        buffer_id = self._cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
-        return [self._cuda.cuPointerGetAttribute(buffer_id, address)[1] for address in addresses if address]
+        return [allocation_of(address) for address in addresses if address]
 
     def _count(self, library: Library, addresses: Addresses) -> None:
         """A caching allocator keeps handing out the same addresses, and those get a graph."""

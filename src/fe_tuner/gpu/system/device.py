@@ -85,6 +85,11 @@ class Device:
         finally:
             self._restore(previous)
 
+    def wait(self) -> None:
+        """Wait for all work on the GPU, whose context must be current."""
+        with self.lock:  # which our captures hold, and CUDA refuses to wait during one
+            self.cupy.cuda.runtime.deviceSynchronize()
+
     @contextlib.contextmanager
     def planning(self) -> Iterator[Any]:
         """Hold the handle for work other than a launch, on our own stream, since its last one may be gone."""

@@ -21,12 +21,13 @@ from ..choose import Choice, listening
 from ..eager.acceleration import undo
 from ..models import Model, model_of
 from ..switches import kept_random_state, random_state
-from .steps import WARM_UP, Step, Timing, captured, timing
+from .steps import WARM_UP, Step, Timing, captured, marked, peak_bytes, timing
 from .verdict import LayerGain, Times, Verdict
 
 # Our difference from eager may be so many times torch.compile's, or so many roundings of the outputs.
 _TIMES_THEIRS, _ROUNDINGS = 4, 8
 _TF32_ROUNDING = 2**-10
+_REDUCE_OVERHEAD = {"triton.cudagraphs": True}
 _DEEPEST = 8  # levels of an input or an output, which may refer to itself
 
 
@@ -65,34 +66,59 @@ def contest(model: Model, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> 
         stack.enter_context(private.unlimited_compilations())
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True  # PyTorch at its best
-        twins = [model.copy() for _ in range(3)]
+        twins = [model.copy() for _ in range(4 if gpus else 3)]
         sides = [twin._replace(module=undo(twin.module)).call for twin in twins]
         sides[1] = torch.compile(sides[1], dynamic=False, options=config | frozen)
         sides[2] = torch.compile(sides[2], dynamic=False, backend=backend, options=options)
+        sides[3:] = [
+            torch.compile(side, dynamic=False, options=config | frozen | _REDUCE_OVERHEAD) for side in sides[3:]
+        ]
 
         def new_steps() -> list[Step]:
             return [_step(side, twin.module, call, trains) for side, twin in zip(sides, twins)]
 
-        steps = _, theirs, ours = new_steps()
+        eager, theirs, ours, *reducing = new_steps()
+        reducing = list(map(marked, reducing))
 
         with _progress() as bar:
             layers = _tune(ours, bar)
             bar.update(bar.task_ids[0], description="Compiling with Inductor, and timing")
             with compiler.config.patch(frozen):
-                theirs()
+                for step in (theirs, *reducing * 3):  # which warms up, and then records
+                    step()
             ahead.stop_idle_processes()  # or they might end, and tear down their CUDA contexts, during the timing
-            errors, agree = _compare(*new_steps())
-            called, in_graph, why_not = _times(timing(steps, WARM_UP)), None, ""
+            errors, agree = _compare(*new_steps()[:3])
+            steps = eager, theirs, ours
+            found, in_graph, why_not = timing([eager, *reducing, theirs, ours], WARM_UP), None, ""
+            peaks = _peaks(module, *steps, *reducing) if gpus else {}
             try:
                 in_graph = _times(timing([captured(step) for step in steps], warm_up=2))
             except (RuntimeError, AssertionError) as error:
                 why_not = str(error).strip().partition("\n")[0]
+        is_replayed = any(is_replayed for is_replayed, _ in session.router.regions.values())
         place = torch.cuda.get_device_name() if gpus else "the CPU"
     setting = f"{model.name}, {'forward and backward' if trains else 'inference'}, on {place}"
     setting += f" with PyTorch {torch.__version__}" + ("; torch.compile has freezing" if frozen["freezing"] else "")
     return Verdict(
-        setting, options, called, in_graph, errors, agree, layers, why_not, model.method and model.method.__name__
+        setting,
+        options,
+        _times(found),
+        in_graph,
+        errors,
+        agree,
+        layers,
+        why_not,
+        method=model.method and model.method.__name__,
+        reduce_overhead_ms=found.others_ms[1] if reducing else None,
+        peak_bytes=peaks,
+        is_replayed=is_replayed,
     )
+
+
+def _peaks(module: torch.nn.Module, *steps: Step) -> dict[str, int]:
+    weights = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()) if tensor.is_cuda)
+    sides = ("eager", "torch.compile", "fe_tuner", "reduce-overhead")
+    return {side: weights + peak_bytes(step, side == "reduce-overhead") for side, step in zip(sides, steps)}
 
 
 def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:

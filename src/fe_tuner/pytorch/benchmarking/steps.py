@@ -1,4 +1,4 @@
-"""Times ways to run a model's step against each other, by the wall clock."""
+"""Times ways to run a model's step against each other, by the wall clock, and finds the memory that each takes."""
 
 import math
 import time
@@ -10,7 +10,7 @@ import torch
 
 Step = Callable[[], object]
 
-WARM_UP = 18  # plans learn to launch their kernels directly after 16 calls
+WARM_UP = 18  # plans learn to launch their kernels directly after 16 calls, and a replay is timed before that
 _SAMPLE_S, _FEWEST_ROUNDS, _GOOD_ENOUGH, _LONGEST_S = 0.02, 6, 0.005, 3.0
 
 
@@ -54,6 +54,27 @@ def timing(steps: Sequence[Step], warm_up: int) -> Timing:
         if len(rounds) >= _FEWEST_ROUNDS and (error < _GOOD_ENOUGH or time.perf_counter() > deadline):
             *others_ms, theirs_ms, ours_ms = (1000 * median(side) for side in zip(*rounds))
             return Timing(theirs_ms, ours_ms, gain, error, tuple(others_ms))
+
+
+def marked(step: Step) -> Step:
+    """The step as `reduce-overhead` needs it, which may then overwrite the last one's outputs."""
+
+    def run() -> object:
+        torch.compiler.cudagraph_mark_step_begin()
+        return step()
+
+    return run
+
+
+def peak_bytes(step: Step, has_a_pool: bool = False) -> int:
+    """The most memory that steps reserve beyond what is in use between them. `reduce-overhead` has a pool too."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    pools = [each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+    before = torch.cuda.memory_reserved() - has_a_pool * sum(pools)
+    for _ in range(WARM_UP):
+        _sample(step, 1)
+    return torch.cuda.max_memory_reserved() - before
 
 
 def captured(step: Step) -> Step:

@@ -1,12 +1,13 @@
 """The figures of `benchmark`, and what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 _NOTICEABLE = 1.03
 _HOST_BOUND = 1.15  # the time when called, over that in a CUDA graph
 _ROUGH = 0.01  # a standard error that is worth a word
 _LAYERS_SHOWN = 5
+_SIDES = ("eager", "torch.compile", "reduce-overhead", "fe_tuner")
 
 
 class Times(NamedTuple):
@@ -45,10 +46,13 @@ class Verdict:
     layers: tuple[LayerGain, ...]  # those on plans, by the time that they save
     why_no_cuda_graph: str = ""
     method: str | None = None  # that was timed in the place of the module's own call
+    reduce_overhead_ms: float | None = None  # of torch.compile in that mode, when called
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # reserved by each side, with its weights
+    is_replayed: bool = False
 
     @property
     def gain(self) -> float:
-        """PyTorch's best time over ours, with no CUDA graph."""
+        """The better time of eager and plain torch.compile over ours, when called."""
         return self.called.gain_over_the_best
 
     @property
@@ -64,22 +68,23 @@ class Verdict:
     @property
     def code(self) -> str | None:
         """The `torch.compile` line to use, or None if there is no gain."""
-        options, gain = self.options, self.gain
-        if self.host_bound and (times := self.in_cuda_graph):
-            options, gain = options | {"mode": "reduce-overhead"}, times.gain_over_the_best
-        if self.outputs_agree is False or gain < _NOTICEABLE or not self.layers:
+        options = self.options
+        if self.outputs_agree is False or self.gain < _NOTICEABLE or not (self.layers or self.is_replayed):
             return None
         model = f"model.{self.method}" if self.method else "model"
         return f'{model} = torch.compile({model}, backend="fe_tuner"' + (f", options={options!r})" if options else ")")
 
     def __repr__(self) -> str:
-        lines = [self.setting, "", f"{'ms':16}{'eager':>10}{'torch.compile':>15}{'fe_tuner':>10}{'gain':>8}"]
-        for way, times in (("called", self.called), ("in a CUDA graph", self.in_cuda_graph)):
+        lines = [self.setting, "", _row("", *_SIDES, "gain")]
+        for way, times in (("called, ms", self.called), ("in a CUDA graph", self.in_cuda_graph)):
             if times:
-                eager, compiled, ours, gain, _ = times
-                lines.append(f"{way:16}{eager:10.3f}{compiled:15.3f}{ours:10.3f}{gain:7.2f}x")
+                reducing = self.reduce_overhead_ms if times is self.called else None
+                found = (times.eager_ms, times.compiled_ms, reducing, times.ours_ms)
+                lines.append(_row(way, *(f"{ms:.3f}" if ms else "" for ms in found), f"{times.gain:.2f}x"))
             else:
                 lines.append(f"It cannot run in a CUDA graph: {self.why_no_cuda_graph}")
+        if self.peak_bytes:
+            lines.append(_row("peak memory, MB", *(f"{self.peak_bytes[side] / 1e6:.0f}" for side in _SIDES)))
         if gainers := [layer for layer in self.layers[:_LAYERS_SHOWN] if layer.saved_us > 0]:
             lines += ["", f"{'calls':>5}{'PyTorch, us':>13}{'ours, us':>10}  the layers that gained most"]
             lines += [f"{calls:5}{theirs:13.1f}{ours:10.1f}  {graph}" for graph, calls, theirs, ours in gainers]
@@ -93,9 +98,15 @@ class Verdict:
             ours, theirs = self.errors["fe_tuner"], self.errors["torch.compile"]
             lines.append(f"The outputs differ from eager's by {ours:.1e}, and torch.compile's by {theirs:.1e}.")
         if self.host_bound:
-            lines.append("The host is the bottleneck: the GPU waits for Python, unless the step is in a CUDA graph.")
+            lines.append(
+                "The host is the bottleneck: the GPU waits for Python. summary(model) says what is not replayed."
+            )
         if (error := self.called.error) > _ROUGH:
             lines.append(f"The times varied, so the gain when called may be off by about {2 * error:.0%}.")
         if self.outputs_agree is False:
             return [*lines, "THE OUTPUTS DISAGREE. Do not use fe_tuner on this model."]
         return [*lines, f"Use: {self.code}" if self.code else "There is no gain for this model at this size."]
+
+
+def _row(label: str, *cells: str) -> str:
+    return f"{label:16}" + "".join(cell.rjust(width) for cell, width in zip(cells, (10, 15, 17, 10, 8)))

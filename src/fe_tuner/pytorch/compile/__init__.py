@@ -2,6 +2,7 @@
 
 `prepare` works on Dynamo's graph. AOTAutograd then makes that a graph of ATen's operators with no mutation, in which
 `rewrite` replaces the fusions that win, `constants` takes out what need run only once, and Inductor compiles the rest.
+`replay` runs the result as one CUDA graph where it would wait for the host.
 """
 
 import functools
@@ -21,18 +22,19 @@ from .attention import route_varying
 from .batching import batch_preparations
 from .caching import circumstances, past_the_cache, through_the_cache
 from .code import Code
-from .constants import hoist_constants
+from .constants import Hoisted, hoist_constants
 from .decisions import Decision, journal
 from .deferring import deferred, lacks_no_grad
 from .folded import forget_constants
 from .fusing import group_norm
 from .fusing.pointwise import KEPT_WHOLE
 from .fusing.upsampling import UPSAMPLE, upsampled
-from .nodes import decompose
+from .nodes import decompose, value
 from .options import session_for
 from .outputs import keep_strides_of_slices
 from .randomness import keep_eagers_order_for_random_numbers
 from .rehearsal import recorded
+from .replay.region import region_of
 from .rewrite import rewrite
 from .session import Session
 from .weights import Kind, Weights, weights_among
@@ -92,7 +94,8 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     varying = [] if trains else route_varying(module, session)
     prepare.route_calls(module, session.router.name, convolutions=trains)
     if trains:
-        return inductor.compile_fx(module, inputs, config_patches=config)
+        finish = functools.partial(_finish, session, [], None, {})
+        return past_the_cache(lambda _: inductor.compile_fx(module, inputs, finish, config))
 
     prepare.expose_patterns(module)
     with inductor.config.patch(config):  # the table follows fallback_random
@@ -146,8 +149,27 @@ def _compile_aten(
         inputs = hoisted.new_inputs(module.graph, inputs)
         settings["static_input_idxs"] = hoisted.new_places(settings["static_input_idxs"])
         config |= {"size_asserts": False} if hoisted.checks else {}
+    return _finish(session, decisions, hoisted, config, module, inputs, **settings)
+
+
+def _finish(
+    session: Session,
+    decisions: list[Decision],
+    hoisted: Hoisted | None,
+    config: dict[str, Any],
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    **settings: Any,
+) -> Compiled:
+    """Compile one of AOTAutograd's graphs with Inductor, to be replayed where that pays."""
+    inductor, region = private.compiler(), None
+    if private.replaying():
+        is_backward = settings.get("is_backward", False)
+        returned = None if is_backward or settings.get("is_inference") else private.returned_by_forward()
+        region = region_of(module.graph, settings.get("static_input_idxs") or (), returned, is_backward)
+        inputs = [*inputs, *map(value, module.graph.find_nodes(op="placeholder")[len(inputs) :])]
     module.recompile()
     # Bundling turns Inductor's own cache off, which must still serve the graphs that AOTAutograd cannot store.
     with inductor.config.patch(config), inductor.autograd_config.patch(bundled_autograd_cache=session.is_portable):
         compiled = session.compile_rest(module, inputs, **settings)
-    return Code(compiled, hoisted, decisions, session.is_portable) if settings.get("is_inference") else compiled
+    return Code(compiled, hoisted, region, decisions, session)

@@ -8,12 +8,15 @@ from typing import Any
 from .. import private
 from .constants import Boxed, Hoisted
 from .decisions import Decision
+from .replay.region import Region
+from .replay.replayer import Replayer
+from .session import Session
 
-_loaded: ContextVar[list[Decision]] = ContextVar("loaded")
+_loaded: ContextVar[list[Decision | Replayer]] = ContextVar("loaded")
 
 
 @contextlib.contextmanager
-def loaded_decisions() -> Iterator[list[Decision]]:
+def loaded_decisions() -> Iterator[list[Decision | Replayer]]:
     """Gives a list, which gets the decisions of all stored code that is loaded inside the `with`."""
     token = _loaded.set([])
     try:
@@ -25,15 +28,26 @@ def loaded_decisions() -> Iterator[list[Decision]]:
 class Code(private.output_code()):  # type: ignore[misc]
     """Inductor's code is stored as its key in Inductor's cache or, if it must be `portable`, in full."""
 
-    def __init__(self, compiled: Boxed, hoisted: Hoisted | None, decisions: list[Decision], portable: bool) -> None:
+    def __init__(
+        self,
+        compiled: Boxed,
+        hoisted: Hoisted | None,
+        region: Region | None,
+        decisions: list[Decision],
+        session: Session,
+    ) -> None:
         super().__init__()
-        self._hoisted, self.decisions, self._portable = hoisted, decisions, portable
+        self._hoisted, self._region, self.decisions, self._portable = hoisted, region, decisions, session.is_portable
         self._stored: Any = None
-        self._take(compiled)
+        if replayer := self._take(compiled):
+            replayer.adopt(session)
         private.boxed(self)
 
-    def _take(self, compiled: Boxed) -> None:
-        self._compiled, self._run = compiled, self._hoisted.around(compiled) if self._hoisted else compiled
+    def _take(self, compiled: Boxed) -> Replayer | None:
+        replayer = self._region and Replayer(self._region, compiled)
+        run = replayer or compiled
+        self._compiled, self._run = compiled, self._hoisted.around(run) if self._hoisted else run
+        return replayer
 
     def __call__(self, inputs: list[Any]) -> Any:
         return self._run(inputs)
@@ -55,6 +69,6 @@ class Code(private.output_code()):  # type: ignore[misc]
         compiled = self._stored.load(inputs)
         if self._portable:
             private.move_to_inductors_folder(compiled)
-        self._take(self._stored.post_compile(compiled, settings))
+        replayer = self._take(self._stored.post_compile(compiled, settings))
         self._stored = None  # it holds the inputs
-        _loaded.get([]).extend(self.decisions)
+        _loaded.get([]).extend([*self.decisions, *filter(None, [replayer])])

@@ -33,6 +33,7 @@ class _ConstantAddresses(dict[int, dict[str, PreparedFilter]]):
     def __init__(self) -> None:
         super().__init__()
         self._holders: Counter[int] = Counter()  # each compilation of a model has its own alias of a weight
+        self.deaths = 0  # how many constants that had prepared filters have gone
 
     def add(self, tensor: torch.Tensor) -> None:
         address = tensor.data_ptr()
@@ -43,7 +44,8 @@ class _ConstantAddresses(dict[int, dict[str, PreparedFilter]]):
     def _release(self, address: int) -> None:
         self._holders[address] -= 1
         if not self._holders[address]:
-            del self._holders[address], self[address]
+            del self._holders[address]
+            self.deaths += bool(self.pop(address))
 
 
 constant_addresses = _ConstantAddresses()

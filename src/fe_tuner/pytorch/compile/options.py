@@ -16,7 +16,7 @@ from ..choose import ON_MISS, Chooser
 from .session import Session
 
 _SEARCH_OPTIONS = ("limit", "search", "budget", "max_workspace", "forms", "constant_weights")
-_OPTIONS = (*_SEARCH_OPTIONS, "on_miss", "cache", "record_misses")
+_OPTIONS = (*_SEARCH_OPTIONS, "on_miss", "cache", "record_misses", "cuda_graphs")
 
 
 class Settings(NamedTuple):
@@ -26,13 +26,16 @@ class Settings(NamedTuple):
     cache: Path
     on_miss: str | None
     record_misses: Path | None
+    cuda_graphs: bool
 
     def new_session(self, store: Store, is_portable: bool = False) -> Session:
         search = self.search._replace(constant_weights=False)
         chooser = Chooser(search, store, self.on_miss or "tune", self.record_misses)
         # By default no running model waits for a search, unless the options ask for a deep one.
         later = self.on_miss or ("tune" if search.search == "deep" else "nearest")
-        return Session(chooser, self.search.constant_weights, is_portable, chooser.with_on_miss(later))
+        return Session(
+            chooser, self.search.constant_weights, is_portable, chooser.with_on_miss(later), self.cuda_graphs
+        )
 
 
 def checked(options: Mapping[str, Any], mode: str | None = None) -> tuple[Settings, dict[str, Any]]:
@@ -52,7 +55,9 @@ def checked(options: Mapping[str, Any], mode: str | None = None) -> tuple[Settin
     search = Options().updated(**{name: given[name] for name in _SEARCH_OPTIONS if name in given})
     on_miss = arguments.choice("on_miss", given["on_miss"], ON_MISS) if "on_miss" in given else None
     cache = open_store(given.get("cache")).location
-    return Settings(search, cache, on_miss, misses_file(given.get("record_misses"))), config
+    has_its_own = inductor and config.get("triton.cudagraphs", inductor.config.triton.cudagraphs)
+    cuda_graphs = arguments.flag("cuda_graphs", given.get("cuda_graphs", True)) and not has_its_own
+    return Settings(search, cache, on_miss, misses_file(given.get("record_misses")), cuda_graphs), config
 
 
 def is_an_argument(model: Any, name: str) -> bool:

@@ -39,14 +39,19 @@ class Session:
     prepares_weights = True  # whether to compute what depends only on weights once, or in one kernel
 
     def __init__(
-        self, chooser: Chooser, constant_weights: bool, is_portable: bool = False, at_run_time: Chooser | None = None
+        self,
+        chooser: Chooser,
+        constant_weights: bool,
+        is_portable: bool = False,
+        at_run_time: Chooser | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         """Code that `is_portable` needs none of Inductor's caches, and its layers' names clash with no others.
 
         `at_run_time` chooses for the sizes that compiled code meets later.
         """
         self.chooser, self.constant_weights, self.is_portable = chooser, constant_weights, is_portable
-        self._at_run_time = at_run_time or chooser
+        self._at_run_time, self.cuda_graphs = at_run_time or chooser, cuda_graphs
         self.first_step: Counter[str] | None = None  # the calls of each graph, by key, in its first compiled code
         self.router = Router(chooser, os.urandom(8).hex() if is_portable else "", at_run_time)
 

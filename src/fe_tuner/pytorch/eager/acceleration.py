@@ -108,11 +108,20 @@ class Row(NamedTuple):
     calls: int
 
 
+class RegionRow(NamedTuple):
+    region: str
+    is_replayed: bool
+    reason: str
+
+
 class Summary(tuple[Row, ...]):
+    regions: tuple[RegionRow, ...] = ()  # those that the backend has compiled
+
     def __repr__(self) -> str:
         on_plans = sum(row.runs_on == "plan" for row in self)
         lines = (f"  {row.runs_on:7} {row.calls:6} calls  {row.graph}: {row.reason}" for row in self)
-        return "\n".join([f"{on_plans} of {len(self)} graphs run on plans", *lines])
+        regions = (f"{name} is {'replayed' if yes else 'not replayed'}: {why}" for name, yes, why in self.regions)
+        return "\n".join([f"{on_plans} of {len(self)} graphs run on plans", *lines, *regions])
 
 
 def summary(model: torch.nn.Module) -> Summary:
@@ -126,4 +135,6 @@ def summary(model: torch.nn.Module) -> Summary:
     for passes, calls in (count for router in routers for count in router.counts()):
         for row in passes:
             counts[row] += calls
-    return Summary(Row(*row, calls) for row, calls in counts.items())
+    found = Summary(Row(*row, calls) for row, calls in counts.items())
+    found.regions = tuple(RegionRow(name, *row) for router in routers for name, row in list(router.regions.items()))
+    return found

@@ -38,6 +38,7 @@ class Router:
         self._chooser, self._at_run_time, self._lock = chooser, at_run_time or chooser, threading.Lock()
         self._signatures: dict[Hashable, tuple[Signature, ...]] = {}
         self._compiled: dict[Passes, None] = {}
+        self.regions: dict[str, tuple[bool, str]] = {}  # whether each compiled one is replayed, and why
         self._watched: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.listener: Callable[[Call | None, dict[str, str], Passes], None] | None = None  # of compiled calls
         self.name = name or str(next(self._numbers))  # a string, since Dynamo could make a number symbolic
@@ -53,6 +54,9 @@ class Router:
         """Add the passes of a compiled call to the summary."""
         with self._lock:
             self._compiled[passes] = None
+
+    def note_region(self, name: str, is_replayed: bool, reason: str) -> None:
+        self.regions[name] = is_replayed, reason
 
     def watch(self, modules: Iterable[torch.nn.Module]) -> None:
         """Remember that the backend has compiled these modules, so that `summary` finds this router."""

@@ -1,0 +1,170 @@
+"""What replay must know of one of AOTAutograd's graphs. It is read from the graph once, and stored with the code."""
+
+import operator
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ... import private
+from ...aten import has_symbolic_sizes
+from ..nodes import annotations, aten, is_tensor, value
+
+# Any other operator may do things on the host, which a replay would leave out.
+_NAMESPACES = {"aten", "prims", "inductor", "fe_tuner"}
+_KERNELS_WITH_BODIES = {"triton_kernel_wrapper_functional", "flex_attention", "flex_attention_backward"}
+_READS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Region(NamedTuple):
+    """The tuples hold places among the inputs. A replay does not look at an input that is in none."""
+
+    name: str
+    device: torch.device
+    obstacle: str = ""  # why it cannot be captured
+    fixed: tuple[int, ...] = ()  # tensors that are used where they are, so that each address needs its own graph
+    copied: tuple[int, ...] = ()  # tensors that are copied into the graph's memory
+    sized: tuple[int, ...] = ()  # tensors whose sizes or strides may change
+    numbers: tuple[int, ...] = ()
+    scalars: tuple[int, ...] = ()  # numbers in tensors on the CPU
+    seeds: tuple[int, ...] = ()  # how many random seeds each of the last inputs has, which the caller does not pass
+    returned: int | None = None  # in a forward pass of training, the outputs from here on are only saved
+    is_backward: bool = False
+
+
+def region_of(graph: fx.Graph, static: Collection[int], returned: int | None, is_backward: bool) -> Region | None:
+    """None if it uses no GPU. `static` are the places of the weights. Its random seeds become inputs of the graph."""
+    gpus = {value(node).device for node in graph.nodes if is_tensor(node) and value(node).is_cuda}
+    if not gpus:
+        return None
+    inputs = graph.find_nodes(op="placeholder")
+    region = Region(_name(inputs, static, returned, is_backward), min(gpus, key=str), is_backward=is_backward)
+    if obstacle := "it uses several GPUs" if len(gpus) > 1 else next(_obstacles(graph), ""):
+        return region._replace(obstacle=obstacle)
+    seeds, in_place = hoist_seeds(graph), _storages_needed_in_place(graph)
+    inputs = graph.find_nodes(op="placeholder")
+    used = [place for place, node in enumerate(inputs) if node.users and is_tensor(node)]
+    tensors = [place for place in used if value(inputs[place]).is_cuda]
+    fixed = [
+        place
+        for place in tensors
+        if (not _is_a_gradient(inputs[place]) if is_backward else place in static)
+        or value(inputs[place]).untyped_storage() in in_place
+    ]
+    copied = sorted(set(tensors) - set(fixed))
+    varying = [place for place, node in enumerate(inputs) if is_tensor(node) and has_symbolic_sizes([value(node)])]
+    numbers = [place for place, node in enumerate(inputs) if isinstance(node.meta.get("val"), _NUMBERS)]
+    return region._replace(
+        fixed=tuple(fixed),
+        copied=tuple(copied),
+        sized=tuple(sorted({*copied, *varying})),
+        numbers=tuple(numbers),
+        scalars=tuple(place for place in used if place not in tensors and not _is_an_unused_seed(inputs[place])),
+        seeds=seeds,
+        returned=returned,
+    )
+
+
+def _is_a_gradient(node: fx.Node) -> bool:
+    return node.name.startswith("tangents")
+
+
+def _name(inputs: list[fx.Node], static: Collection[int], returned: int | None, is_backward: bool) -> str:
+    given = [
+        node
+        for place, node in enumerate(inputs)
+        if is_tensor(node) and (_is_a_gradient(node) if is_backward else place not in static)
+    ]
+    kind = "backward" if is_backward else "inference" if returned is None else "forward"
+    return f"{kind}({', '.join(str(list(value(node).shape)) for node in given[:3])}{', ...' * (len(given) > 3)})"
+
+
+def _obstacles(graph: fx.Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        if "stream" in annotations(node):
+            yield "it chooses its own streams"
+        if node.op == "call_function":
+            yield from _obstacles_of_call(node)
+        elif (
+            node.op == "placeholder" and node.users and not isinstance(node.meta.get("val"), (torch.Tensor, *_NUMBERS))
+        ):
+            yield "it takes an object that is no tensor"
+        if is_tensor(node) and node.users and not _is_an_unused_seed(node):
+            if not (value(node).is_cuda or _is_a_setting(node)):
+                yield "it has a tensor on the CPU"
+            elif value(node).layout != torch.strided or value(node).is_conj() or value(node).is_neg():
+                yield "it has a sparse or a conjugated tensor"
+
+
+def _obstacles_of_call(node: fx.Node) -> Iterator[str]:
+    target = node.target
+    if not (schema := private.schema_of(target)):
+        is_arithmetic = isinstance(node.meta.get("val"), _NUMBERS)
+        if not (is_arithmetic or target is operator.getitem or target.__name__ in _KERNELS_WITH_BODIES):
+            yield f"{target.__name__} runs on the host"
+        return
+    named = dict(zip((each.name for each in schema.arguments), node.args)) | node.kwargs
+    is_random = named.get("dropout_p") if _is_attention(node) else torch.Tag.nondeterministic_seeded in target.tags
+    if target.namespace not in _NAMESPACES:
+        yield f"{target} may do work on the host"
+    elif is_random and target is not private.replaying().seeds:
+        yield f"{target} draws random numbers in a kernel of PyTorch's"
+    elif (
+        any(tag in target.tags for tag in _READS_VALUES) and target is not aten.index.Tensor
+    ):  # a mask would be nonzero
+        yield f"{target} waits for a value from the GPU"
+    elif schema.is_mutable and target is not aten.copy_.default:
+        yield f"{target} changes a tensor's storage or state"
+
+
+def _is_a_setting(node: fx.Node) -> bool:
+    """Whether a tensor on the CPU follows from constants and single numbers, so that a graph may hold its value."""
+    if any(user.op == "output" or user.target is aten.copy_.default for user in node.users):
+        return False
+    if node.op == "placeholder":
+        return not value(node).ndim
+    return not any(is_tensor(each) and value(each).is_cuda for each in node.all_input_nodes)
+
+
+def _is_attention(node: fx.Node) -> bool:
+    return (
+        node.op == "call_function"
+        and "attention" in str(node.target)
+        and getattr(node.target, "namespace", "") == "aten"
+    )
+
+
+def _is_an_unused_seed(node: fx.Node) -> bool:
+    """Attention hands its seed from pass to pass even with no dropout, and may keep it on the CPU."""
+    is_passed_on = all(user.op == "output" or _is_attention(user) for user in node.users)
+    comes_from_it = node.op == "placeholder" or (node.target is operator.getitem and _is_attention(node.args[0]))
+    return is_passed_on and comes_from_it and value(node).dtype in (torch.int64, torch.uint64) and not value(node).ndim
+
+
+def _storages_needed_in_place(graph: fx.Graph) -> set[Any]:
+    """Those that are written, or that may be read outside a tensor's own elements."""
+    targets = (aten.copy_.default, aten.as_strided.default, aten.as_strided_scatter.default)
+    return {value(node.args[0]).untyped_storage() for node in graph.nodes if node.target in targets}
+
+
+def hoist_seeds(graph: fx.Graph) -> tuple[int, ...]:
+    """Turn Inductor's random seeds into the graph's last inputs, and return how many each has.
+
+    PyTorch could capture their drawing, but any other thread that drew a number meanwhile would get an error.
+    """
+    draws = graph.find_nodes(op="call_function", target=private.replaying().seeds)
+    counts = tuple(node.args[0] for node in draws)
+    for number, node in enumerate(draws):
+        with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+            seeds = graph.placeholder(f"seeds{number}")
+        seeds.meta["val"] = value(node)
+        node.replace_all_uses_with(seeds)
+        graph.erase_node(node)
+    return counts
+
+
+def drawn_seeds(count: int, device: torch.device) -> torch.Tensor:
+    """The seeds that Inductor's code would draw."""
+    return torch.randint(-(2**63), 2**63 - 1, (count,), device=device)

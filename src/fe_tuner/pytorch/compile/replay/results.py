@@ -1,0 +1,150 @@
+"""Turns the outputs that a run has left in an arena into tensors that the next run does not touch."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import private
+from .region import Region
+
+_FEW = 4  # tensors, which are copied sooner one by one than in one kernel
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The elements from a tensor's first to its last."""
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def borrowed(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A vector on memory that it does not own."""
+    storage = private.compiler().borrowed_storage(address, device, count * dtype.itemsize)
+    with torch.inference_mode(False):  # or only calls in that mode could write to it
+        return torch.empty(0, dtype=dtype, device=device).set_(storage)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if len(targets) <= _FEW:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+        return
+    by_dtype = defaultdict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]](list)
+    for pair in zip(targets, sources):
+        by_dtype[pair[0].dtype].append(pair)
+    for pairs in by_dtype.values():
+        private.replaying().copy_each(*zip(*pairs))
+
+
+class _View(NamedTuple):
+    place: int  # among the outputs
+    base: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int  # in elements, from the base's first
+
+
+class Results:
+    """How a run's outputs lie in memory. It keeps none of them alive.
+
+    What the caller can see is copied out, a whole storage at a time, so that aliases stay aliases. What a forward pass
+    only saves stays where it is, and is lent. An alias of an input becomes one of the caller's input, unless it is only
+    saved and that input is among the `staged` ones, whose copy is then lent.
+    """
+
+    def __init__(self, region: Region, inputs: Sequence[Any], outputs: Sequence[Any], staged: Collection[int]) -> None:
+        self._device, self._template = region.device, list(outputs)
+        # The bases are some inputs, the copies, the lent memory if any, and then those bases in other dtypes.
+        self._inputs: list[int] = []
+        self._originals: list[torch.Tensor] = []
+        self._retyped: list[tuple[int, torch.dtype]] = []
+        self._views: list[_View] = []
+        self._passed_on: list[tuple[int, int]] = []  # an output, and the input that it is
+        self._repeated: list[tuple[int, int]] = []  # an output, and the earlier one that it is
+        self._lent = range(0)  # the addresses
+        of_inputs, copied, lent = self._sort(region, inputs, outputs, staged)
+        bases = [(inputs[own], [place]) for place, own in of_inputs.items()]
+        self._inputs = list(of_inputs.values())
+        for (address, nbytes), places in copied.items():
+            dtype = min((outputs[place].dtype for place in places), key=lambda each: each.itemsize)
+            self._originals.append(borrowed(address, nbytes // dtype.itemsize, dtype, self._device))
+            bases.append((self._originals[-1], places))
+        if lent:
+            start = min(outputs[place].data_ptr() for place in lent)
+            self._lent = range(start - start % 512, max(_end(outputs[place]) for place in lent))
+            bases.append((self._lent_memory(), lent))
+        for number, (base, places) in enumerate(bases):
+            for place in places:
+                self._add_view(place, outputs[place], number, base, len(bases))
+
+    def _sort(
+        self, region: Region, inputs: Sequence[Any], outputs: Sequence[Any], staged: Collection[int]
+    ) -> tuple[dict[int, int], dict[tuple[int, int], list[int]], list[int]]:
+        """The outputs that are views of an input, those to copy by their memory, and those to lend."""
+        of_inputs, copied, lent = {}, defaultdict[tuple[int, int], list[int]](list), []
+        places = (*region.fixed, *region.copied)
+        owners = {inputs[place].untyped_storage(): place for place in places}
+        given, first = {id(inputs[place]): place for place in places}, dict[tuple[int, bool], int]()
+        for place, output in enumerate(outputs):
+            if not (isinstance(output, torch.Tensor) and output.device == self._device):
+                continue
+            self._template[place], storage = None, output.untyped_storage()
+            is_saved = region.returned is not None and place >= region.returned
+            owner = given.get(id(output), owners.get(storage))
+            if first.setdefault((id(output), is_saved), place) != place:
+                self._repeated.append((place, first[id(output), is_saved]))
+            elif not output.numel():
+                copied[0, 0].append(place)
+            elif is_saved and (owner is None or owner in staged):
+                lent.append(place)
+            elif owner is None:
+                copied[storage.data_ptr(), storage.nbytes()].append(place)
+            elif region.is_backward and owner not in region.copied:  # a gradient in the place of a saved tensor
+                copied[output.data_ptr(), _end(output) - output.data_ptr()].append(place)
+            elif output is inputs[owner]:
+                self._passed_on.append((place, owner))
+            else:
+                of_inputs[place] = owner
+        return of_inputs, copied, lent
+
+    def _add_view(self, place: int, output: torch.Tensor, number: int, base: torch.Tensor, bases: int) -> None:
+        if base.dtype != output.dtype:
+            if (number, output.dtype) not in self._retyped:
+                self._retyped.append((number, output.dtype))
+            number = bases + self._retyped.index((number, output.dtype))
+        offset = -((base.data_ptr() - output.data_ptr()) // output.itemsize) if output.numel() else 0
+        self._views.append(_View(place, number, output.shape, output.stride(), offset))
+
+    def _lent_memory(self) -> torch.Tensor:
+        return borrowed(self._lent.start, len(self._lent), torch.uint8, self._device)
+
+    def allocate(self) -> list[torch.Tensor]:
+        """The memory for one call's copies."""
+        return [*map(torch.empty_like, self._originals)]
+
+    def take(self, inputs: Sequence[Any], copies: list[torch.Tensor]) -> tuple[list[Any], torch.UntypedStorage | None]:
+        """The outputs of a call with these inputs, and the one storage of those that are lent, if any are."""
+        view, outputs, lent = private.replaying().view, self._template.copy(), None
+        copy_all(copies, self._originals)
+        bases = [*map(inputs.__getitem__, self._inputs), *copies]
+        if self._lent:
+            bases.append(self._lent_memory())
+            lent = bases[-1].untyped_storage()
+        bases += [_retyped(bases[number], dtype) for number, dtype in self._retyped]
+        for place, base, shape, strides, offset in self._views:
+            outputs[place] = view(bases[base], shape, strides, offset)
+        for place, own in self._passed_on:
+            outputs[place] = inputs[own]
+        for place, earlier in self._repeated:
+            outputs[place] = outputs[earlier]
+        return outputs, lent
+
+
+def _end(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() + span(tensor) * tensor.itemsize
+
+
+def _retyped(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor of another dtype that starts where this one does, or just before."""
+    offset = tensor.storage_offset() * tensor.itemsize // dtype.itemsize
+    return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, (0,), (1,))
