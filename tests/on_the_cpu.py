@@ -1,9 +1,11 @@
 """Runs a program of our own kernels on the CPU, under the address sanitizer, in float32 or bfloat16."""
 
+import functools
 import shutil
 import subprocess
 from pathlib import Path
 
+import interpreted
 import ml_dtypes
 import numpy as np
 import pytest
@@ -23,6 +25,7 @@ FLAGS = [
 ]
 TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "int32": np.int32, "bool": np.bool_}
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+interpreter = functools.cache(interpreted.process)
 
 
 def run_on_the_cpu(program, graph, arrays, folder):
@@ -41,6 +44,11 @@ def run_on_the_cpu(program, graph, arrays, folder):
         if isinstance(kernel, CudnnStep):  # a matrix product
             a, b, c = map(view, kernel.graph.inputs + kernel.graph.outputs, kernel.operands)
             c[...] = a.astype(np.float64) @ b.astype(np.float64)
+            continue
+        if kernel.language == "triton":  # a form's copies
+            buffers = {name: np.fromfile(folder / name, np.uint8) for name in kernel.operands}
+            for name, memory in interpreter().submit(interpreted.run, kernel, buffers).result().items():
+                memory.tofile(folder / name)
             continue
         places = [(name, offset or 0) for name, _, offset in (operand.partition("+") for operand in kernel.operands)]
         opened = "".join(f'Operand o{n}("{name}", {sizes[name]}, {at});' for n, (name, at) in enumerate(places))

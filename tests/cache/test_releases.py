@@ -22,12 +22,13 @@ from fe_tuner.candidates.forms.exact_product import exact_program
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.hardware import Gpu
 from fe_tuner.ops import rebuild
-from fe_tuner.program import CudnnStep
+from fe_tuner.program import CudnnStep, Recipe
 from fe_tuner.workload.reader import read_workloads
 
 FIRST, SECOND = ROOT / "tests" / "format_1", ROOT / "tests" / "release_fd2df08"
 ITEMS = {kept: {item.name: item for item in read_workloads([kept / "workload.yaml"])} for kept in (FIRST, SECOND)}
 CLAMPED, CLEANED = ["clamp_indices"], ["clean_padding"] * 4
+DEPTHWISE = {"depthwise", "depthwise_small_blocks"}  # whose labels have changed
 
 
 def served(kept, name, location="bundle.zip"):
@@ -101,11 +102,18 @@ def test_a_label_of_format_1_gives_the_choices_that_its_source_makes_today():
         programs += [*banded.programs(large_filter(random), gpu), norms.first_guess(random_norm(random), gpu)]
         programs += islice(weight_gradient.programs(narrow_weight_gradient(random), gpu), 9)
         programs += islice(attention.programs(for_own_attention(random, "sdpa_backward"), gpu), 1)
-    programs += depthwise.direct_programs(fe_tuner.conv((64, 64, 56, 56), (64, 1, 3, 3), groups=64))
     programs += [
         exact_program(fe_tuner.matmul((4, 4), (4, 4))),
         wide_heads.program(fe_tuner.sdpa((1, 1, 1024, 512)), 2**29),
     ]
     for program in programs:
         assert labels.choices_of(program.form) == program.choices
-    assert {choice.kind for program in programs for choice in program.choices} == labels._TEMPLATES.keys()
+    assert {choice.kind for program in programs for choice in program.choices} == labels._TEMPLATES.keys() - DEPTHWISE
+
+
+@pytest.mark.parametrize("last", ["turns=2", "lanes=16"])
+def test_a_depthwise_recipe_of_format_1_finds_todays_nearest_tiling(last):
+    recipe = Recipe("depthwise", 1, labels.choices_of(f"depthwise kernel (channels=4, strip=8, {last})"), None, {})
+    graph = fe_tuner.conv((64, 64, 56, 56), (64, 1, 3, 3), groups=64, layout="nhwc")
+    nearest = min(depthwise.direct_programs(graph), key=lambda program: recipe.distance(program.variant))
+    assert "channels=4, strip=8" in nearest.form

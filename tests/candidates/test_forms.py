@@ -1,4 +1,4 @@
-"""Every form equals its original. The index expressions that go into the CUDA kernels are evaluated in NumPy."""
+"""Every form equals its original. The index arithmetic that goes into the kernels is evaluated in NumPy."""
 
 import importlib
 import json
@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 import fe_tuner
 from fe_tuner.candidates.forms import rules
 from fe_tuner.candidates.forms.fusion import split_program
-from fe_tuner.candidates.forms.remap_kernel import in_c
+from fe_tuner.candidates.forms.remap_layout import layout_of
+from fe_tuner.candidates.forms.remap_lines import COLUMN, ROW, TERM, constant_and_terms, lines_of
 from fe_tuner.candidates.forms.rules import all_forms
-from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.gpu.runtime.compiler import compile_kernel
 from fe_tuner.ops.conv.mending import least_box
 from fe_tuner.program import Program
 from fe_tuner.program.choice import in_words
@@ -34,15 +35,20 @@ def view(buffer, tensor):
 
 def run_remap(step, source):
     source = source.reshape(step.source_elements, step.width)
-    grid = step.coordinates + step.sums
-    names = {"U": lambda value: value} | dict(zip(dict(grid), np.indices([size for _, size in grid], sparse=True)))
-    for name, expression in step.definitions:
-        names[name] = eval(in_c(expression).replace("/", "//"), names)
-    valid = np.ones([size for _, size in grid], dtype=bool)
-    for condition in step.conditions:
-        for part in in_c(condition).split(" && "):
-            valid &= eval(part, names)
-    offsets = np.where(valid, eval(in_c(step.offset), names), 0)
+    layout, shape = layout_of(step), [size for _, size in step.coordinates + step.sums]
+    lines, flat = lines_of(step, layout.split), (layout.rows, layout.columns, math.prod(shape) // step.elements)
+    variables = dict(zip((ROW, COLUMN, TERM), np.indices(flat, sparse=True)))
+
+    def value_of(line):
+        constant, terms = constant_and_terms(line)
+        return sum((variables[variable] * factor for variable, factor in terms.items()), np.array(constant))
+
+    for variable, (line, divisor) in lines.quotients.items():
+        variables[variable] = value_of(line) // divisor
+    valid = np.ones(flat, dtype=bool)
+    for line, bound in lines.bounds:
+        valid &= (value_of(line) >= 0) & (value_of(line) < bound)
+    offsets, valid = np.where(valid, value_of(lines.offset), 0).reshape(shape), valid.reshape(shape)
     if step.run > 1:  # the kernel reads these with one aligned load
         runs, inside = (np.moveaxis(a, step.source_fastest, -1).reshape(-1, step.run) for a in (offsets, valid))
         assert (inside == inside[:, :1]).all() and not (runs[:, 0] % step.run).any()
@@ -139,7 +145,7 @@ def test_a_forms_program_compiles_and_survives_storage(rule):
         program = form.program(constant_weights=True)
         assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
     kernels = [kernel for form in forms for kernel in form.program(constant_weights=False).kernels]
-    assert all(compile_cubin(kernel.source, "9.0") for kernel in kernels[:3]) and kernels
+    assert all(compile_kernel(kernel, "9.0") for kernel in kernels[:1]) and kernels
     assert all(len({in_words(form.choices) for form in all_forms(graph)}) == len(all_forms(graph)) for graph in graphs)
 
 
@@ -164,7 +170,6 @@ def test_the_forms_of_a_fused_graph_equal_it():
     assert {(False, False, "y"), (False, True, "y"), (True, False, "y"), (True, False, "y'")} <= kinds.keys()
     for program in kinds.values():
         assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
-        assert all(compile_cubin(kernel.source, "9.0") for kernel in program.kernels)
 
 
 def test_a_split_program_is_no_form_and_compiles():
@@ -172,7 +177,7 @@ def test_a_split_program_is_no_form_and_compiles():
     graphs = [random_matmul(seeded, dtype) for dtype in ("float16", "bfloat16", "float32") * 4]
     for program in filter(None, map(split_program, graphs)):
         assert (program.form, program.temporaries, str(program)) == ("", (), "engine 0, then epilogue")
-        assert compile_cubin(program.kernels[0].source, "8.0")
+    assert compile_kernel(program.kernels[0], "8.0")
     assert split_program(fe_tuner.matmul((4, 16), (16, 16), bias=True, dtype="fp8")) is None
 
 

@@ -18,7 +18,7 @@ import fe_tuner
 from fe_tuner.candidates import attention, banded, depthwise, implicit_gemm, norms, weight_gradient
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.gpu.measure import kernels as checking_kernels
-from fe_tuner.gpu.runtime.compiler import architecture, compile_cubin
+from fe_tuner.gpu.runtime.compiler import architecture, compile_cubin, compile_kernel
 from fe_tuner.gpu.system import loader
 from fe_tuner.gpu.system.versions import release
 from fe_tuner.ops.attention.faults import faulty_engines
@@ -106,7 +106,7 @@ def compiled_kernels(name):
             for kernel in program.kernels:
                 kernels.setdefault(kernel.name, kernel)
     assert compile_cubin(checking_kernels.source(), gpu.capability)
-    return {each for each in kernels if f".text.{each}".encode() in compile_cubin(kernels[each].source, gpu.capability)}
+    return {each for each in kernels if f".text.{each}".encode() in compile_kernel(kernels[each], gpu.capability)}
 
 
 @pytest.fixture(scope="module")

@@ -14,12 +14,14 @@ from on_the_cpu import needs_compiler, run_on_the_cpu
 from support import small_convolution
 
 import fe_tuner
-from fe_tuner.candidates.forms.fusion import split_program
 from fe_tuner.fusion.functions import FUNCTIONS, OPERATORS, Function
 from fe_tuner.gpu.runtime.compiler import compile_kernel
 from fe_tuner.ops.conv.mending import mending_kernel
+from fe_tuner.ops.cuda_epilogue import fused_source
 from fe_tuner.ops.differences import disputed
+from fe_tuner.ops.kernel import Kernel
 from fe_tuner.ops.references import gaps, reference
+from fe_tuner.program import Program
 from fe_tuner.workload.reader import read_workloads
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -65,14 +67,17 @@ def test_float64(calls):
 
 
 def by_cuda(graph, arrays, folder):
-    """The separate epilogue, which reads x in the place of the product."""
-    [kernel] = (program := split_program(graph)).kernels
+    """A kernel that only applies the epilogue, to x in the place of the product."""
+    code = """extern "C" __global__ void pointwise(const float* x, EPILOGUE_PARAMETERS) {
+        const Epilogue epilogue = EPILOGUE;
+        for (int at = 0; at < SAMPLE; at++)
+            epilogue.write(read_floats<1>(x + at), epilogue.coefficients<1>(0, at * CHANNELS / SAMPLE),
+                           epilogue.elements<1>(at), at);
+    }"""
+    operands = ("x", *(tensor.name for tensor in graph.operands + graph.outputs))
+    kernel = Kernel("pointwise", fused_source(graph, code), operands, 1, 1)
     assert compile_kernel(kernel, "7.5")
-    source = kernel.source.replace("<Remap0>(buffer0", "<Remap0>(x").replace(
-        "epilogue(void*", "epilogue(void* x, void*"
-    )
-    from_x = kernel._replace(source=source, operands=("x", *kernel.operands))
-    return run_on_the_cpu(program._replace(steps=(from_x,)), graph, arrays, folder)
+    return run_on_the_cpu(Program((kernel,)), graph, arrays, folder)
 
 
 @needs_compiler
@@ -108,6 +113,15 @@ def test_a_sine_is_right_far_out_and_stays_within_its_range_beyond(tmp_path, mon
     for name, function in (("y", np.sin), ("y2", np.cos)):
         np.testing.assert_allclose(found[name][..., :1000], function(arrays["x"][..., :1000]), atol=5e-7)
         assert (abs(found[name][..., :-1]) <= 1).all() and np.isnan(found[name][..., -1]).all()
+
+
+@needs_compiler
+def test_gelu_has_float32s_digits_and_keeps_what_is_not_finite(tmp_path, monkeypatch):
+    values = [*np.linspace(-15, 15, 1995), -1e30, 1e30, -np.inf, np.inf, np.nan]
+    monkeypatch.setitem(globals(), "Y", np.array(values, np.float32))
+    graph, arrays = identity(["gelu(y)"])
+    wanted = arrays["x"] * np.vectorize(math.erfc)(-arrays["x"] / math.sqrt(2)) / 2
+    np.testing.assert_allclose(by_cuda(graph, arrays, tmp_path)["y"], wanted, rtol=3e-7, atol=5e-7)
 
 
 def test_every_function_compiles_in_triton():

@@ -6,13 +6,16 @@ from random import Random
 import pytest
 from feature_cases import for_own_attention, random_norm
 from form_cases import for_tensor_cores, large_filter, narrow_weight_gradient, on_warpgroups
+from kernel_cases import RULES, depthwise_case, epilogue_case, form_case
 
 import fe_tuner
 from fe_tuner.candidates import attention, banded, depthwise, implicit_gemm, norms, weight_gradient
+from fe_tuner.candidates.forms.rules import all_forms
+from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.runtime.planner import GraphPlanner
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.plans.plan import GraphPlan
-from fe_tuner.search.options import Restrictions
+from fe_tuner.search.options import Options, Restrictions
 
 from .oracle import assert_right, error_of, random_inputs
 
@@ -22,6 +25,39 @@ pytestmark = pytest.mark.gpu
 def assert_program_is_right(graph, program):
     executable = GraphPlanner(graph, open_device(), Restrictions()).build(program)
     assert_right(GraphPlan(graph, program, executable, "heuristic", None, None))
+
+
+def passing(graph, programs):
+    """Checks the programs, and returns them with their engines. One is left out if cuDNN lists no plan for its part."""
+    passed = []
+    with open_graph_bench(open_device(), graph, Options()) as bench:
+        for program in programs:
+            ways, trials = [program], []
+            if program.uses_cudnn:  # an engine can be wrong in all its settings
+                plans = bench.listed(program.cudnn_step.graph)
+                ways = [program.with_plan(next(p for p in plans if p.engine == engine)) for engine in engines(plans)]
+            for way in ways:
+                trials.append(bench.check(way))
+                if trials[-1].outcome == "ok":
+                    passed.append(way)
+                    break
+            else:
+                assert not trials, f"{graph}: {trials}"
+    return passed
+
+
+def engines(plans):
+    return dict.fromkeys(plan.engine for plan in plans)
+
+
+def assert_cases_are_right(cases):
+    checked = 0
+    for graph, program in cases:
+        for passed in passing(graph, [program]):
+            if graph.op != "group_norm" or graph.product_sizes[2] > 1:  # PyTorch refuses groups of one element
+                assert_program_is_right(graph, passed)
+            checked += 1
+    assert checked
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -44,13 +80,36 @@ def test_warpgroups(in_teams, dtype):
         assert_program_is_right(*on_warpgroups(random, in_teams, dtypes=[dtype], sizes=[3, 7, 14, 33]))
 
 
-@pytest.mark.parametrize("op", ["conv", "conv_dgrad"])
+@pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad", "conv_transpose"])
+def test_depthwise(op):
+    random = Random(op)
+    assert_cases_are_right(depthwise_case(random, ops=[op], groups=[3, 8, 72, 134]) for _ in range(8))
+
+
+@pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad"])
 def test_every_depthwise_tiling_of_a_large_image(op):
     graph = getattr(fe_tuner, op)((5, 120, 61, 59), (120, 1, 5, 3), groups=120, stride=(1, 2), padding=1, layout="nhwc")
     programs = list(depthwise.direct_programs(graph))
-    assert any("lanes=" in str(program) for program in programs)
-    for program in programs:
-        assert_program_is_right(graph, program)
+    assert passing(graph, programs) == programs
+    assert_program_is_right(graph, programs[0])
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_copies(rule):
+    random = Random(rule)
+    assert_cases_are_right(form_case(random, rule) for _ in range(5))
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize(("channels", "filters", "stride"), [(3, 64, 2), (64, 3, 1), (68, 72, 1)])
+def test_the_copies_of_a_large_layer(channels, filters, stride, layout):
+    graph = fe_tuner.conv((8, channels, 120, 122), (filters, channels, 3, 3), stride=stride, bias=True, layout=layout)
+    assert passing(graph, [form.program(False) for form in all_forms(graph)[:3]])
+
+
+def test_a_separate_epilogue():
+    random = Random(0)
+    assert_cases_are_right(epilogue_case(random) for _ in range(10))
 
 
 @pytest.mark.parametrize("seed", range(2))

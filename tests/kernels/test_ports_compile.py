@@ -1,17 +1,13 @@
 """The kernels in Triton compile for each card, and move real layers' data in wide loads and stores."""
 
-import re
 from random import Random
 
 import pytest
-from port_cases import H200, RULES, depthwise_case, epilogue_case, form_case, norm_case, separate_epilogue
+from port_cases import H200, norm_case
+from test_compiling import assert_compiles, widths
 
 import fe_tuner
-from fe_tuner.candidates.depthwise import port as depthwise
-from fe_tuner.candidates.forms.port import remap_kernel
-from fe_tuner.candidates.forms.rules import repack
 from fe_tuner.candidates.norms import port as norms
-from fe_tuner.gpu.runtime.triton_compiler import compile_triton, compiled_by_triton
 from fe_tuner.hardware import Gpu
 
 pytest.importorskip("triton")
@@ -20,32 +16,9 @@ pytest.importorskip("triton")
 @pytest.mark.parametrize("capability", ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"])
 def test_each_family_compiles(capability):
     random, gpu = Random(capability), Gpu("any", capability, 40)
-    cases = depthwise_case(random), norm_case(random, gpu), form_case(random, random.choice(RULES))
-    for _, program in (*cases, epilogue_case(random)):
-        for kernel in program.kernels:
-            cubin, shared_bytes = compile_triton(kernel.source, capability)
-            assert f".text.{kernel.name}".encode() in cubin and gpu.resident_blocks(shared_bytes) >= 1
-
-
-def widths(kernel):
-    """The bytes of each load and store in the kernel's PTX."""
-    found = re.findall(r"(?:ld|st)\.global(?:\.v(\d))?\.b(\d+)", compiled_by_triton(kernel.source, "9.0").asm["ptx"])
-    return {int(count or 1) * int(bits) // 8 for count, bits in found}
-
-
-def test_copies_and_epilogues_move_16_bytes():
-    padded = next(repack.forms(fe_tuner.conv((32, 64, 56, 56), (60, 64, 1, 1))))
-    fused = fe_tuner.conv((8, 64, 56, 56), (64, 64, 1, 1), bias=True, residual=True, layout="nhwc")
-    assert widths(remap_kernel(padded.before[:1])) == widths(remap_kernel(padded.before[1:])) == {16}
-    assert widths(separate_epilogue(fused).kernels[0]) == {16}
+    assert_compiles(norm_case(random, gpu)[1], gpu)
 
 
 def test_a_norm_moves_16_bytes():
     program = norms.first_guess(fe_tuner.group_norm((8, 320, 64, 64), groups=32, layout="nhwc"), H200)
     assert not any(widths(kernel) & {2} for kernel in program.kernels) and 16 in widths(program.kernels[-1])
-
-
-def test_a_depthwise_kernel_moves_whole_vectors():
-    graph = fe_tuner.conv((32, 96, 56, 56), (96, 1, 3, 3), padding=1, groups=96, bias=True, layout="nhwc")
-    program = next(depthwise.direct_programs(graph, constant_weights=True))
-    assert widths(program.kernels[-1]) == {2 * dict(program.choices[0].parameters)["channels"]}

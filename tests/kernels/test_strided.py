@@ -14,7 +14,6 @@ from support import small_convolution
 
 import fe_tuner
 from fe_tuner.candidates.forms.fusion import split_program
-from fe_tuner.candidates.forms.port import remap_kernel
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.candidates.implicit_gemm import gathering
 from fe_tuner.candidates.implicit_gemm.layer import Layer
@@ -67,7 +66,7 @@ def test_a_form_in_a_frame(seed, assert_right):
     random = Random(seed)
     graph = drawn(random, layouts=["nchw"], ranks=[2], sizes=(3, 4))
     form = random.choice(all_forms(graph.plain))
-    program = framed(graph, form.program(bool(seed % 2), remap_kernel))
+    program = framed(graph, form.program(bool(seed % 2)))
     assert not any(kernel.weights_only for kernel in program.kernels[1:])
     assert_right(graph, program)
 

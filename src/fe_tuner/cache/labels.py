@@ -40,6 +40,7 @@ _TEMPLATES = {
     "weight_gradient_x": f"weight gradient kernel (taps on x, {_GRADIENT}",
     "weight_gradient_dy": f"weight gradient kernel (taps on dy, {_GRADIENT}",
 }
+_MERGED_INTO = {"depthwise_small_blocks": "depthwise"}  # so that their recipes find today's nearest tiling
 
 
 @functools.cache
@@ -53,5 +54,5 @@ def choices_of(label: str) -> tuple[Choice, ...]:
     for kind, template in _TEMPLATES.items():
         if label.startswith(template.partition("{")[0]) and (found := _pattern(template).match(label)):
             parameters = {name: int(value) for name, value in found.groupdict().items()}
-            return Choice.of(kind, template, **parameters), *choices_of(label[found.end() :])
+            return Choice.of(_MERGED_INTO.get(kind, kind), template, **parameters), *choices_of(label[found.end() :])
     return (Choice(label, (), label),) if label else ()

@@ -1,4 +1,4 @@
-"""Depthwise convolutions with channels last. `candidates/depthwise/port.py` sets them up.
+"""Depthwise convolutions with channels last. `candidates/depthwise/kernels.py` sets them up.
 
 Every tensor here has a row for each thread, and a column for each of its WIDTH neighbouring channels. A thread works
 along a strip of outputs in one row of the image, and loads each input of a row once for all taps.

@@ -1,5 +1,6 @@
-"""Copies between views of the same numbers, and the epilogue as a kernel. `candidates/forms/port.py` sets them up.
+"""Copies between views of the same numbers, and the epilogue as a kernel.
 
+`candidates/forms/remap_kernel.py` sets them up.
 A target is a matrix. Every tensor here has three axes: the terms of a sum, and the two sides of a tile.
 All sizes are in `numbers`, which may be compiled in, and the constants name them by their places there.
 

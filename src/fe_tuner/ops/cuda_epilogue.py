@@ -25,7 +25,6 @@ def fused_source(graph: Fused, *parts: Path | str, **constants: object) -> str:
         "ELEMENT_OPERANDS": graph.epilogue.count("element"),
         "IN_FLOAT32": sum(operand.is_float32 << place for place, operand in enumerate(operands)),
         "CHANNELS": result.shape[axis],
-        "CHANNEL_STRIDE": result.strides[axis],
         "SAMPLE": result.strides[0],
     }
     for kind in ("channel", "sample", "element"):

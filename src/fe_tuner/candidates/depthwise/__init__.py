@@ -8,7 +8,8 @@ from ...program import Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 from .form import channels_last, has_kernels
-from .kernels import variants
+from .kernels import program
+from .tiling import tilings
 
 
 def direct_programs(graph: Graph, constant_weights: bool = False) -> Iterator[Program]:
@@ -16,19 +17,18 @@ def direct_programs(graph: Graph, constant_weights: bool = False) -> Iterator[Pr
     if not (form := channels_last(graph)):
         return
     assert isinstance(form.inner, Convolution)
-    around = form.program(constant_weights)
-    yield from map(around.with_kernels, variants(form.inner, form.operands))
+    yield from (program(form, tiling, constant_weights) for tiling in tilings(form.inner, constant_weights))
 
 
 class Depthwise(Source):
-    name, version = "depthwise", 1
+    name, version = "depthwise", 2
 
     def applies(self, graph: object, options: Options) -> bool:
         return has_kernels(graph) and options.forms
 
     def candidates(self, context: Context) -> list[Candidate]:
         programs = direct_programs(context.graph, context.options.constant_weights)
-        return [Candidate(program, 2 / (1 + place / 5)) for place, program in enumerate(programs)]
+        return [Candidate(each, 2 / (1 + place / 5)) for place, each in enumerate(programs)]
 
 
 SOURCE = Depthwise()

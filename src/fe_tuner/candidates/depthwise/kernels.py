@@ -1,130 +1,142 @@
-"""How the depthwise kernels divide a channels-last graph among their threads."""
+"""Sets up the kernels in `kernels/depthwise.py` for a tiling."""
 
-import functools
-from pathlib import Path
+import math
+from typing import Any
 
-from ...hardware import SM_REGISTERS
+from ...ops.conv.axis import Axis
 from ...ops.conv.graph import Convolution
-from ...ops.cuda_epilogue import fused_source
-from ...ops.kernel import Kernel, cuda_source, dtype_code
+from ...ops.tensor import Tensor, packed
+from ...ops.triton_kernel import Constant, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
 from ...program import Choice, Program
+from ..forms.form import Form
+from ..forms.remap import Side, index, remap
 from .strips import Strips, is_large
+from .tiling import FILLING_THREADS, Tiling
 
-_STRIPS, _CONVOLVE, _WGRAD, _SUM = (
-    Path(__file__).with_name(name) for name in ("strips.cuh", "convolve.cu", "wgrad.cu", "sum_parts.cu")
-)
-_THREADS, _SUM_THREADS = 256, 512
-_MOST_SHARED_BYTES, _MOST_INPUTS, _MOST_STRIPS = 48 * 1024, 96, 2**30
-_MOST_TURNS, _MOST_UNROLLED = 8, 256  # strips for a thread that keeps a filter; products
-_WGRAD_THREADS, _CONVOLVE_THREADS = (2**16, 2**17), 2**17  # to aim for; 2**17 fill a large GPU once
-# Channels for each thread, and the longest strip.
-_FOR_SMALL = ((1, 4), (2, 4), (1, 2), (1, 8), (2, 8), (4, 8))
-_FOR_LARGE = ((4, 16), (2, 16), (2, 8), (4, 8), (8, 8))
-# The same two numbers, and the most lanes. Small blocks have few filters to fetch, and many of them fit on an SM.
-_IN_SMALL_BLOCKS = ((4, 16, 8), (2, 16, 16), (4, 16, 32), (2, 16, 32), (4, 8, 32))
-_SMALL_BLOCK, _MOST_RESIDENT = 128, 6
-_kernel = functools.partial(Kernel, may_start_early=True)
+_WARPS, _SUM_WARPS = 4, 8
+_MOST_UNROLLED = 64  # loads, of a thread that asks for all its rows at once
 
 
-class Tiling(Strips):
-    @property
-    def span(self) -> int:
-        """The inputs that a strip needs of one row, at most."""
-        row = self.axes[-1]
-        return self.length * (1 if self.transposed else row.stride) + (row.taps - 1) * row.dilation
-
-    @property
-    def fits(self) -> bool:
-        return self.span <= _MOST_INPUTS and self.strips < _MOST_STRIPS and self.lanes(1) > 0
-
-    def lanes(self, most: int) -> int:
-        """How many vectors of channels lie side by side in a block."""
-        most = min(most, _MOST_SHARED_BYTES // (4 * self.width * self.taps) - 1)
-        return next((count for count in range(most, 0, -1) if not self.vectors % count), 0)
-
-    def source(self, kernel: Path, **constants: int) -> str:
-        stride = self.axes[-1].stride
-        axes = zip(("DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS"), (", ".join(map(str, axis)) for axis in self.axes))
-        return fused_source(
-            self.graph,
-            _STRIPS,
-            kernel,
-            **dict(axes) | constants | {"CHANNELS": self.graph.groups},
-            BATCH=self.graph.image_shape[0],
-            TRANSPOSED=int(self.transposed),
-            WIDTH=self.width,
-            LENGTH=self.length,
-            STEP=self.length // stride if self.transposed else self.length * stride,
-        )
-
-    def choices(self, kind: str, name: str, value: int) -> tuple[Choice]:
-        words = f"depthwise kernel (channels={{channels}}, strip={{strip}}, {name}={{{name}}})"
-        return (Choice.of(kind, words, channels=self.width, strip=self.length, **{name: value}),)
-
-
-def convolve(tiling: Tiling, operands: tuple[str, ...]) -> Program:
-    lanes, threads = tiling.lanes(64), tiling.strips * tiling.vectors
-    turns = max(1, min(_MOST_TURNS, threads // _CONVOLVE_THREADS))
-    # Few threads mostly wait for their loads, so each asks for all at once. A row that it should skip reads as zeros.
-    at_once = threads < _CONVOLVE_THREADS and tiling.taps * tiling.length * tiling.width <= _MOST_UNROLLED
-    at_once &= not tiling.transposed or set(tiling.graph.stride) == {1}
-    settings = {"ALL_ROWS_AT_ONCE": int(at_once), "RESIDENT": 2 if at_once else 0}
-    kernel = _convolving(tiling, operands, _THREADS, lanes, turns, settings)
-    return Program((kernel,), (), tiling.choices("depthwise", "turns", turns))
-
-
-def convolve_in_small_blocks(tiling: Tiling, operands: tuple[str, ...], most_lanes: int) -> Program:
-    lanes, registers = tiling.lanes(most_lanes), 24 + tiling.width * (tiling.length + tiling.span)
-    settings = {"ALL_ROWS_AT_ONCE": 0, "RESIDENT": min(_MOST_RESIDENT, SM_REGISTERS // (registers * _SMALL_BLOCK))}
-    kernel = _convolving(tiling, operands, _SMALL_BLOCK, lanes, 1, settings)
-    return Program((kernel,), (), tiling.choices("depthwise_small_blocks", "lanes", lanes))
-
-
-def _convolving(
-    tiling: Tiling, operands: tuple[str, ...], most_threads: int, lanes: int, turns: int, settings: dict[str, int]
-) -> Kernel:
-    counts = range(most_threads // lanes, most_threads // 2 // lanes - 1, -1)
-    slots = max(counts, key=lambda count: _filled(count * lanes))
-    blocks = -(-tiling.strips // (slots * turns)) * (tiling.vectors // lanes)
-    source = tiling.source(_CONVOLVE, LANES=lanes, SLOTS=slots, TURNS=turns, **settings)
-    return _kernel("depthwise", source, operands, blocks, lanes * slots)
-
-
-def _filled(threads: int) -> float:
-    return threads / (-(-threads // 32) * 32)
-
-
-def wgrad(tiling: Tiling, operands: tuple[str, ...], threads: int) -> Program:
-    (x, dy, dw), row, result = operands, tiling.axes[-1], tiling.graph.result
-    threads_in_part = tiling.vectors * tiling.taps // row.taps
-    turns = min(tiling.strips, -(-tiling.strips * threads_in_part // threads))
-    parts = -(-tiling.strips // turns)
-    slices = min(_SUM_THREADS // 8, 1 << (parts // 8).bit_length())
-    source = tiling.source(_WGRAD, THREADS=_THREADS, LANES=tiling.lanes(32), PARTS=parts, TURNS=turns)
-    constants = {"DTYPE": dtype_code(result.dtype), "CHANNELS": tiling.graph.groups, "TAPS": tiling.taps}
-    summing = cuda_source(_SUM, THREADS=_SUM_THREADS, PARTS=parts, SLICES=slices, **constants)
-    steps = (
-        _kernel("depthwise_wgrad", source, (x, dy, "parts'"), -(-parts * threads_in_part // _THREADS), _THREADS),
-        _kernel("sum_parts", summing, ("parts'", dw), -(-result.span * slices // _SUM_THREADS), _SUM_THREADS),
+def _axis_constant(axis: Axis, transposed: bool) -> tuple[int, ...]:
+    """What `_meeting` in the kernel needs. Transposed, only every few taps fall on an input."""
+    if not transposed:
+        return axis.taps, axis.taps, axis.stride, axis.dilation
+    common = math.gcd(axis.stride, axis.dilation)
+    period = axis.stride // common
+    return (
+        -(-axis.taps // period),
+        axis.taps,
+        axis.stride,
+        axis.dilation,
+        pow(axis.dilation // common, -1, period),
+        period,
     )
-    spreads = row.outputs % tiling.length > 0  # a strip that sticks out has zeros for gradients
-    return Program(steps, (("parts'", 4 * parts * result.span),), tiling.choices("depthwise", "turns", turns), spreads)
 
 
-def _in_small_blocks(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
-    tilings = [(Tiling(graph, width, length).evened(), lanes) for width, length, lanes in _IN_SMALL_BLOCKS]
-    return [convolve_in_small_blocks(tiling, operands, lanes) for tiling, lanes in tilings if tiling.fits]
+def _geometry(strips: Strips) -> dict[str, Any]:
+    """The arguments that both kernels have."""
+    (depth, height, row), columns = strips.axes, strips.columns
+    graph, last = strips.graph, strips.last_origin
+    farthest = last + max(map(abs, columns), default=0)
+    integer = integer_for(*(tensor.span for tensor in graph.tensors), farthest * graph.groups)
+    terms = [[-1] * strips.length for _ in range(row.taps)]
+    for output, tap, column in strips.products:
+        terms[tap][output] = columns.index(column)
+    return {
+        "axes": tuple((integer(axis.inputs), axis.padding) for axis in strips.axes),
+        "outputs": integer(row.outputs),
+        # Compiled in, it makes each address of a strip an offset within the load. A small layer only waits for those.
+        "vectors": Constant(strips.vectors) if is_large(graph) else integer(strips.vectors),
+        "THREADS": Constant(32 * _WARPS),
+        "WIDTH": Constant(strips.width),
+        "DEPTH": None if depth == Axis() else Constant(_axis_constant(depth, strips.transposed)),
+        "HEIGHT": Constant(_axis_constant(height, strips.transposed)),
+        "TAPS": Constant(row.taps),
+        "STEP": Constant(strips.step),
+        "COLUMNS": Constant([(column, column < 0 or last + column >= row.inputs) for column in columns]),
+        "TERMS": Constant(terms),
+        "LENGTH": Constant(strips.length),
+        "WHOLE": Constant((row.outputs - 1) % strips.length + 1),
+    }
 
 
-def variants(graph: Convolution, operands: tuple[str, ...]) -> list[Program]:
-    """A program for each tiling that fits. The operands are the buffers of the graph's inputs and output."""
-    tilings = [Tiling(graph, *shape).evened() for shape in (_FOR_LARGE if is_large(graph) else _FOR_SMALL)]
-    tilings = [tiling for tiling in tilings if tiling.fits]
-    if graph.op == "conv_wgrad":
-        counts = _WGRAD_THREADS if is_large(graph) else _WGRAD_THREADS[:1]
-        programs = [wgrad(tiling, operands, threads) for threads in counts for tiling in tilings]
-    else:
-        in_small_blocks = _in_small_blocks(graph, operands) if is_large(graph) else []
-        others = [convolve(tiling, operands) for tiling in tilings]
-        programs = in_small_blocks[:2] + others[:1] + in_small_blocks[2:] + others[1:]
-    return list({program.choices: program for program in programs}.values())
+def _choice(tiling: Tiling, name: str, value: int) -> tuple[Choice]:
+    words = f"depthwise kernel (channels={{channels}}, strip={{strip}}, lanes={{lanes}}, {name}={{{name}}})"
+    sizes = {"channels": tiling.width, "strip": tiling.length, "lanes": tiling.lanes, name: value}
+    return (Choice.of("depthwise", words, **sizes),)
+
+
+def _convolve(graph: Convolution, tiling: Tiling, tensors: tuple[Tensor, ...]) -> Program:
+    """`tensors` are the graph's inputs and outputs, under the names of their buffers."""
+    strips = Strips(graph, tiling.width, tiling.length)
+    (depth, height, row), threads, geometry = strips.axes, strips.strips * strips.vectors, _geometry(strips)
+    counts = (
+        tiling.lanes,
+        height.outputs,
+        strips.vectors // tiling.lanes,
+        -(-row.outputs // tiling.length),
+        depth.outputs,
+    )
+    turns = math.prod(_axis_constant(axis, strips.transposed)[0] for axis in (depth, height))
+    # Few threads mostly wait for their loads, so each asks for all at once.
+    at_once = threads < FILLING_THREADS and turns * (len(strips.columns) + row.taps) <= _MOST_UNROLLED
+    arguments = {
+        "image": tensors[0],
+        "weights": tensors[1],
+        "tensors": tensors[2:],
+        "threads": threads,
+        "digits": tuple(map(divisor, counts)),
+        **geometry,
+        "TURNS": Constant(turns),
+        "CHANNEL_STRIDE": Constant(1 if tiling.turned_filter else strips.taps),
+        "UNROLLED": Constant(turns if at_once else 1),
+        **epilogue_constants(graph.epilogue),
+    }
+    kernel = triton_kernel("depthwise:depthwise", -(-threads // (32 * _WARPS)), arguments, warps=_WARPS)
+    return Program((kernel,), (), _choice(tiling, "turned_filter", int(tiling.turned_filter)))
+
+
+def _wgrad(graph: Convolution, tiling: Tiling, tensors: tuple[Tensor, ...]) -> Program:
+    strips, (x, dy, dw) = Strips(graph, tiling.width, tiling.length), tensors
+    (depth, height, row), count = strips.axes, -(-strips.strips // tiling.turns)
+    parts, threads = packed("parts'", (count, dw.span), "float32"), count * strips.threads_in_part
+    arguments = {
+        "image": x,
+        "dy": dy,
+        "parts": parts,
+        "threads": threads,
+        "strips": strips.strips,
+        "turns": tiling.turns,
+        "digits": tuple(map(divisor, (tiling.lanes, depth.taps * height.taps, strips.vectors // tiling.lanes))),
+        "strip_digits": tuple(map(divisor, (height.outputs, -(-row.outputs // tiling.length), depth.outputs))),
+        **_geometry(strips),
+    }
+    # A thread has up to eight loads in flight, and a block reads whole sectors.
+    slices = min(max(8, power_of_two(count)), 32 * _SUM_WARPS)
+    columns = 8 * 32 * _SUM_WARPS // slices
+    summing = {"parts": parts, "dw": dw, "count": count, "channels": divisor(graph.groups, integer_for(dw.span))}
+    summing |= {"taps": strips.taps, "SLICES": Constant(slices), "COLUMNS": Constant(columns)}
+    steps = (
+        triton_kernel("depthwise:depthwise_wgrad", -(-threads // (32 * _WARPS)), arguments, warps=_WARPS),
+        triton_kernel("depthwise:sum_parts", -(-dw.span // columns), summing, warps=_SUM_WARPS),
+    )
+    return Program(steps, ((parts.name, parts.nbytes),), _choice(tiling, "turns", tiling.turns))
+
+
+def _with_turned_filter(form: Form) -> Form:
+    weights, (image, name, *others) = form.inner.inputs[1], form.operands
+    axes = {"channel": weights.shape[0], "tap": weights.span // weights.shape[0]}
+    source, target = (
+        Side(packed(own, tuple(axes.values()), weights.dtype, order), tuple(map(index, axes)))
+        for own, order in ((name, (0, 1)), (f"{name}'", (1, 0)))
+    )
+    return form._replace(operands=(image, f"{name}'", *others), before=(*form.before, remap(source, target, axes)))
+
+
+def program(form: Form, tiling: Tiling, constant_weights: bool = False) -> Program:
+    """The kernels for the form's inner graph, between its copies."""
+    form, graph = _with_turned_filter(form) if tiling.turned_filter else form, form.inner
+    assert isinstance(graph, Convolution)
+    tensors = tuple(tensor._replace(name=name) for tensor, name in zip(graph.inputs + graph.outputs, form.operands))
+    own = (_wgrad if graph.op == "conv_wgrad" else _convolve)(graph, tiling, tensors)
+    return form.program(constant_weights).with_kernels(own)

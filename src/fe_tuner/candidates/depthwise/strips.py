@@ -1,5 +1,6 @@
 """A thread of a depthwise kernel works on a few neighbouring channels, along a strip of outputs in one row."""
 
+import itertools
 import math
 from typing import NamedTuple, Self
 
@@ -39,6 +40,38 @@ class Strips(NamedTuple):
     def strips(self) -> int:
         depth, height, row = self.axes
         return self.graph.image_shape[0] * depth.outputs * height.outputs * -(-row.outputs // self.length)
+
+    @property
+    def threads_in_part(self) -> int:
+        """Those of a weight gradient that sum over the same strips."""
+        return self.vectors * self.taps // self.axes[-1].taps
+
+    @property
+    def step(self) -> int:
+        """The inputs from one strip's origin to the next one's."""
+        stride = self.axes[-1].stride
+        return self.length // stride if self.transposed else self.length * stride
+
+    @property
+    def last_origin(self) -> int:
+        return (self.axes[-1].outputs - 1) // self.length * self.step
+
+    @property
+    def products(self) -> list[tuple[int, int, int]]:
+        """A strip's output, the tap, and the input counted from the strip's origin, unless that is always padding."""
+        row, last, found = self.axes[-1], self.last_origin, []
+        for output, tap in itertools.product(range(self.length), range(row.taps)):
+            if self.transposed:
+                column, between = divmod(output + row.padding - tap * row.dilation, row.stride)
+            else:
+                column, between = output * row.stride - row.padding + tap * row.dilation, 0
+            if not between and -last <= column < row.inputs:
+                found.append((output, tap, column))
+        return found
+
+    @property
+    def columns(self) -> list[int]:
+        return sorted({column for _, _, column in self.products})
 
     def evened(self) -> Self:
         """The nearest whose width divides the channels, and whose strips share a row evenly in whole strides."""

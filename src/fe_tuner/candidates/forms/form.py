@@ -1,7 +1,7 @@
 """An equivalent form: another graph, and the data movement round it, that together give the same result."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from ...ops import Graph
@@ -38,7 +38,7 @@ class Form(NamedTuple):
         tensors = self.inner.inputs + self.inner.outputs
         return {name: tensor.nbytes for name, tensor in zip(self.operands, tensors) if name.endswith("'")}
 
-    def program(self, constant_weights: bool, remap_kernel: Callable[..., Kernel] = remap_kernel) -> Program:
+    def program(self, constant_weights: bool) -> Program:
         """The form as a Program, with engine 0 until `Program.with_plan` sets one."""
         once = [step for step in self.before if constant_weights and step.source == "w"]
         always = [step for step in self.before if step not in once]

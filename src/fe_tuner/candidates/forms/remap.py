@@ -99,12 +99,10 @@ class Phase(NamedTuple):
 
 
 class InRange(NamedTuple):
-    """0 <= variable < size, and at which ends that can fail."""
+    """0 <= variable < size"""
 
     variable: str
     size: int
-    can_be_below: bool
-    can_be_above: bool
 
 
 class Multiple(NamedTuple):
@@ -191,7 +189,7 @@ def remap(source: Side, target: Side, axes: Axes) -> Remap:
 
 
 def _range_checks(name: str, lowest: int, highest: int, size: int) -> list[InRange]:
-    return [InRange(name, size, lowest < 0, highest >= size)] if lowest < 0 or highest >= size else []
+    return [InRange(name, size)] if lowest < 0 or highest >= size else []
 
 
 def _evaluate(item: Index, axes: Axes) -> Linear:
@@ -219,7 +217,7 @@ def _solve(
         if factor == 1 and axis in sums:  # only every step-th value of the axis can fit, so visit just those
             sums[f"{axis}_turn"] = -(-sums.pop(axis) // step)
             definitions[axis] = Phase(at, item.offset, step, f"{axis}_turn")
-            conditions.append(InRange(axis, axes[axis], False, True))
+            conditions.append(InRange(axis, axes[axis]))
             divides = True
     rest = f"rest{len(definitions)}"
     definitions[rest] = Rest(at, _evaluate(item._replace(digits=()), axes), sign)

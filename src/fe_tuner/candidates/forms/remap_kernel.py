@@ -1,92 +1,110 @@
-"""Writes the CUDA kernel for some remaps. They share one launch, since a launch costs as much as a small copy."""
+"""Sets up the kernel for some remaps. They share one launch, since a launch costs as much as a small copy."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
-from ...ops.cuda_epilogue import fused_source
-from ...ops.kernel import BITS, Kernel, cuda_source, dtype_code
+from ...ops.kernel import Kernel
 from ...ops.product import Product
-from .remap import Condition, Definition, Digit, InRange, Linear, Multiple, Phase, Remap, Rest
+from ...ops.tensor import packed
+from ...ops.triton_kernel import Constant, Wide, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
+from .remap import Remap
 from .remap_layout import THREADS, Layout, layout_of
+from .remap_lines import COLUMN, ROW, TERM, Line, Lines, constant_and_terms, lines_of
 
-_REMAP = Path(__file__).with_name("remap.cu")
-_FINISH = Path(__file__).with_name("finish.cu")
-_MOST_UNROLLED = 32
-
-
-def in_c(item: Definition | Condition) -> str:
-    """U(x) is x as an unsigned number."""
-    match item:
-        case Linear(constant, terms):
-            return " + ".join([str(constant), *(f"{name} * {factor}" for name, factor in terms)])
-        case Rest(at, less, sign):
-            return f"({at or 0} - ({in_c(less)})) * {sign}"
-        case Digit(number, weight, base):
-            return f"U({number}) / {weight}" + (f" % {base}" if base else "")
-        case Phase(at, offset, step, turn):
-            return f"U({at or 0} - {offset}) % {step} + {turn} * {step}"
-        case InRange(name, size, can_be_below, can_be_above):
-            return " && ".join([f"{name} >= 0"] * can_be_below + [f"{name} < {size}"] * can_be_above)
-        case Multiple(name, step):
-            return f"U({name}) % {step} == 0"
+_MOST_LOADS = 32  # of a sum's terms, that a thread has in flight
+_MANY_LOADS = 2**20  # of single values, from which on their index arithmetic bounds a kernel
 
 
-def _struct(name: str, step: Remap, layout: Layout) -> str:
-    lines = []
-    for flat, coordinates in (("row", step.coordinates[: layout.split]), ("column", step.coordinates[layout.split :])):
-        weight = math.prod(size for _, size in coordinates)
-        for position, (coordinate, size) in enumerate(coordinates):
-            weight //= size
-            lines.append(f"const I {coordinate} = {flat} / {weight}" + (f" % {size};" if position else ";"))
-    definitions = [f"const I {variable} = {in_c(expression)};" for variable, expression in step.definitions]
-    condition = " && ".join(map(in_c, step.conditions)) or "true"
-    if step.sums:
-        unroll = "#pragma unroll" + ("" if math.prod(size for _, size in step.sums) <= _MOST_UNROLLED else " 4")
-        loops = [
-            line for axis, size in step.sums for line in (unroll, f"for (I {axis} = 0; {axis} < {size}; {axis}++)")
-        ]
-        dtype = dtype_code(step.dtype)
-        term = f"if ({condition}) sum += (float)load(source, {dtype}, {in_c(step.offset)});"
-        result = f"Result result; store(&result, {dtype}, 0, sum); return result;"
-        lines += ["float sum = 0;", *loops, "{", *definitions, term, "}", result]
+class _Numbers:
+    """The kernel's sizes. The methods add to them, and return the constants that name their places."""
+
+    def __init__(self, integer: type[int]) -> None:
+        self.integer = integer
+        self.values: list[int] = []
+
+    def add(self, number: int) -> int:
+        # A factor may overflow where its line does not, since both wrap round.
+        self.values.append(Wide(number) if self.integer is Wide else (number + 2**31) % 2**32 - 2**31)
+        return len(self.values) - 1
+
+    def add_divisor(self, number: int) -> int:
+        self.values += divisor(number, self.integer)
+        return len(self.values) - 3
+
+    def add_lines(self, lines: Lines) -> tuple[Any, ...]:
+        places = {variable: place for place, variable in enumerate((ROW, COLUMN, TERM, *lines.quotients))}
+        axes = {variable: {variable} for variable in (ROW, COLUMN, TERM)}
+        for variable, (line, _) in lines.quotients.items():
+            axes[variable] = {axis for each in constant_and_terms(line)[1] for axis in axes[each]}
+
+        def added(line: Line) -> tuple[Any, ...]:
+            constant, terms = constant_and_terms(line)
+            groups: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+            for variable, factor in sorted(terms.items()):
+                groups.setdefault(tuple(sorted(axes[variable])), []).append((places[variable], self.add(factor)))
+            return self.add(constant), *(groups[key] for key in sorted(groups, key=lambda key: (len(key), key)))
+
+        return (
+            [(added(line), self.add_divisor(by)) for line, by in lines.quotients.values()],
+            [(added(line), self.add(bound)) for line, bound in lines.bounds],
+            added(lines.offset),
+        )
+
+    def add_step(self, step: Remap, layout: Layout) -> tuple[Any, ...]:
+        """The kernel's STEP."""
+        sizes, run, terms = self.add(layout.rows), step.run if layout.tile else 1, None
+        self.add_divisor(layout.columns // layout.vector)
+        self.add_divisor(-(-layout.columns // (layout.tile or layout.columns)))
+        if step.sums:
+            terms = _terms(step), min(power_of_two(_terms(step)), _MOST_LOADS // max(1, layout.tile**2 // THREADS))
+        lines = self.add_lines(lines_of(step, layout.split))
+        return lines, terms, sizes, step.width, layout.vector, layout.tile, run, THREADS
+
+
+def _terms(step: Remap) -> int:
+    return math.prod(size for _, size in step.sums)
+
+
+def _is_bound_by_indices(step: Remap, layout: Layout) -> bool:
+    """Whether compiling its sizes in is worth a compilation for each size."""
+    loaded_bytes = step.element_bytes * (step.run if layout.tile else 1)
+    return loaded_bytes < 8 and step.elements * _terms(step) >= _MANY_LOADS
+
+
+def _channel_arguments(graph: Product, vector: int, integer: type[int]) -> dict[str, Any]:
+    result, axis = graph.result, graph.channel_axis
+    sample, stride, channels = result.strides[0], result.strides[axis], result.shape[axis]
+    if stride == 1 and channels % vector == 0:
+        holds, sizes = "channels", (sample // vector, 1, channels // vector)
+    elif stride % vector == 0:
+        holds, sizes = "one channel", (sample // vector, stride // vector, channels)
     else:
-        lines += [*definitions, f"return {condition} ? *(const Result*)(source + ({in_c(step.offset)})) : Result{{}};"]
-    large = max(step.elements, step.source_elements) >= 2**30
-    body = "\n        ".join(lines)
-    return f"""
-struct {name} {{
-    typedef {BITS[step.element_bytes]} T;
-    typedef {"i64" if large else "int"} I;
-    typedef {"u64" if large else "unsigned"} Unsigned;
-    static const Unsigned ROWS = {layout.rows}, COLUMNS = {layout.columns};
-    static const int VECTOR = {layout.vector}, TILE = {layout.tile}, RUN = {step.run if layout.tile else 1};
-    typedef Vector<T, RUN> Result;
-    static __device__ Result value(const T* source, Unsigned row, Unsigned column) {{
-        typedef Unsigned U;
-        {body}
-    }}
-}};
-"""
+        holds, sizes = "anything", (sample, stride, channels)
+    return {"divisors": tuple(divisor(size, integer) for size in sizes), "IN_A_VECTOR": Constant(holds)}
 
 
 def remap_kernel(steps: Sequence[Remap], weights_only: bool = False, epilogue_of: Product | None = None) -> Kernel:
     """One kernel for independent remaps. With `epilogue_of`, it applies that graph's epilogue to its only target."""
-    added = [tensor.name for tensor in epilogue_of.operands + epilogue_of.outputs] if epilogue_of else []
-    operands = tuple(dict.fromkeys([*(name for step in steps for name in (step.source, step.target)), *added]))
-    buffers = {name: f"buffer{position}" for position, name in enumerate(operands)}
+    layouts = list(map(layout_of, steps))
+    numbers = _Numbers(integer_for(*(step.width * max(step.elements, step.source_elements) for step in steps)))
+    starts = list(itertools.accumulate((layout.blocks for layout in layouts), initial=0))
+    numbers.values += starts
+    constants = list(map(numbers.add_step, steps, layouts))
+    is_compiled_in = any(map(_is_bound_by_indices, steps, layouts))
+    sizes = {
+        "numbers": Constant(numbers.values) if is_compiled_in else tuple(numbers.values),
+        "INDEX_BITS": Constant(64 if numbers.integer is Wide else 32),
+        "COMPILED_IN": Constant(is_compiled_in),
+    }
+    pairs = tuple(tuple(packed(name, (1,), step.dtype) for name in (step.source, step.target)) for step in steps)
+    arguments: dict[str, Any]
     if epilogue_of:
-        name, source = "epilogue", fused_source(epilogue_of, _REMAP, _FINISH, THREADS=THREADS)
-        finish = "Finish{Epilogue{{" + ", ".join(map(buffers.__getitem__, added)) + "}}}"
+        [step], [layout] = steps, layouts
+        name, arguments = "epilogue", {"source": pairs[0][0], "tensors": epilogue_of.operands + epilogue_of.outputs}
+        arguments |= sizes | _channel_arguments(epilogue_of, layout.vector * step.width, numbers.integer)
+        arguments |= {"STEP": Constant(constants[0]), **epilogue_constants(epilogue_of.epilogue)}
     else:
-        name, source, finish = "rearrange", cuda_source(_REMAP, THREADS=THREADS), "Store()"
-    blocks, branches = 0, ["    await_previous_kernel();\n"]
-    for number, step in enumerate(steps):
-        layout = layout_of(step)
-        source += _struct(f"Remap{number}", step, layout)
-        call = f"remap<Remap{number}>({buffers[step.source]}, {buffers[step.target]}, blockIdx.x - {blocks}, {finish})"
-        blocks += layout.blocks
-        branches.append(f"    if (blockIdx.x < {blocks}) return {call};\n")
-    parameters = ", ".join(f"void* {buffer}" for buffer in buffers.values())
-    source += f'extern "C" __global__ void __launch_bounds__(THREADS) {name}({parameters}) {{\n{"".join(branches)}}}\n'
-    return Kernel(name, source, operands, blocks, THREADS, weights_only, may_start_early=True)
+        name, arguments = "rearrange", {"tensors": pairs, **sizes, "STEPS": Constant(constants)}
+    return triton_kernel(f"remap:{name}", starts[-1], arguments, warps=THREADS // 32, weights_only=weights_only)

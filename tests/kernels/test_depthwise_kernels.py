@@ -5,11 +5,10 @@ from random import Random
 import numpy as np
 import pytest
 from definitions import evaluate, solved
-from port_cases import depthwise_case
+from kernel_cases import depthwise_case
 
 import fe_tuner
-from fe_tuner.candidates import depthwise
-from fe_tuner.candidates.depthwise import port
+from fe_tuner.candidates.depthwise import direct_programs
 
 PASSES = ["conv", "conv_dgrad", "conv_wgrad", "conv_transpose"]
 
@@ -32,13 +31,13 @@ def test_the_tilings_of_a_huge_image(op, assert_right, wide_offsets, monkeypatch
 @pytest.mark.parametrize(("stride", "dilation"), [(2, 2), (3, 2), (4, 6), (2, 7)])
 def test_taps_that_fall_between_the_inputs(stride, dilation, assert_right):
     graph = layer("conv_transpose", (1, 2, 4, 3), (4, 3), stride=stride, dilation=dilation, padding=3)
-    assert_right(graph, next(port.direct_programs(graph)))
+    assert_right(graph, next(direct_programs(graph)))
 
 
 @pytest.mark.parametrize("op", PASSES)
 def test_a_nan_reaches_only_the_outputs_that_depend_on_it(op, run):
     graph = layer(op, (1, 2, 5, 13), (3, 3), stride=(2, 1), dilation=(1, 2), dtype="float32")
-    program, arrays = next(port.direct_programs(graph)), solved(graph).arrays
+    program, arrays = next(direct_programs(graph)), solved(graph).arrays
     data = arrays[graph.inputs[0].name]
     data[0, 0, -1, -1] = data[0, 1, 0, 0] = np.nan
     [wanted], [found] = evaluate(graph, arrays).values(), run(graph, program, arrays).values()
@@ -48,19 +47,18 @@ def test_a_nan_reaches_only_the_outputs_that_depend_on_it(op, run):
 
 @pytest.mark.parametrize("op", PASSES)
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(90, 1, 1), (31, 1, 3), (3, 40, 1), (3, 1, 40), (1, 1, 1)])
-def test_it_runs_what_the_cuda_kernel_does(op, taps, stride, dilation):
+def test_a_long_or_sparse_filter_has_tilings(op, taps, stride, dilation):
     for length in (400, 40_000):
         graph = layer(op, (2, 64, length), (taps,), stride=stride, dilation=dilation)
-        programs = list(port.direct_programs(graph))
-        assert len({program.choices for program in programs}) == len(programs) <= 12
-        assert programs or not list(depthwise.direct_programs(graph))
+        programs = list(direct_programs(graph))
+        assert 1 <= len({program.choices for program in programs}) == len(programs) <= 12
 
 
 def test_small_layers_share_a_compilation():
-    graphs = (layer("conv", x, (3, 3), padding=1) for x in [(1, 32, 28, 28), (4, 96, 9, 56), (1, 24, 112, 112)])
-    assert len({next(port.direct_programs(graph)).kernels[0].source for graph in graphs}) == 1
+    graphs = (layer("conv", x, (3, 3), padding=1) for x in [(1, 32, 28, 28), (4, 96, 9, 21), (1, 24, 112, 35)])
+    assert len({next(direct_programs(graph)).kernels[0].source for graph in graphs}) == 1
 
 
 def test_a_constant_filter_is_turned_once():
-    turning, kernel = next(port.direct_programs(layer("conv", (2, 8, 9, 9), (3, 3)), constant_weights=True)).kernels
+    turning, kernel = next(direct_programs(layer("conv", (2, 8, 9, 9), (3, 3)), constant_weights=True)).kernels
     assert turning.weights_only and turning.operands == ("w", "w'") and "w'" in kernel.operands

@@ -4,17 +4,18 @@ from random import Random
 
 import pytest
 from definitions import ACTIVATIONS
-from port_cases import RULES, epilogue_case, form_case, separate_epilogue
+from kernel_cases import RULES, epilogue_case, form_case
 
 import fe_tuner
-from fe_tuner.candidates.forms.port import remap_kernel
+from fe_tuner.candidates.forms.fusion import split_program
+from fe_tuner.candidates.forms.remap_kernel import remap_kernel
 from fe_tuner.candidates.forms.remap_layout import layout_of
 from fe_tuner.candidates.forms.rules import all_forms, repack
 
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr("fe_tuner.candidates.forms.port._MANY_LOADS", 0)
+    monkeypatch.setattr("fe_tuner.candidates.forms.remap_kernel._MANY_LOADS", 0)
     monkeypatch.setattr("fe_tuner.candidates.forms.remap_layout._FEW_FOR_VECTORS", 0)
     monkeypatch.setattr("fe_tuner.candidates.forms.remap_layout._FEW_FOR_LARGE_TILES", 0)
 
@@ -36,13 +37,13 @@ def test_a_transposition_in_tiles(dtype, pixels, assert_right, as_if_large):
     graph = fe_tuner.conv((2, 68, *pixels), (20, 68, 1, 1), dtype=dtype, **epilogue)
     form = next(form for form in all_forms(graph) if form.before and form.after and form.inner.layout == "nhwc")
     assert layout_of(form.before[0]).tile == 64 and layout_of(form.after[0]).tile
-    assert_right(graph, form.program(False, remap_kernel))
+    assert_right(graph, form.program(False))
 
 
 def test_a_sum_of_more_terms_than_load_at_once(assert_right):
     graph = fe_tuner.conv((1, 8, 9, 9), (2, 8, 7, 7), padding=3)
     form = next(form for form in all_forms(graph) if form.choices[0].kind == "sum_taps")
-    assert_right(graph, form.program(False, remap_kernel))
+    assert_right(graph, form.program(False))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -53,7 +54,7 @@ def test_a_separate_epilogue(seed, assert_right, as_if_large):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation(activation, assert_right, as_if_large):
     graph = fe_tuner.conv((2, 2, 30), (8, 2, 1), bias=True, activation=activation, dtype="float32", layout="nhwc")
-    assert_right(graph, separate_epilogue(graph))
+    assert_right(graph, split_program(graph))
 
 
 def test_sizes_share_a_compilation():
