@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -39,6 +40,8 @@ def gpu_may_be_shared(request, monkeypatch):
     """Tests run side by side, and those that look at warnings are not about that."""
     if request.node.get_closest_marker("gpu"):
         monkeypatch.setattr("fe_tuner.workers.remote_gpu._warned", set(range(64)))
+        if "PYTEST_XDIST_WORKER" in os.environ:  # the cores are busy with other tests
+            monkeypatch.setattr("fe_tuner.workers.triton_pool.spare_cores", lambda: 2)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
     python -m benchmarks.search.compare WORKLOAD... [--deep] [--budget S] [--json FILE] [--keep CACHE]
 
-Each side tunes in a new process with an empty cache of compiled cuDNN kernels, so that none profits from another's
+Each side tunes in a new process with empty caches of compiled kernels, so that none profits from another's
 work. Then all sides are timed in turns on the same tensors, in the two ways of two_ways.py.
 """
 
@@ -38,7 +38,8 @@ PYTORCH, GUESS = "PyTorch", "first guess"
 def tune_in_a_new_process(workloads: list[str], options: dict[str, Any], cache: Path) -> dict[str, Row]:
     flags = [text for name, value in options.items() if value is not None for text in (f"--{name}", str(value))]
     command = [sys.executable, "-m", "fe_tuner", "tune", *workloads, *flags, "--json", "--cache", str(cache)]
-    environment = os.environ | {"CUDA_CACHE_PATH": f"{cache}-kernels"}
+    places = ("CUDA_CACHE_PATH", "TRITON_HOME", "TRITON_CACHE_DIR")
+    environment = os.environ | dict.fromkeys(places, f"{cache}-kernels")
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode > 1 or not done.stdout:
         sys.exit(done.stderr)

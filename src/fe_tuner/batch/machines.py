@@ -24,6 +24,7 @@ class Machine(NamedTuple):
 
     platform: Platform
     open_bench: Callable[[Graph, Options], AbstractContextManager[Bench]]
+    compiles: bool = False  # whether its benches need compiled kernels
 
 
 def device_numbers(devices: str) -> list[int]:
@@ -41,7 +42,7 @@ def gpu_machine(number: int = 0, gpus_in_use: int = 1) -> Machine:
     gpu = RemoteGpu(number, gpus_in_use)
     if gpu.facts.other_processes:
         log.warning(BUSY_GPU, number, gpu.facts.other_processes)
-    return Machine(gpu.facts.platform, gpu.open_bench)
+    return Machine(gpu.facts.platform, gpu.open_bench, compiles=True)
 
 
 def gpu_machines(devices: str) -> list[Machine]:

@@ -1,5 +1,6 @@
 """A Program is what the search compares, the cache stores and the executor runs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -73,6 +74,13 @@ class Program(NamedTuple):
             raise ValueError("only a plain convolution in 16 or 32 bits can be mended")
         kernel = mending_kernel(graph, self.merged_groups if self.spreads_nonfinite else 0)
         return self._replace(mending=on_copies(kernel, copies))
+
+    def kernels_to_compile(self, graph: object) -> list[Kernel]:
+        """Its kernels, and the mending that its check is known to add."""
+        with contextlib.suppress(ValueError):
+            if self.spreads_nonfinite and (mending := self.mended(graph).mending):
+                return [*self.kernels, mending]
+        return self.kernels
 
     @property
     def all_steps(self) -> tuple[CudnnStep | Kernel, ...]:

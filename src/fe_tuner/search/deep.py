@@ -23,7 +23,7 @@ class DeepSearch:
         context = self._context
         self._compile(context.programs(each for each in candidates if context.must_compile(each.program)))
         quick = [each for each in candidates if not context.must_compile(each.program)]
-        self._bench.compile_ahead(list(dict.fromkeys(k for each in candidates for k in each.program.kernels)))
+        context.compile_ahead(candidates)
         # Earlier winners, and what should beat the first guess, are timed however short the budget is.
         ahead = [each for each in quick[: context.options.limit or None] if each.promise > 1]
         likely = [*self._history.trials, *context.programs(ahead)]

@@ -173,8 +173,7 @@ def first_to_try(bench: Bench, graph: Computation, options: Options, sources: Se
 
 def _with_kernels_compiled(context: Context, candidates: list[Candidate], count: int) -> Iterator[Program]:
     """The candidates' programs. The kernels of the first `count` (0 for all) start to compile side by side."""
-    if kernels := [kernel for each in candidates[: count or None] for kernel in each.program.kernels]:
-        context.bench.compile_ahead(list(dict.fromkeys(kernels)))
+    context.compile_ahead(candidates[: count or None])
     return context.programs(candidates)
 
 

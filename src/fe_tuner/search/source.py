@@ -77,6 +77,12 @@ class Context:
             elif rank < len(plans := self.listed_plans(program.cudnn_step.graph)):
                 yield program.with_plan(plans[rank])
 
+    def compile_ahead(self, candidates: Iterable[Candidate]) -> None:
+        """Start to compile their kernels, side by side."""
+        programs = dict.fromkeys(candidate.program for candidate in candidates)
+        if kernels := [kernel for program in programs for kernel in program.kernels_to_compile(self._whole)]:
+            self.bench.compile_ahead(list(dict.fromkeys(kernels)))
+
     def must_compile(self, program: Program) -> bool:
         return program.uses_cudnn and (program.cudnn_step.graph or self._whole).compiles_every_plan
 

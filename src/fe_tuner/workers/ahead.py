@@ -94,7 +94,7 @@ def _compile(ordinal: int, graph: Graph, options: Options) -> _Compiled:
     device, compiled = open_device(ordinal), _Compiled({}, {})
     lists, capability = _Lists(GraphPlanner(graph, device, options.restrictions)), device.platform.gpu.capability
     for program in first_to_try(cast(Bench, lists), graph, options, all_sources()):
-        for kernel in program.kernels:
+        for kernel in program.kernels_to_compile(graph):
             with contextlib.suppress(RuntimeError):  # the search will say so
                 compiled.cubins[kernel.source, capability] = compiler.compile_kernel(kernel, capability)
         if program.uses_cudnn and (program.cudnn_step.graph or graph).compiles_every_plan:

@@ -25,7 +25,7 @@ class Lost(Exception):
 class Worker:
     """A worker, started with subprocess: multiprocessing needs a guard in the user's script, and fails in daemons."""
 
-    def __init__(self) -> None:
+    def __init__(self, uses_gpu: bool = True) -> None:
         self._connection, theirs = Pipe()
         their_lifeline, self._lifeline = Pipe(duplex=False)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (lives as long as the worker)
@@ -40,7 +40,8 @@ class Worker:
             env=os.environ | {"PYTHONPATH": path, "CUDA_LAUNCH_BLOCKING": "0"},  # blocking would spoil the timings
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
-        _workers.add(self)
+        if uses_gpu:
+            _workers.add(self)
         theirs.close()
         their_lifeline.close()
 
@@ -88,4 +89,5 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
 def running_workers() -> int:
+    """How many there are that use a GPU."""
     return sum(worker.alive for worker in list(_workers))

@@ -22,6 +22,7 @@ from . import ahead
 from .bench import Compilers, open_worker_bench, run_in_worker
 from .pool import ProcessPool, compiling_pool
 from .process import running_workers
+from .triton_pool import with_triton_pool
 
 log = logging.getLogger("fe_tuner")
 
@@ -53,7 +54,7 @@ class RemoteGpu:
         compilers = None
         if options.search == "deep":
             compilers = Compilers(self._pool, functools.partial(precompile, self._number, graph, options.restrictions))
-        return open_worker_bench(opener, place=self._number, lock=lock, compilers=compilers)
+        return with_triton_pool(open_worker_bench(opener, place=self._number, lock=lock, compilers=compilers), graph)
 
 
 _remote_gpu = functools.cache(RemoteGpu)
@@ -69,7 +70,8 @@ def open_gpu_bench(
     if driver.launches_block():
         log.warning("CUDA_LAUNCH_BLOCKING would spoil the timings, so %r is tuned in a worker without it", graph)
     elif options.search != "deep" and not in_worker and not may_have_very_slow_plans(graph):
-        return bench.open_graph_bench(device, graph, options, given, ahead.collect(device, graph, options))
+        plans = ahead.collect(device, graph, options)
+        return with_triton_pool(bench.open_graph_bench(device, graph, options, given, plans), graph)
     copies = inputs.to_host(graph, given, device)
     return _remote_gpu(device.ordinal).open_bench(graph, options, copies, device.tuning_lock)
 

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from ...ops.kernel import Kernel
 from ..system import loader
 from ..system.device import Device
+from . import kernel_cache
 from .triton_compiler import compile_triton
 
 _MOST_THREADS = 16
@@ -30,8 +31,10 @@ def _compiled(language: str, source: str, capability: str) -> bytes:
         return blob
     if language == "cuda":
         return compile_cubin(source, capability)
-    cubin, shared_bytes = compile_triton(source, capability)
-    return _SHARED_BYTES.pack(shared_bytes) + cubin
+    if not (blob := kernel_cache.read(source, capability)):
+        cubin, shared_bytes = compile_triton(source, capability)
+        kernel_cache.write(source, capability, blob := _SHARED_BYTES.pack(shared_bytes) + cubin)
+    return blob
 
 
 def compile_cubin(source: str, capability: str) -> bytes:
