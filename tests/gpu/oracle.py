@@ -239,7 +239,7 @@ def assert_right(plan, seed=0):
     out = [empty(tensor).fill_(5) for tensor in plan.graph.outputs]
     plan(*inputs, out=out)
     error = error_of(plan.graph, inputs, out)
-    assert error < 8, f"{error:.1f} roundings off: {plan}"
+    assert error < 8, f"{error:.1f} roundings off, {sum(int(t.float().isnan().sum()) for t in out)} NaN: {plan}"
     for tensor, found in zip(plan.graph.outputs, out):
         if tensor.is_slice:
             found.fill_(math.nan)

@@ -2,11 +2,13 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 import fe_tuner
 from fe_tuner.gpu.measure.bench import workbench
 from fe_tuner.gpu.measure.checker import ReferenceChecker
+from fe_tuner.gpu.measure.kernels import GUARD_BYTES
 from fe_tuner.gpu.measure.memory import GpuMemory
 from fe_tuner.gpu.measure.watch import Watch
 from fe_tuner.gpu.runtime.executor import Executable
@@ -91,6 +93,15 @@ def test_one_wrong_border_row(offset):
 def test_a_write_outside_the_output(offset):
     with rejected("overrun", "1 bytes outside y"):
         verify(GRAPH, lambda run, overwrite, y, _: (run(), overwrite(y + offset, 0, 1)))
+
+
+def test_nan_lies_before_and_after_each_input():
+    with workbench(open_device()):
+        fill_inputs(GRAPH, memory := GpuMemory(GRAPH.inputs + GRAPH.outputs))
+        for tensor in GRAPH.inputs:
+            block = memory.buffers[tensor.name]._block
+            values = memory.xp.ndarray((tensor.span + GUARD_BYTES,), "float16", block).get()
+            assert np.array_equal(np.flatnonzero(~np.isnan(values)), np.arange(tensor.span) + GUARD_BYTES // 2)
 
 
 def test_a_write_past_the_workspace():

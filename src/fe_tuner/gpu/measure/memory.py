@@ -32,10 +32,12 @@ class Guarded:
 
     def poison(self) -> None:
         """Fill it with NaN, and draw the guard bands."""
-        memset, stream = self._cuda.runtime.memsetAsync, self._cuda.get_current_stream().ptr
-        memset(self._block.ptr, GUARD_PATTERN, GUARD_BYTES, stream)
-        memset(self.ptr, _NAN_BYTE, self.nbytes, stream)
-        memset(self.ptr + self.nbytes, GUARD_PATTERN, GUARD_BYTES, stream)
+        self._cuda.runtime.memsetAsync(self.ptr, _NAN_BYTE, self.nbytes, self._cuda.get_current_stream().ptr)
+        self._fill_guards(GUARD_PATTERN)
+
+    def _fill_guards(self, byte: int) -> None:
+        for start in (self._block.ptr, self.ptr + self.nbytes):
+            self._cuda.runtime.memsetAsync(start, byte, GUARD_BYTES, self._cuda.get_current_stream().ptr)
 
     def scan(self, tensor: Tensor | None, counts: int) -> None:
         """Add the changed guard bytes and the tensor's bad elements to two counters on the GPU."""
@@ -44,7 +46,8 @@ class Guarded:
         kernels.launch("scan", max(count, GUARD_BYTES), self.ptr, self.nbytes, dtype, count, masked_rows, counts)
 
     def spoil_gaps(self) -> None:
-        """Fill an input's gaps with NaN."""
+        """Put NaN all round an input, so that a plan fails if its result depends on what lies there."""
+        self._fill_guards(_NAN_BYTE)
 
     def written_gaps(self) -> int:
         """How many elements in an output's gaps have changed since `poison`."""
@@ -64,6 +67,7 @@ class GuardedSlice(Guarded):
         fill_gaps(*self._slice, GUARD_PATTERN)  # which is finite, so that `scan` counts only the slice's own elements
 
     def spoil_gaps(self) -> None:
+        super().spoil_gaps()
         fill_gaps(*self._slice, _NAN_BYTE)
 
     def written_gaps(self) -> int:
