@@ -96,7 +96,9 @@ def _compile(ordinal: int, graph: Graph, options: Options) -> _Compiled:
     for program in first_to_try(cast(Bench, lists), graph, options, all_sources()):
         for kernel in program.kernels_to_compile(graph):
             with contextlib.suppress(RuntimeError):  # the search will say so
-                compiled.cubins[kernel.source, capability] = compiler.compile_kernel(kernel, capability)
+                blob = compiler.compile_kernel(kernel, capability)
+                if kernel.language == "cuda":  # Triton's are on disk now
+                    compiled.cubins[kernel.source, capability] = blob
         if program.uses_cudnn and (program.cudnn_step.graph or graph).compiles_every_plan:
             exported = precompile(ordinal, graph, options.restrictions, program.cudnn_step)
             if isinstance(exported, str) or exported.blob:
