@@ -99,6 +99,7 @@ def replaying() -> Any:
         "no compiled code is replayed as a CUDA graph",
         view="_C._dynamo.guards:_reinterpret_tensor",
         copy_each="_C:_VariableFunctions._foreach_copy_",
+        extension="_C",
         seeds="_inductor.inductor_prims:seeds",
         context="_guards:TracingContext.get",
     )
@@ -117,12 +118,13 @@ def returned_by_forward() -> int:
 @contextlib.contextmanager
 def device_waits_through(wrapper: Callable[..., None]) -> Iterator[None]:
     """Make PyTorch's waits for a whole GPU, in every thread, call `wrapper(wait, *arguments)`."""
-    waits = {name: getattr(torch._C, name) for name in _DEVICE_WAITS if hasattr(torch._C, name)}
-    vars(torch._C).update({name: functools.partial(wrapper, wait) for name, wait in waits.items()})
+    names = vars(replaying().extension)
+    waits = {name: names[name] for name in _DEVICE_WAITS if name in names}
+    names.update({name: functools.partial(wrapper, wait) for name, wait in waits.items()})
     try:
         yield
     finally:
-        vars(torch._C).update(waits)
+        names.update(waits)
 
 
 def output_code() -> type:
