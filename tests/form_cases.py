@@ -1,14 +1,11 @@
 """For each rule, a maker of small random graphs, with odd sizes and sizes of 1, to which it usually applies."""
 
 import functools
-import re
 
 from feature_cases import fused
 from support import small_convolution
 
 import fe_tuner
-from fe_tuner.candidates import implicit_gemm
-from fe_tuner.hardware import Gpu
 
 
 def depthwise(random, **settings):
@@ -55,15 +52,6 @@ def for_tensor_cores(random, **settings):
     groups, ops = random.choice([1, 1, 1, 2, 6]), ["conv"] * 6 + ["conv_dgrad", "conv_transpose"]
     channels, filters = ([3, 8, 16, 24, 40, 136], [8, 16, 24, 48, 72]) if groups == 1 else ([4, 8, 24], [8, 16])
     return fused(random, small_convolution(random, channels, filters, [groups], ops=ops, taps=[1, 1, 2, 3], **kind))
-
-
-def on_warpgroups(random, in_teams, **settings):
-    """A graph, and a program for Hopper's warpgroups. Few SMs give each team several boxes of a small graph."""
-    while True:
-        graph, gpu = for_tensor_cores(random, **settings), Gpu("H100", "9.0", random.choice([1, 2, 7]))
-        programs = (candidate.program for candidate in implicit_gemm.candidates(graph, gpu, most=100))
-        if found := [each for each in programs if re.search("teams=[2-9]" if in_teams else "teams=1", str(each))]:
-            return graph, random.choice(found)
 
 
 def _built(random, make):

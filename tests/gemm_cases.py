@@ -4,9 +4,9 @@ from feature_cases import fused
 from form_cases import for_tensor_cores
 from support import small_convolution
 
-from fe_tuner.candidates.implicit_gemm import port
+from fe_tuner.candidates import implicit_gemm
 
-KERNELS_AND_TYPES = [("gathering_gemm", dtype) for dtype in port.DTYPES]
+KERNELS_AND_TYPES = [("gathering_gemm", dtype) for dtype in ("float16", "bfloat16", "float32")]
 KERNELS_AND_TYPES += [("patch_gemm", "float16"), ("patch_gemm", "bfloat16")]
 
 
@@ -14,7 +14,13 @@ def _with_taps(random, dtype, sizes):
     """A convolution that the kernels take as it is, mostly with several taps."""
     groups, kind = random.choice([1, 1, 1, 2, 6]), {"ops": ["conv"], "dtypes": [dtype], "layouts": ["nhwc"]}
     channels, filters = ([8, 16, 24, 40, 96, 136], [8, 16, 24, 48, 72, 96]) if groups == 1 else ([8, 16, 24], [8, 16])
-    return fused(random, small_convolution(random, channels, filters, [groups], taps=[1, 2, 3, 3, 5], sizes=sizes, **kind))
+    return fused(
+        random, small_convolution(random, channels, filters, [groups], taps=[1, 2, 3, 3, 5], sizes=sizes, **kind)
+    )
+
+
+def has_kernel(program, name):
+    return any(kernel.name == name for kernel in program.kernels)
 
 
 def drawn(random, kernel, dtype, gpu, sizes=None, is_wanted=lambda program: True):
@@ -25,6 +31,6 @@ def drawn(random, kernel, dtype, gpu, sizes=None, is_wanted=lambda program: True
         else:
             graph = for_tensor_cores(random, dtypes=[dtype], sizes=sizes)
         own_gpu = gpu._replace(sm_count=random.choice([1, 2, gpu.sm_count]))
-        programs = [candidate.program for candidate in port.candidates(graph, own_gpu, most=500)]
-        if found := [each for each in programs if each.choices[-1].kind == kernel and is_wanted(each)]:
+        programs = [candidate.program for candidate in implicit_gemm.candidates(graph, own_gpu, most=500)]
+        if found := [each for each in programs if has_kernel(each, kernel) and is_wanted(each)]:
             return graph, random.choice(found)

@@ -107,7 +107,7 @@ def _model_gluon():
 
     name, layouts = (
         "triton.experimental.gluon",
-        "Blocked DistributedLinear NVMMADistributed NVMMAShared Slice SwizzledShared",
+        "Blocked DistributedLinear NVMMADistributed NVMMAShared SharedLinear Slice SwizzledShared",
     )
     language = module(
         f"{name}.language",

@@ -1,10 +1,12 @@
-"""Seeded random graphs, each with a program of the depthwise kernels, the copies or the separate epilogue."""
+"""Seeded random graphs, each with a program of the depthwise kernels, the copies, the separate epilogue or the norm."""
 
-from feature_cases import fused, random_matmul
+import math
+
+from feature_cases import fused, random_matmul, random_norm
 from form_cases import CASES
 from support import small_convolution
 
-from fe_tuner.candidates import depthwise
+from fe_tuner.candidates import depthwise, norms
 from fe_tuner.candidates.forms.fusion import split_program
 from fe_tuner.candidates.forms.rules import all_forms
 
@@ -31,3 +33,12 @@ def epilogue_case(random):
         graph = random_matmul(random, dtype) if is_matmul else fused(random, small_convolution(random))
         if graph.bare:
             return graph, split_program(graph)
+
+
+def norm_case(random, gpu, large=False, most_blocks=math.inf):
+    while True:
+        graph = random_norm(random, large)
+        tiling = random.choice(norms.tilings(graph, gpu))
+        tiling = tiling._replace(parts=random.choice([tiling.parts, 3]))
+        if tiling.blocks <= most_blocks:
+            return graph, norms.program(graph, tiling)

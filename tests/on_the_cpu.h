@@ -105,35 +105,6 @@ void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1
 }
 void multiply_half(float (&sums)[4], const unsigned (&a)[4], unsigned b) { multiply(sums, a, b, 0, 4); }
 
-// What warpgroups.cuh has. A product ends at once.
-template <int COUNT>
-void await_team(unsigned team) {
-    static std::deque<std::barrier<>> barriers = [] {
-        std::deque<std::barrier<>> made;
-        while (made.size() < 1024 / COUNT) made.emplace_back(COUNT);
-        return made;
-    }();
-    barriers[team].arrive_and_wait();
-}
-void show_copies_to_products() {}
-void begin_batch_of_products() {}
-void end_batch_of_products() {}
-template <int LEFT>
-void await_products_but() {}
-void pin(auto&) {}
-template <int ROW_BYTES, int TILES>
-void start_product(float (&sums)[TILES][4], const unsigned (&a)[4], unsigned b) {
-    if (b % 32 || b % (8 * ROW_BYTES) >= ROW_BYTES) abort();
-    for (int tile = 0; tile < TILES; tile++) {
-        unsigned halves[2];
-        for (int half = 0; half < 2; half++) {
-            const unsigned at = b + (8 * tile + threadIdx.x % 32 / 4) * ROW_BYTES + 16 * half + threadIdx.x % 4 * 4;
-            memcpy(&halves[half], shared_memory + (at ^ at / 128 % (ROW_BYTES / 16) * 16), 4);
-        }
-        multiply(sums[tile], a, halves[0], halves[1]);
-    }
-}
-
 // Each operand is a file, read into an allocation of just its size, so that the sanitizer sees any stray access.
 struct Operand {
     FILE* file;

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 from entries import cli_json, snapshot
 from feature_cases import for_own_attention, random_norm
-from form_cases import CASES, for_tensor_cores, large_filter, narrow_weight_gradient
+from form_cases import CASES, large_filter, narrow_weight_gradient
 from support import ROOT
 
 import fe_tuner
@@ -28,7 +28,12 @@ from fe_tuner.workload.reader import read_workloads
 FIRST, SECOND = ROOT / "tests" / "format_1", ROOT / "tests" / "release_fd2df08"
 ITEMS = {kept: {item.name: item for item in read_workloads([kept / "workload.yaml"])} for kept in (FIRST, SECOND)}
 CLAMPED, CLEANED = ["clamp_indices"], ["clean_padding"] * 4
-DEPTHWISE = {"depthwise", "depthwise_small_blocks"}  # whose labels have changed
+REWORDED = {
+    "depthwise",
+    "depthwise_small_blocks",
+    "implicit_gemm",
+    "warpgroup_gemm",
+}  # whose labels have changed
 
 
 def served(kept, name, location="bundle.zip"):
@@ -98,17 +103,17 @@ def test_a_label_of_format_1_gives_the_choices_that_its_source_makes_today():
     for _ in range(12):
         for case in CASES.values():
             programs += [form.program(False) for form in all_forms(case(random))]
-        programs += [each.program for each in implicit_gemm.candidates(for_tensor_cores(random), gpu)]
         programs += [*banded.programs(large_filter(random), gpu), norms.first_guess(random_norm(random), gpu)]
         programs += islice(weight_gradient.programs(narrow_weight_gradient(random), gpu), 9)
         programs += islice(attention.programs(for_own_attention(random, "sdpa_backward"), gpu), 1)
     programs += [
         exact_program(fe_tuner.matmul((4, 4), (4, 4))),
         wide_heads.program(fe_tuner.sdpa((1, 1, 1024, 512)), 2**29),
+        *islice(weight_gradient.programs(fe_tuner.conv_wgrad((4, 64, 64, 64), (3, 64, 3, 3), padding=1), gpu), 9),
     ]
     for program in programs:
         assert labels.choices_of(program.form) == program.choices
-    assert {choice.kind for program in programs for choice in program.choices} == labels._TEMPLATES.keys() - DEPTHWISE
+    assert {choice.kind for program in programs for choice in program.choices} == labels._TEMPLATES.keys() - REWORDED
 
 
 @pytest.mark.parametrize("last", ["turns=2", "lanes=16"])
@@ -117,3 +122,17 @@ def test_a_depthwise_recipe_of_format_1_finds_todays_nearest_tiling(last):
     graph = fe_tuner.conv((64, 64, 56, 56), (64, 1, 3, 3), groups=64, layout="nhwc")
     nearest = min(depthwise.direct_programs(graph), key=lambda program: recipe.distance(program.variant))
     assert "channels=4, strip=8" in nearest.form
+
+
+@pytest.mark.parametrize(
+    ("capability", "label"),
+    [
+        ("9.0", "warpgroup GEMM (tile=128x64x64, warps=4, teams=3, stages=1)"),
+        ("8.0", "implicit GEMM (tile=128x64x64, warps=4x2x1, groups=1, stages=2)"),
+    ],
+)
+def test_a_gemm_recipe_of_format_1_finds_todays_nearest_tiling(capability, label):
+    recipe = Recipe("implicit GEMM", 1, labels.choices_of(label), None, {})
+    graph = fe_tuner.conv((64, 64, 56, 56), (64, 64, 3, 3), layout="nhwc")
+    programs = [each.program for each in implicit_gemm.candidates(graph, Gpu("any", capability, 132))]
+    assert "tile=128x64x64" in min(programs, key=lambda program: recipe.distance(program.variant)).form

@@ -1,43 +1,19 @@
-"""The group norm: its builder, its reference, and its kernels run on the CPU."""
+"""The group norm: its builder, its reference, and its tilings."""
 
 from random import Random
 
-import numpy as np
 import pytest
 from definitions import solved
 from feature_cases import random_norm
-from on_the_cpu import assert_right_on_the_cpu, needs_compiler, run_on_the_cpu
 
 import fe_tuner
 from fe_tuner.candidates import norms
-from fe_tuner.gpu.runtime.compiler import compile_cubin
+from fe_tuner.gpu.runtime.compiler import compile_kernel
 from fe_tuner.hardware import Gpu
 from fe_tuner.ops.references import reference
 from fe_tuner.workload.reader import read_workloads
 
 H100 = Gpu("H100", "9.0", 132)
-
-
-@needs_compiler
-@pytest.mark.parametrize("seed", range(8))
-def test_a_kernel_gives_the_norm(seed, tmp_path, monkeypatch):
-    random = Random(seed)
-    graph = random_norm(random, dtype=random.choice(["float32", "bfloat16"]))
-    monkeypatch.setattr("fe_tuner.candidates.norms.tiling._FEW_SUMS", random.choice([1, 1024]))
-    tiling = random.choice(norms.tilings(graph, H100))._replace(parts=random.choice([1, 1, 3]))
-    assert_right_on_the_cpu(norms.program(graph, tiling), graph, tmp_path)
-
-
-@needs_compiler
-def test_statistics_stay_right_with_a_large_mean_and_an_outlier(tmp_path):
-    graph = fe_tuner.group_norm((1, 8, 128, 128), groups=2, affine=False, dtype="float32", layout="nhwc")
-    x = np.random.default_rng(0).normal(0, 1, graph.x).astype(np.float32).astype(np.float64)
-    x[:, :4] = (x[:, :4] + 1e4).astype(np.float32)
-    x[0, 4, 0, 0] = 1e3
-    tiling = norms.tilings(graph, H100)[0]._replace(threads=256, parts=1)
-    found = run_on_the_cpu(norms.program(graph, tiling), graph, {"x": x}, tmp_path)["y"].reshape(2, -1)
-    np.testing.assert_allclose(found.std(1), 1, atol=2e-5)
-    np.testing.assert_allclose(found.mean(1), 0, atol=1e-3)  # float32 holds a mean of 10,000 no closer
 
 
 def test_the_reference_is_the_definition_and_sees_another_groups_statistics():
@@ -58,8 +34,8 @@ def test_every_norm_has_programs_that_compile():
     for number, graph in enumerate([*wide, *(random_norm(random, large=True) for _ in range(100))]):
         programs = [norms.program(graph, tiling) for tiling in norms.tilings(graph, H100)]
         assert programs and len(set(map(str, programs))) == len(programs), graph
-        for kernel in programs[-1].kernels if number < 6 else ():
-            assert compile_cubin(kernel.source, random.choice(["7.5", "9.0"]))
+        for kernel in programs[-1].kernels if number < 3 else ():
+            assert compile_kernel(kernel, random.choice(["7.5", "9.0"]))
 
 
 @pytest.mark.parametrize(

@@ -120,9 +120,9 @@ def test_our_kernels_compile_for_the_card(name, compilations):
     wanted |= {"rearrange", "merge_splits"}
     compiled = compilations[name].result()
     assert wanted <= compiled
-    on_tensor_cores = {"implicit_gemm", "banded_filter", "weight_gradient_parts", "weight_gradient_sum"}
+    on_tensor_cores = {"gathering_gemm", "banded_filter", "weight_gradient_parts", "weight_gradient_sum"}
     on_tensor_cores |= {f"attention_{part}" for part in ("forward", "merge", "query_gradient", "key_gradients")}
-    assert "warpgroup_gemm" not in compiled  # which only Hopper runs
+    assert "patch_gemm" not in compiled  # which only Hopper runs
     assert on_tensor_cores & compiled == (set() if name == "T4" else on_tensor_cores)  # they need capability 8.0
 
 

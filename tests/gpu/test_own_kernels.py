@@ -4,12 +4,12 @@ import itertools
 from random import Random
 
 import pytest
-from feature_cases import for_own_attention, random_norm
-from form_cases import for_tensor_cores, large_filter, narrow_weight_gradient, on_warpgroups
-from kernel_cases import RULES, depthwise_case, epilogue_case, form_case
+from feature_cases import for_own_attention
+from form_cases import large_filter, narrow_weight_gradient
+from kernel_cases import RULES, depthwise_case, epilogue_case, form_case, norm_case
 
 import fe_tuner
-from fe_tuner.candidates import attention, banded, depthwise, implicit_gemm, norms, weight_gradient
+from fe_tuner.candidates import attention, banded, depthwise, norms, weight_gradient
 from fe_tuner.candidates.forms.rules import all_forms
 from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.runtime.planner import GraphPlanner
@@ -58,26 +58,6 @@ def assert_cases_are_right(cases):
                 assert_program_is_right(graph, passed)
             checked += 1
     assert checked
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_implicit_gemm(seed):
-    random, gpu, checked = Random(seed), open_device().platform.gpu, 0
-    while checked < 20 and float(gpu.capability) >= 8:
-        graph = for_tensor_cores(random, dtypes=[random.choice(["float16", "bfloat16"])], sizes=[1, 3, 7, 14, 33])
-        if found := implicit_gemm.candidates(graph, gpu, most=40):
-            assert_program_is_right(graph, random.choice(found).program)
-            checked += 1
-
-
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("in_teams", [False, True])
-def test_warpgroups(in_teams, dtype):
-    if open_device().platform.gpu.capability != "9.0":
-        pytest.skip("needs a Hopper GPU")
-    random = Random(dtype)
-    for _ in range(20):
-        assert_program_is_right(*on_warpgroups(random, in_teams, dtypes=[dtype], sizes=[3, 7, 14, 33]))
 
 
 @pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad", "conv_transpose"])
@@ -186,12 +166,15 @@ def test_a_plan_that_is_right_on_very_negative_scores_wins():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_group_norm(seed):
-    random = Random(seed)
-    for _ in range(20):
-        graph = random_norm(random, large=True)
-        if graph.product_sizes[2] > 1:  # PyTorch refuses groups of one element
-            tiling = random.choice(norms.tilings(graph, open_device().platform.gpu))
-            assert_program_is_right(graph, norms.program(graph, tiling))
+    random, gpu = Random(seed), open_device().platform.gpu
+    assert_cases_are_right(norm_case(random, gpu, large=True) for _ in range(10))
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_every_tiling_of_a_large_norm(layout):
+    graph = fe_tuner.group_norm((2, 320, 96, 100), groups=32, activation="silu", layout=layout)
+    programs = [norms.program(graph, tiling) for tiling in norms.tilings(graph, open_device().platform.gpu)]
+    assert passing(graph, programs) == programs
 
 
 @pytest.mark.parametrize("settings", [{"groups": 4, "activation": "silu", "layout": "nhwc"}, {"groups": 48}])

@@ -4,10 +4,10 @@ import re
 from random import Random
 
 import pytest
-from kernel_cases import RULES, depthwise_case, epilogue_case, form_case
+from kernel_cases import RULES, depthwise_case, epilogue_case, form_case, norm_case
 
 import fe_tuner
-from fe_tuner.candidates import depthwise
+from fe_tuner.candidates import depthwise, norms
 from fe_tuner.candidates.forms.fusion import split_program
 from fe_tuner.candidates.forms.remap_kernel import remap_kernel
 from fe_tuner.candidates.forms.rules import repack
@@ -25,9 +25,15 @@ def assert_compiles(program, gpu):
 
 @pytest.mark.parametrize("capability", ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"])
 def test_each_family_compiles(capability):
-    random = Random(capability)
-    for _, program in (depthwise_case(random), form_case(random, random.choice(RULES)), epilogue_case(random)):
-        assert_compiles(program, Gpu("any", capability, 40))
+    random, gpu = Random(capability), Gpu("any", capability, 40)
+    cases = (
+        depthwise_case(random),
+        form_case(random, random.choice(RULES)),
+        epilogue_case(random),
+        norm_case(random, gpu),
+    )
+    for _, program in cases:
+        assert_compiles(program, gpu)
 
 
 def widths(kernel):
@@ -47,3 +53,9 @@ def test_a_depthwise_kernel_moves_whole_vectors():
     graph = fe_tuner.conv((32, 96, 56, 56), (96, 1, 3, 3), padding=1, groups=96, bias=True, layout="nhwc")
     program = next(depthwise.direct_programs(graph, constant_weights=True))
     assert widths(program.kernels[-1]) == {2 * dict(program.choices[0].parameters)["channels"]}
+
+
+def test_a_norm_moves_16_bytes():
+    graph = fe_tuner.group_norm((8, 320, 64, 64), groups=32, layout="nhwc")
+    kernels = norms.first_guess(graph, Gpu("H200", "9.0", 132)).kernels
+    assert not any(widths(kernel) & {2} for kernel in kernels) and 16 in widths(kernels[-1])

@@ -10,17 +10,19 @@ import interpreted_products
 import numpy as np
 import pytest
 from definitions import evaluate, solved
-from gemm_cases import KERNELS_AND_TYPES, drawn
+from gemm_cases import KERNELS_AND_TYPES, drawn, has_kernel
 
 import fe_tuner
-from fe_tuner.candidates.implicit_gemm import gathering, patches, port
+from fe_tuner.candidates.implicit_gemm import SOURCE, candidates, gathering, patches
 from fe_tuner.candidates.implicit_gemm.layer import Layer
+from fe_tuner.candidates.implicit_gemm.strips import ways_to_cut
 from fe_tuner.fusion.functions import FUNCTIONS, OPERATORS
 from fe_tuner.gpu.runtime.triton_compiler import compiled_by_triton
 from fe_tuner.hardware import Gpu
 from fe_tuner.ops.references import reference
 from fe_tuner.ops.triton_kernel import divisor
 from fe_tuner.program import Program
+from fe_tuner.search.options import Options
 
 H100, L4, T4 = Gpu("H100", "9.0", 132), Gpu("L4", "8.9", 58), Gpu("T4", "7.5", 40)
 KERNELS = ["gathering_gemm", "patch_gemm"]
@@ -41,8 +43,8 @@ def conv(x, w, **settings):
 
 
 def programs(graph, gpu=H100, kernel=""):
-    found = [candidate.program for candidate in port.candidates(graph, gpu, most=500)]
-    return [program for program in found if program.choices[-1].kind.startswith(kernel)]
+    found = [candidate.program for candidate in candidates(graph, gpu, most=500)]
+    return [program for program in found if not kernel or has_kernel(program, kernel)]
 
 
 def outputs_of(interpreter, graph, program, arrays):
@@ -66,6 +68,13 @@ def assert_right(interpreter, graph, program):
         assert expected.error(memory) <= expected.tolerance, f"{expected.tensor.name}, {program}: {graph}"
 
 
+def patch_launch(graph, tiling, pitch, keeps_filters=True):
+    """Two blocks share the boxes."""
+    [strips] = (each for each in ways_to_cut(graph) if each.pitch == pitch)
+    launch = patches.launch_of(Layer(graph, 1), tiling, strips, keeps_filters, H100)
+    return launch._replace(turns=min(2, launch.boxes))
+
+
 def is_quick(program):
     return len(program.steps) == 1 and program.steps[0].blocks <= 12
 
@@ -80,10 +89,28 @@ def test_a_drawn_tiling_gives_the_product(kernel, dtype, seed, interpreter):
 @pytest.mark.parametrize("keeps_filters", [False, True])
 def test_a_block_takes_box_after_box_across_strips_and_samples(keeps_filters, stages, interpreter):
     graph = conv((3, 40, 5, 13), (24, 40, 3, 3), padding=[(1, 2), (0, 1)], dilation=(2, 1), **EVERY_KIND)
-    tiling = patches.Tiling(rows=64, columns=16, depth=16, slices=1, warps=4, stages=stages, pitch=8)
-    launch, gpu = patches.Launch(Layer(graph, 1), tiling, keeps_filters), H100._replace(sm_count=1)
-    assert launch.strips > 1 and launch.boxes > launch.turns(gpu) and launch.chunks > stages
-    assert_right(interpreter, graph, patches.program(launch, gpu, tuple(t.name for t in graph.inputs + graph.outputs)))
+    tiling = patches.Tiling(rows=64, columns=16, depth=16, slices=1, warps=4, stages=stages)
+    launch = patch_launch(graph, tiling, 8, keeps_filters)
+    assert launch.strips.across > 1 and launch.boxes > launch.turns and launch.chunks > stages
+    assert_right(interpreter, graph, patches.program(launch, graph.tensor_names))
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (7, {"padding": 1}),
+        (13, {"padding": [(2, 0), (1, 2)], "dilation": (1, 2)}),
+        (13, {"padding": 1, "stride": 2}),
+        (12, {"padding": [(1, 0), (2, 2)], "stride": (3, 1)}),
+        (11, {}),
+    ],
+    ids=str,
+)
+def test_every_way_to_cut_an_image_with_slices_and_two_spans(size, settings, interpreter):
+    graph = conv((3, 40, size, size), (24, 40, 3, 3), **settings)
+    for strips in ways_to_cut(graph):
+        launch = patch_launch(graph, patches.Tiling(64, 24, 16, 3, 4, 1), strips.pitch)
+        assert_right(interpreter, graph, patches.program(launch, graph.tensor_names))
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -172,8 +199,8 @@ def test_gluon_takes_every_function_and_kind_of_operand():
     )
     epilogue = f"{EVERY_KIND['epilogue']}, y ** a / 3 - {' + '.join(calls)}"
     graph = conv((1, 16, 8, 8), (16, 16, 1, 2), **EVERY_KIND | {"epilogue": epilogue})
-    launch = patches.Launch(Layer(graph, 1), patches.Tiling(64, 16, 16, 1, 4, 2, 8), keeps_filters=True)
-    [kernel] = patches.program(launch, H100, tuple(tensor.name for tensor in graph.inputs + graph.outputs)).steps
+    launch = patch_launch(graph, patches.Tiling(64, 16, 16, 1, 4, 2), 8)
+    [kernel] = patches.program(launch, graph.tensor_names).steps
     compiled = compiled_by_triton(kernel.source, "9.0")
     assert compiled.metadata.shared <= launch.shared_bytes
     assert not compiled.metadata.global_scratch_size
@@ -197,3 +224,13 @@ def test_other_graphs_come_through_forms_or_not_at_all():
     assert not programs(conv(**settings), T4)
     assert not programs(fe_tuner.conv_wgrad(**settings, layout="nhwc"), L4)
     assert not programs(conv(**settings | {"x": (2**11, 16, 256, 256)}), L4)
+
+
+def test_a_wide_layer_is_left_to_cudnn():
+    graph = conv((64, 1024, 28, 28), (1024, 1024, 3, 3), padding=1)
+    assert all(candidate.promise < 1 for candidate in candidates(graph, H100))  # which is cuDNN's first guess
+
+
+def test_float32_needs_tf32():
+    graph = conv((2, 16, 9, 9), (16, 16, 3, 3), dtype="float32")
+    assert SOURCE.applies(graph, Options()) and not SOURCE.applies(graph, Options(tf32=False))

@@ -138,7 +138,7 @@ def test_the_gathering_gemm_in_place(seed, run):
     memory = solved(graph := of_channels(random))
     for tensor in graph.inputs:
         memory.arrays[tensor.name] = memory.arrays[tensor.name].astype(interpreted.TYPES[tensor.dtype]).astype(float)
-    program = random.choice(gathering.programs_in_place(graph, cards.gpu("H100")))
+    program = random.choice(gathering.offers_in_place(graph, cards.gpu("H100"))).program(graph.inner.tensor_names)
     wanted, error = evaluate(graph, memory.arrays), 3e-2 if graph.dtype == "bfloat16" else 1e-2
     memory.arrays |= run(graph, program, memory.arrays)
     assert len(program.steps) == 1
@@ -162,7 +162,7 @@ def test_the_gathering_gemm_in_place(seed, run):
 )
 def test_the_gathering_gemm_leaves_other_slices_to_the_copies(settings):
     graph = fe_tuner.conv((2, 8, 3, 4), (8, 8, 1, 1), **{"layout": "nhwc"} | settings)
-    assert not gathering.programs_in_place(graph, cards.gpu("H100"))
+    assert not gathering.offers_in_place(graph, cards.gpu("H100"))
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,11 @@ def test_the_gathering_gemm_compiles_in_place(card, dtype):
     prologue = {"prologue": "silu(x * s + t)", "operands": {"s": "channel", "t": "sample"}}
     for settings in ({}, prologue, {"prologue": "relu(x)"}):
         graph = channel_slices(8, 128, 28, dtype=dtype, residual=True, **settings)
-        [kernel] = gathering.programs_in_place(graph, cards.gpu(card))[0].kernels
+        [kernel] = (
+            min(gathering.offers_in_place(graph, cards.gpu(card)), key=lambda each: each.estimated_us)
+            .program(graph.inner.tensor_names)
+            .kernels
+        )
         found = compiled(kernel, cards.LIMITS[card].capability)
         assert found.metadata.shared <= 1024 * cards.LIMITS[card].block_shared_kib
         assert all(".v4." in line for line in found.asm["ptx"].splitlines() if "st.global" in line)

@@ -1,12 +1,15 @@
-"""A group norm over matrices of rows x width, as `candidates/norms/tiling.py` describes. Its `port.py` sets it up.
+"""A group norm over matrices of rows x width, as `candidates/norms/tiling.py` describes. Its `kernels.py` sets it up.
 
 With one part, `group_norm` does it all. Otherwise `norm_sums` adds up each part first, and for many parts
 `norm_statistics` merges them. Sums are of float64, so that a large mean cancels exactly.
 
 A tensor of data has a row for each thread, and a column for each element of its vector. A UNIT of a vector lies in one
-group. `matrix` is the rows, the rows of a part, the vectors in a row, the groups in a row, and the rows of a part's batches. `block` is the threads
-that lie down a block, its groups, and the divisors by its lanes, by the units of a group, by spans and by parts.
-GROUPS and TERMS are powers of two that hold a block's groups, and the sums of each. A thread has AT_ONCE loads in flight.
+group. A thread loads a batch of AT_ONCE rows at a time.
+
+`matrix` is the rows, the rows of a part, the vectors in a row, the groups in a row, and the rows of a part's batches.
+`block` is the threads that lie down a block, its groups, and the divisors by its lanes, by the units of a group, by
+spans and by parts. GROUPS is a power of two that holds a block's groups, and TERMS one that holds the sums of each.
+Where parts are merged, TERMS threads take each group.
 """
 
 import triton
@@ -61,7 +64,7 @@ def _sums_of_threads(
     UNIT: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tl.tuple:
-    """A sum of values and one of squares for each unit of each thread, and the first batch of rows, which it reads last.
+    """The sums of values and of squares for each unit of each thread, and the first batch, which it reads last.
 
     Floats keep their digits by adding up distances from an origin, which moves to the mean after each batch.
     """
@@ -133,7 +136,7 @@ def _merged(
 
 @triton.jit
 def _statistics(totals: tl.tensor, numbers: tl.tuple) -> tl.tensor:
-    """The bits of each mean and its inverse deviation. `numbers` has those of one over a group's size, and of epsilon."""
+    """The bits of each mean and its inverse deviation. `numbers` has those of 1 / a group's size and epsilon."""
     values, squares = tl.split(totals)
     share = numbers[0].to(tl.float64, bitcast=True)
     mean = values * share
@@ -292,10 +295,15 @@ def group_norm(
         both = tl.gather(both, own_groups.reshape(THREADS * UNITS), 0).reshape(THREADS, UNITS)
     own = _for_elements(both, VECTOR), _for_elements(both >> 32, VECTOR)
 
+    # The first batch is apart, since rows that went round the loop would be shuffled between registers.
     _normalize(rows, of_rows, own, tensors, place, matrix, block[0], done, KINDS, COMPUTE)
     done += AT_ONCE * block[0]
     while done < matrix[1]:
         later = _load_rows(x, place, matrix, block[0], done, VECTOR, AT_ONCE)
-        of_later = of_rows if channels_first is None else _of_rows(affine, tensors, place, block[0], done, channels_first, KINDS, AT_ONCE)
+        of_later = (
+            of_rows
+            if channels_first is None
+            else _of_rows(affine, tensors, place, block[0], done, channels_first, KINDS, AT_ONCE)
+        )
         _normalize(later, of_later, own, tensors, place, matrix, block[0], done, KINDS, COMPUTE)
         done += AT_ONCE * block[0]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 from ..hardware import Gpu
 from ..ops import Graph
+from ..ops.framed.graph import Framed
 from ..program import CudnnStep, Program, Recipe, framed
 from .bench import DeepBench
 from .history import History
@@ -46,6 +47,8 @@ class Context:
             offers = list(source.candidates(self))
             if not source.passes_on:
                 offers = [each._replace(program=framed(self._whole, each.program)) for each in offers]
+            if isinstance(self._whole, Framed):
+                offers += source.candidates_in_place(self, self._whole)
             if not source.borrows:
                 offers = [each._replace(program=each.program._replace(source=name)) for each in offers]
             self._offers[name] = offers
@@ -90,7 +93,7 @@ class Context:
 class Source:
     """Where candidates come from. docs/development.md says how to add one.
 
-    It is shown only plain graphs. What it makes for one is given the kernels for any prologue and slices.
+    It is shown plain graphs. What it makes for one is given the kernels for any prologue and slices.
     """
 
     name: str
@@ -114,6 +117,10 @@ class Source:
 
     def candidates(self, context: Context) -> Iterable[Candidate]:
         """What is worth timing before any time is known."""
+        return ()
+
+    def candidates_in_place(self, context: Context, graph: Framed) -> Iterable[Candidate]:
+        """More for a graph with a prologue or slices, which do that work themselves."""
         return ()
 
     def refinements(self, context: Context) -> Iterator[Sequence[Program]]:

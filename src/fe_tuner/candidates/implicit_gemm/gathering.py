@@ -10,12 +10,13 @@ from ...ops.conv.graph import Convolution
 from ...ops.framed.graph import Framed
 from ...ops.triton_kernel import Constant, triton_kernel
 from ...program import Program
-from .estimate import Tile, estimated_us
+from .estimate import GATHERING_COSTS, Work, estimated_us
 from .in_place import fits_in_place, with_the_frame
 from .layer import Layer, axis_arguments, layers
 from .offers import Offer
 
 _WORDS = "gathering GEMM (tile={rows}x{columns}x{depth}, warps={warps}, stages={stages}, groups={groups})"
+_IN_FLOAT32, _WITH_A_PROLOGUE = 1.2, (1.2, 2.0)  # how much longer it takes; the latter with one tap, and with several
 _BARRIER_BYTES = 128  # which some GPUs' products need
 
 
@@ -43,10 +44,12 @@ TILINGS = (
 )
 
 
-def shared_bytes(graph: Convolution, tiling: Tiling) -> int:
-    """The most that Triton takes: for its stages, or to rearrange the sums."""
-    stages = tiling.stages + (graph.dtype == "float32")  # the rounded copy
-    staged = 2 * stages * (tiling.rows + tiling.columns) * tiling.depth
+def shared_bytes(graph: Convolution, tiling: Tiling, whole: Framed | None = None) -> int:
+    """The most that Triton takes: for its stages, or to rearrange the sums. It stages a prologue's operands too."""
+    operands = whole.prologue_operands if whole else ()
+    pixels = tiling.rows * (1 + sum(each.itemsize for each in operands) / graph.result.itemsize)
+    stages = tiling.stages + (graph.dtype == "float32" or bool(whole and not whole.prologue.is_empty))  # a changed copy
+    staged = int(2 * stages * (pixels + tiling.columns) * tiling.depth)
     return max(staged, 4 * tiling.rows * tiling.columns) + _BARRIER_BYTES
 
 
@@ -78,40 +81,52 @@ def program(layer: Layer, tiling: Tiling, operands: tuple[str, ...], whole: Fram
         stages=tiling.stages,
         tf32=graph.dtype == "float32",
     )
-    return layer.program(kernel, _WORDS, **tiling._asdict())
+    return layer.program(kernel, "implicit_gemm", _WORDS, **tiling._asdict())
 
 
 def _blocks(layer: Layer, tiling: Tiling) -> int:
-    return -(-layer.rows // tiling.rows) * layer.column_blocks(tiling.columns) * layer.sets
+    return -(-layer.rows // tiling.rows) * layer.filter_sets(tiling.columns)
+
+
+def work_of(layer: Layer, tiling: Tiling, gpu: Gpu, whole: Framed | None = None) -> Work:
+    graph, blocks = layer.graph, _blocks(layer, tiling)
+    steps = -(-layer.taps * layer.channels * graph.result.itemsize // (2 * tiling.depth))
+    registers = 40 + tiling.sums * (2 + graph.epilogue.count("element")) // 2
+    return Work(
+        **tiling._asdict(),
+        terms=steps * tiling.depth,
+        steps=steps,
+        pixel_rows=steps * tiling.rows,
+        located=steps * tiling.rows * bool(_axes(graph)),
+        filter_rows=steps * tiling.columns // layer.merged,
+        kept_rows=0,
+        tiles=blocks,
+        blocks=blocks,
+        resident=gpu.resident_blocks(shared_bytes(graph, tiling, whole), min(255, registers) * 32 * tiling.warps),
+    )
 
 
 def _offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> Iterator[Offer]:
-    graph, terms = layer.graph, layer.taps * layer.channels
     for tiling in TILINGS:
-        depth = 2 * tiling.depth // graph.result.itemsize
-        steps = -(-terms // depth)
-        tiling = tiling._replace(stages=2) if steps == 1 else tiling  # which leaves room for more blocks
-        registers = 40 + tiling.sums * (2 + graph.epilogue.count("element")) // 2
-        resident = gpu.resident_blocks(shared_bytes(graph, tiling), min(255, registers) * 32 * tiling.warps)
-        if resident and (tiling.columns <= 32 or tiling.columns < 2 * layer.filters):
-            loaded = (tiling.rows + min(tiling.columns, layer.filters) / layer.merged) * terms
-            waits = 1 + (steps - 1) / (tiling.stages - 1) / 2
-            tile = Tile(tiling.rows, tiling.columns, steps * depth, steps, loaded, depth, waits)
-            time_us = estimated_us(layer, gpu, tile, _blocks(layer, tiling), resident)
-            yield Offer(time_us, partial(program, layer, tiling, whole=whole))
+        if (work := work_of(layer, tiling, gpu, whole)).steps == 1:  # fewer stages leave room for more blocks
+            work = work_of(layer, tiling := tiling._replace(stages=2), gpu, whole)
+        if work.resident and (tiling.columns <= 32 or tiling.columns < 2 * layer.filters):
+            time_us = estimated_us(layer, work, gpu, GATHERING_COSTS)
+            time_us *= _IN_FLOAT32 if layer.graph.dtype == "float32" else 1
+            time_us *= _WITH_A_PROLOGUE[layer.taps > 1] if whole and not whole.prologue.is_empty else 1
+            yield Offer(time_us, partial(program, layer, tiling, whole=whole), (_WORDS, layer.merged))
 
 
 def offers(graph: Convolution, gpu: Gpu) -> list[Offer]:
-    """The tilings that fit the GPU, the cheapest first."""
-    return sorted((each for layer in layers(graph) for each in _offers(layer, gpu)), key=lambda each: each.estimated_us)
+    """The tilings that fit the GPU."""
+    return [each for layer in layers(graph) for each in _offers(layer, gpu)]
 
 
-def programs_in_place(graph: Framed, gpu: Gpu) -> list[Program]:
-    """Programs of one kernel, which reads and writes the slices and applies the prologue. The cheapest come first.
+def offers_in_place(graph: Framed, gpu: Gpu) -> list[Offer]:
+    """Those whose one kernel reads and writes the slices, and applies the prologue.
 
-    They merge no groups, since only a packed result can be mended. No search asks for them until they are timed.
+    They merge no groups, since only a packed result can be mended.
     """
-    if not fits_in_place(graph) or float(gpu.capability) < 8:
-        return []
-    found = sorted(_offers(Layer(graph.inner, 1), gpu, graph), key=lambda each: each.estimated_us)
-    return [offer.program(graph.inner.tensor_names) for offer in found]
+    return (
+        list(_offers(Layer(graph.inner, 1), gpu, graph)) if fits_in_place(graph) and float(gpu.capability) >= 8 else []
+    )

@@ -5,7 +5,8 @@ from typing import Any
 from ...ops.framed.graph import Framed
 from ...ops.tensor import Tensor, packed_strides
 from ...ops.triton_kernel import epilogue_constants
-from .offers import PIECE_BYTES, as_convolution
+from .layer import PIECE_BYTES
+from .offers import as_convolution
 
 
 def _pixel_pieces(tensor: Tensor, order: tuple[int, ...]) -> int | None:

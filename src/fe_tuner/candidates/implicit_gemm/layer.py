@@ -8,8 +8,8 @@ from ...ops.conv.graph import Convolution
 from ...ops.kernel import Kernel
 from ...ops.triton_kernel import Constant, divisor, epilogue_constants
 from ...program import Choice, Program
-from .offers import PIECE_BYTES
 
+PIECE_BYTES = 16  # channels and filters come in whole pieces
 _WIDEST_SET = 64  # channels or filters. Beyond that, the products of zeros cost more than whole lines of memory save
 
 
@@ -48,6 +48,10 @@ class Layer(NamedTuple):
     def column_blocks(self, columns: int) -> int:
         return -(-self.filters // columns)
 
+    def filter_sets(self, columns: int) -> int:
+        """How many blocks it takes to have every filter once."""
+        return self.sets * self.column_blocks(columns)
+
     def arguments(self, operands: tuple[str, ...], columns: int) -> dict[str, Any]:
         """The first arguments of either kernel, and the constants that both have."""
         graph, piece = self.graph, PIECE_BYTES // self.graph.result.itemsize
@@ -71,9 +75,9 @@ class Layer(NamedTuple):
             "COLUMNS": Constant(columns),
         }
 
-    def program(self, kernel: Kernel, words: str, **tiling: int) -> Program:
+    def program(self, kernel: Kernel, kind: str, words: str, **tiling: int) -> Program:
         """`words` are a template for the tiling and `groups`. The zeros between merged groups spread an Inf."""
-        choice = Choice.of(kernel.name, words, **tiling, groups=self.merged)
+        choice = Choice.of(kind, words, **tiling, groups=self.merged)
         return Program((kernel,), choices=(choice,), spreads_nonfinite=self.merged > 1, merged_groups=self.merged)
 
 

@@ -1,24 +1,28 @@
 """Brings a graph to a kernel that runs only forward convolutions, and turns the kernel's estimates into promises."""
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeGuard
 
 from ...ops import BUILDERS, Graph
 from ...ops.conv.graph import Convolution
+from ...ops.framed.graph import Framed
 from ...ops.matmul.graph import Matmul
 from ...ops.product import Product
+from ...ops.tensor import is_fp8
 from ...program import Program
 from ...search.source import Candidate
 from ..forms.form import Form
 from ..forms.fusion import fused
 from ..forms.rules import all_forms
-from .tiling import cudnn_estimate_us
+from .estimate import cudnn_estimate_us, frame_us
+from .layer import PIECE_BYTES
 
 MOST_CANDIDATES = 12
-PIECE_BYTES = 16  # channels and filters come in whole pieces
-# No layer with a smaller estimated gain has been seen to come near cuDNN.
-HOPELESS, HOPELESS_FOR_WARPGROUPS = 0.44, 0.58
-_MOST_FORMS = 3
+_HOPELESS = 0.6  # no layer with a smaller estimated gain has been seen to come near cuDNN
+_MOST_FORMS, _MOST_IN_PLACE = 3, 3
+_EACH_ALIKE = 0.05  # what each earlier offer of the same kind adds to an estimate, since those err together
 _PROMISE_IF_LEVEL, _MOST_PROMISE, _EACH_PLACE = 1.2, 1.4, 0.91
 
 
@@ -27,15 +31,15 @@ class Offer(NamedTuple):
 
     estimated_us: float
     program: Callable[[tuple[str, ...]], Program]  # takes the buffers behind the convolution's tensors
-    hopeless: float = HOPELESS
+    kind: tuple[object, ...]  # the same for tilings that are much alike
 
 
-def may_have_kernels(graph: object, dtypes: Sequence[str] = ("float16", "bfloat16")) -> TypeGuard[Product]:
+def may_have_kernels(graph: object) -> TypeGuard[Product]:
     if isinstance(graph, Convolution):
         suits = graph.op != "conv_wgrad" and not graph.is_depthwise
     else:
         suits = isinstance(graph, Matmul) and graph.layout == "nt" and len(graph.b) == 2
-    return suits and isinstance(graph, Product) and graph.dtype in dtypes
+    return suits and isinstance(graph, Product) and not is_fp8(graph.dtype)
 
 
 def as_convolution(graph: Graph) -> Convolution | None:
@@ -59,31 +63,43 @@ def _forms(graph: Product) -> Iterator[Form]:
         yield fused(graph, form, any_epilogue=True) if graph.bare else form
 
 
-def _interleaved(kernels: Sequence[Sequence[Offer]]) -> list[Offer]:
-    """The cheapest first. Each place further down one kernel's list counts against it, since estimates err."""
-    placed = [each for offers in kernels for each in enumerate(offers)]
-    placed.sort(key=lambda each: each[1].estimated_us * (1 + each[0] / 20))
-    return [offer for _, offer in placed]
+def _in_order(offers: Sequence[Offer], most: int) -> list[Offer]:
+    """The cheapest first, but with other kinds among them."""
+    placed, alike = [], Counter[tuple[object, ...]]()
+    for offer in sorted(offers, key=lambda each: each.estimated_us):
+        placed.append((offer.estimated_us * (1 + _EACH_ALIKE * alike[offer.kind]), offer))
+        alike[offer.kind] += 1
+    return [offer for _, offer in sorted(placed, key=lambda each: each[0])[:most]]
+
+
+def _promises(gain: float, each_place: float) -> Iterator[float]:
+    """For one offer after another, given the first's estimated gain over cuDNN. There are none if it is hopeless."""
+    for place in itertools.count() if gain > _HOPELESS else ():
+        yield min(_MOST_PROMISE, _PROMISE_IF_LEVEL * gain**0.5) * each_place**place
 
 
 def ranked(
-    graph: Product, offers: Callable[[Convolution], Sequence[Sequence[Offer]]], constant_weights: bool, most: int
+    graph: Product, offers: Callable[[Convolution], Sequence[Offer]], constant_weights: bool, most: int
 ) -> list[Candidate]:
-    """The most promising first. The promise follows the estimated gain over cuDNN on the same inner graph.
-
-    `offers` gives a list for each kernel, with its cheapest tiling first.
-    """
+    """The most promising first. The promise follows the estimated gain over cuDNN on the same inner graph."""
     promised = []
     for number, form in enumerate(_forms(graph)):
         inner, around = as_convolution(form.inner), form.program(constant_weights)
         assert inner
-        found = _interleaved(offers(inner))[:most]
-        if found and (gain := cudnn_estimate_us(inner) / found[0].estimated_us) > found[0].hopeless:
-            best = min(_MOST_PROMISE, _PROMISE_IF_LEVEL * gain**0.5) * _EACH_PLACE**number
+        if found := _in_order(offers(inner), most):
             each_place = _EACH_PLACE ** (2 if form.choices else 1)  # the forms share the places
-            promised += [(best * each_place**place, around, offer) for place, offer in enumerate(found)]
+            promises = _promises(cudnn_estimate_us(inner) / found[0].estimated_us, each_place)
+            promised += [(promise * _EACH_PLACE**number, around, offer) for offer, promise in zip(found, promises)]
     promised.sort(key=lambda each: -each[0])
     return [
         Candidate(around.with_kernels(offer.program(around.cudnn_step.operands)), promise)
         for promise, around, offer in promised[:most]
     ]
+
+
+def ranked_in_place(graph: Framed, offers: Sequence[Offer], for_the_plain: Sequence[Offer]) -> list[Candidate]:
+    """The promise follows the gain over the plain graph's best, between the kernels that do the frame's work."""
+    found = _in_order(offers, _MOST_IN_PLACE)
+    rival_us = frame_us(graph) + min(cudnn_estimate_us(graph.inner), *(each.estimated_us for each in for_the_plain))
+    promises = _promises(rival_us / found[0].estimated_us, _EACH_PLACE**2)
+    return [Candidate(offer.program(graph.inner.tensor_names), promise) for offer, promise in zip(found, promises)]

@@ -12,7 +12,7 @@ from ...ops.tensor import is_fp8
 from ...program import Choice, Program
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
-from ..implicit_gemm import BOXES, axis_constants
+from .boxes import axis_constants
 from .tiling import Launch, launches
 
 _HERE = Path(__file__).parent
@@ -39,7 +39,9 @@ def _program(launch: Launch) -> Program:
     constants |= {"GROUPS": graph.groups // merged, "CHANNELS_LAST": int(graph.layout == "nhwc")}
     products = Kernel(
         "weight_gradient_parts",
-        cuda_source(HEADERS / "warps.cuh", BOXES, _HERE / "products.cu", **constants, RESIDENT=launch.resident),
+        cuda_source(
+            HEADERS / "warps.cuh", _HERE / "boxes.cuh", _HERE / "products.cu", **constants, RESIDENT=launch.resident
+        ),
         ("dy", "x", "parts'") if swapped else ("x", "dy", "parts'"),
         launch.shares * tiling.parts,
         32 * tiling.row_warps * tiling.slices,

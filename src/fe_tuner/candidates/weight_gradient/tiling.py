@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...hardware import Gpu
 from ...ops.conv.axis import Axis, spatial_axes
 from ...ops.conv.graph import Convolution
-from ..implicit_gemm.tiling import Axes, Box, best_box
+from .boxes import Axes, Box, best_box
 
 _MOST_THREADS = 1536  # of an SM
 _MOST_TILES, _MOST_DIRECT_COPIES = 32, 24  # for a warp, and for a thread in one box

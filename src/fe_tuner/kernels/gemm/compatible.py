@@ -35,7 +35,9 @@ def allocate_rows(like: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> g
         memory = gl.allocate_shared_memory(like.dtype.element_ty, [ROWS // 8, 8, DEPTH], swizzled(DEPTH))
         memory = memory.reinterpret(memory.dtype, [ROWS, DEPTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     else:
-        memory = gl.allocate_shared_memory(like.dtype.element_ty, [ROWS, DEPTH], _repeating_rows(DEPTH, _LONGEST_WINDOW))
+        memory = gl.allocate_shared_memory(
+            like.dtype.element_ty, [ROWS, DEPTH], _repeating_rows(DEPTH, _LONGEST_WINDOW)
+        )
     return memory
 
 

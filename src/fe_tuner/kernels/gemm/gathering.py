@@ -62,8 +62,7 @@ def gathering_gemm(
     all_rows, columns = row_block * ROWS + tl.arange(0, ROWS)[:, None], column_block * COLUMNS + tl.arange(0, COLUMNS)
     members, terms = result[0] * PIECE, taps * set_pieces[0]
 
-    # Rows and columns past the end repeat the last, so that their loads need no mask.
-    row, member = tl.minimum(all_rows, rows - 1), tl.minimum(columns, members - 1)[:, None]
+    row, member = tl.minimum(all_rows, rows - 1), columns[:, None]
     rest, corner, unit = row, own_set * set_pieces[0], pixel_pieces
     firsts = ()  # type: tl.tuple
     for axis in tl.static_range(len(axes)):
@@ -80,13 +79,13 @@ def gathering_gemm(
     for step in range(steps):
         term = step * (DEPTH // PIECE) + tl.arange(0, DEPTH)[None, :] // PIECE
         tap, piece = divide(term, set_pieces) if len(axes) else (0, term)
-        in_image, is_inside, later, step_unit = piece, term < terms, tap, pixel_pieces
+        in_image, is_inside, later, step_unit = piece, (term < terms) & (all_rows < rows), tap, pixel_pieces
         for axis in tl.static_range(len(axes)):
             later, own_tap = divide(later, axes[axis][1]) if axis + 1 < len(axes) else (later, later)
             reach = own_tap * axes[axis][5]
             is_inside &= is_within(firsts[axis] + reach, axes[axis][0])
             in_image, step_unit = in_image + reach * step_unit, step_unit * axes[axis][0]
-        in_filter, has_weight = term, term < terms
+        in_filter, has_weight = term, (term < terms) & (member < members)
         if MERGES:
             own_piece, is_own = in_own_group(member, piece, group)
             in_filter, has_weight = tap * group[0] + own_piece, has_weight & is_own

@@ -2,8 +2,7 @@
 
 The image is cut into strips that are PITCH pixels wide, with the lines of all planes below one another and their
 padding between them. Read as one long row of pixels, a strip makes each tap a fixed offset. The outputs that fall on
-padding, or whose taps wrap round to the next line, are computed and dropped. With a stride, each phase of
-the pixels has a strip of its own.
+padding, or whose taps leave the strip, are computed and dropped. With a stride, each phase has a strip of its own.
 
 A tap's rows start anywhere in a swizzled buffer. That is right because the buffer itself is aligned, and the tensor
 cores swizzle by the address. `candidates/implicit_gemm/patches.py` sets it up.
@@ -25,6 +24,21 @@ _BAND = tl.constexpr(32)  # filters that are finished together, which bounds the
 @gluon.constexpr_function
 def _copying_layout(chunk: int, warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 8], [256 // chunk, chunk // 8], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _filter_layout(rows: int, columns: int, depth: int, warps: int, variant: int) -> gl.DistributedLinearLayout:
+    """Threads follow the filters' order in memory, since a copy pays for each line that it touches."""
+    if variant == 0:
+        return gl.BlockedLayout([1, 8], [256 // depth, depth // 8], [warps, 1], [1, 0])
+    v = 4 if variant == 2 else 8
+    taps = [[2**bit, 0] for bit in range(16) if columns <= 2**bit < rows]
+    members = [[column, 0] for column in (1, 8, 16, 2, 4, 32, 64, 128) if column < columns]
+    steps = [[0, channel] for channel in (4, 8, 16, 32) if v <= channel < depth] + taps + members
+    threads = 4 + warps.bit_length()
+    steps += [[0, 0]] * (threads - len(steps))
+    registers = [[0, 1], [0, 2], [0, 4]][: v.bit_length() - 1] + steps[threads:]
+    return gl.DistributedLinearLayout(registers, steps[:5], steps[5:threads], [], [rows, depth])
 
 
 @gluon.constexpr_function
@@ -55,11 +69,16 @@ def _band_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
 
 @gluon.jit
 def _place(box: tl.tensor, pixel: tl.tensor, strips: tl.tuple, ROWS: tl.constexpr, PITCH: tl.constexpr) -> tl.tuple:
-    """The plane, the line and the column of the outputs that start at these pixels of a box's patch."""
+    """The plane, line and column of the outputs that start at these pixels, and whether the strip has them."""
     across, width, period, _ = strips
     down, strip = divide(box, across)
-    plane, line = divide(down * (ROWS // PITCH) + pixel // PITCH, period)
-    return plane, line, strip * width + pixel % PITCH
+    if ROWS % PITCH == 0:
+        lines, column = down * (ROWS // PITCH) + pixel // PITCH, pixel % PITCH
+    else:
+        in_strip = (down * ROWS + pixel).to(tl.uint32)
+        lines, column = (in_strip // PITCH).to(tl.int32), (in_strip % PITCH).to(tl.int32)
+    plane, line = divide(lines, period)
+    return plane, line, strip * width + column, column < width
 
 
 @gluon.jit
@@ -78,7 +97,7 @@ def _pixels_of_inputs(
         number = box * ROWS + pixel
         is_inside = number < strips[3]
     else:
-        plane, line, column = _place(box, pixel, strips, ROWS, PITCH)
+        plane, line, column, _ = _place(box, pixel, strips, ROWS, PITCH)
         line, column = line * axes[1][3] + (phase[0] - axes[1][4]), column * axes[0][3] + (phase[1] - axes[0][4])
         is_inside = (plane < strips[3]) & is_within(line, axes[1][0]) & is_within(column, axes[0][0])
         if len(axes) == 3:
@@ -98,9 +117,9 @@ def _pixels_of_outputs(
     if len(axes) == 0:
         number, is_output = _pixels_of_inputs(box, pixel, None, None, strips, axes, pixel.shape[0], PITCH)
     else:
-        plane, line, column = _place(box, pixel, strips, pixel.shape[0], PITCH)
+        plane, line, column, is_output = _place(box, pixel, strips, pixel.shape[0], PITCH)
         width, height = axes[0][2][0], axes[1][2][0]
-        is_output = (plane < strips[3]) & (line < height) & (column < width) & (pixel % PITCH < strips[1])
+        is_output &= (plane < strips[3]) & (line < height) & (column < width)
         number = (plane * height + line) * width + column
     return number, is_output
 
@@ -145,6 +164,7 @@ def _copy_filters(
     TAPS: tl.constexpr,
     SLICES: tl.constexpr,
     MERGES: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
     """Copies a span's filters for one run of taps, tap below tap.
 
@@ -153,10 +173,12 @@ def _copy_filters(
     DEPTH: tl.constexpr = weights.shape[2]
     BAND: tl.constexpr = min(_BAND, item(SPAN, 1))
     own_set, first_member, members, group, depth_taps = own
-    row, channel = _indices(weights.shape[1], DEPTH, _copying_layout(DEPTH, gl.num_warps()))
+    row, channel = _indices(
+        weights.shape[1], DEPTH, _filter_layout(weights.shape[1], item(SPAN, 1), DEPTH, gl.num_warps(), VARIANT)
+    )
     tap, column = FIRST_TAP + row // item(SPAN, 1), row % item(SPAN, 1)
     member = column // BAND * BAND + column % 8 // 2 * (BAND // 4) + column % BAND // 8 * 2 + column % 2
-    member = gl.minimum(first_member + item(SPAN, 0) + member, members - 1)
+    member += first_member + item(SPAN, 0)
     start = ((own_set * members + member) * depth_taps + chunk[0]) * TAPS * group[0]
     for n in gl.static_range(SLICES):
         piece = (chunk[1] * SLICES + n) * (DEPTH // 8) + channel // 8
@@ -164,7 +186,12 @@ def _copy_filters(
         if MERGES:
             piece, has_weight = in_own_group(member, piece, group)
         first = filters + ((start + piece) * 8 + channel % 8)
-        start_copy(weights.index(slot * SLICES + n), first + tap * group[0] * 8, has_weight)
+        if VARIANT == 3:
+            weights.index(slot * SLICES + n).store(
+                gl.load(first + tap * group[0] * 8, has_weight & (member < members), 0.0)
+            )
+        else:
+            start_copy(weights.index(slot * SLICES + n), first + tap * group[0] * 8, has_weight & (member < members))
 
 
 @gluon.jit
@@ -232,21 +259,23 @@ def patch_gemm(
     SPANS: tl.constexpr,
     DEPTH: tl.constexpr,
     RUNS: tl.constexpr,
-    FENCE: tl.constexpr,
     PITCH: tl.constexpr,
     OFFSETS: tl.constexpr,
     PARTS: tl.constexpr,
     PATCH: tl.constexpr,
     STAGES: tl.constexpr,
     KEPT: tl.constexpr,
+    VARIANT: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
     """A block has COLUMNS filters, and takes box after box of ROWS outputs. `turns` blocks share a set's boxes.
 
-    A step adds one chunk: SLICES times DEPTH channels, at one tap in depth. Its patch is copied STAGES steps ahead. The
-    filters of all KEPT chunks stay; if that is 0, they come with each patch.
-    Sizes must be powers of two, so the columns come in SPANS, each with its first and its width, and the patch comes in
-    PARTS, as `Launch.parts` describes. `axes` are the width, the height, and any depth.
+    A step adds one chunk: some slices of DEPTH channels, at one tap in depth. Its patch is copied STAGES steps ahead.
+    The filters of all KEPT chunks stay; if that is 0, they come with each patch.
+
+    Sizes must be powers of two, so the columns come in SPANS and a plane's taps in RUNS, each with its start and its
+    size, and a patch comes in PARTS. OFFSETS are the taps' places in a patch, for each slice.
+    `axes` are the width, the height, and any depth. A layer that takes each pixel as it is has none.
     """
     SLICES: tl.constexpr = len(OFFSETS)
     TAPS: tl.constexpr = item(RUNS, -1, 0) + item(RUNS, -1, 1)
@@ -254,7 +283,11 @@ def patch_gemm(
     weights, patches = (), ()  # type: tuple[tl.tuple, tl.tuple]
     for span in gl.static_range(len(SPANS)):
         for run in gl.static_range(len(RUNS)):
-            weights += (gl.allocate_shared_memory(image.dtype.element_ty, [SLOTS, item(RUNS, run, 1) * item(SPANS, span, 1), DEPTH], swizzled(DEPTH)),)
+            weights += (
+                gl.allocate_shared_memory(
+                    image.dtype.element_ty, [SLOTS, item(RUNS, run, 1) * item(SPANS, span, 1), DEPTH], swizzled(DEPTH)
+                ),
+            )
     for _ in gl.static_range(STAGES):
         patches += (allocate_rows(image, PATCH, DEPTH),)
 
@@ -270,7 +303,11 @@ def patch_gemm(
         box = tl.cast(number, tl.int32)
         sums, fetched = (), ()  # type: tuple[tl.tuple, tl.tuple]
         for span in gl.static_range(len(SPANS)):
-            sums += (gl.zeros([ROWS, item(SPANS, span, 1)], gl.float32, _summing_layout(item(SPANS, span, 1), gl.num_warps())),)
+            sums += (
+                gl.zeros(
+                    [ROWS, item(SPANS, span, 1)], gl.float32, _summing_layout(item(SPANS, span, 1), gl.num_warps())
+                ),
+            )
             for band in gl.static_range(0, item(SPANS, span, 1), _BAND):
                 pixel, member = _band_indices(ROWS, min(_BAND, item(SPANS, span, 1)))
                 row, is_output = _pixels_of_outputs(box, pixel, strips, axes, PITCH)
@@ -280,8 +317,7 @@ def patch_gemm(
         for chunk in tl.range(gl.maximum(1, chunks if box >= 0 else STAGES), disable_licm=True):
             if box >= 0:
                 hopper.async_copy.wait_group(STAGES - 1)
-                if FENCE:
-                    hopper.fence_async_shared()
+                hopper.fence_async_shared()
                 barrier()
                 sums = _add_chunk(sums, patches[0], weights, chunk if KEPT else stage, RUNS, OFFSETS)
                 barrier()
@@ -291,7 +327,19 @@ def patch_gemm(
                 if next_box == first_box if KEPT else True:
                     slot = next_chunk if KEPT else stage
                     for n in gl.static_range(len(weights)):
-                        _copy_filters(weights[n], slot, filters, place, own, item(SPANS, n // len(RUNS)), item(RUNS, n % len(RUNS), 0), TAPS, SLICES, MERGES)
+                        _copy_filters(
+                            weights[n],
+                            slot,
+                            filters,
+                            place,
+                            own,
+                            item(SPANS, n // len(RUNS)),
+                            item(RUNS, n % len(RUNS), 0),
+                            TAPS,
+                            SLICES,
+                            MERGES,
+                            VARIANT,
+                        )
             hopper.async_copy.commit_group()
             patches, stage = patches[1:] + patches[:1], gl.where(stage + 1 < STAGES, stage + 1, 0)
             is_last = next_chunk + 1 == chunks

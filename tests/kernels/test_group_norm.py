@@ -4,20 +4,22 @@ from random import Random
 
 import numpy as np
 import pytest
-from port_cases import H200, norm_case
+from kernel_cases import norm_case
 
 import fe_tuner
-from fe_tuner.candidates.norms import port
-from fe_tuner.candidates.norms.tiling import tilings
+from fe_tuner.candidates import norms
+from fe_tuner.hardware import Gpu
+
+H200 = Gpu("NVIDIA H200", "9.0", 132)
 
 
 def program_of(graph, **changes):
-    return port.program(graph, tilings(graph, H200)[0]._replace(**changes))
+    return norms.program(graph, norms.tilings(graph, H200)[0]._replace(**changes))
 
 
 @pytest.mark.parametrize("seed", range(14))
 def test_a_drawn_tiling(seed, assert_right):
-    assert_right(*norm_case(Random(seed), most_blocks=24))
+    assert_right(*norm_case(Random(seed), H200, most_blocks=24))
 
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
@@ -29,6 +31,13 @@ def test_each_number_of_kernels_with_wide_offsets(kernels, layout, assert_right,
     program = program_of(graph, threads=256, parts=1 if kernels == 1 else 3)
     assert len(program.steps) == kernels
     assert_right(graph, program)
+
+
+@pytest.mark.parametrize("parts", [130, 520])
+def test_more_parts_than_are_merged_at_once(parts, assert_right, monkeypatch):
+    monkeypatch.setattr("fe_tuner.candidates.norms.tiling._FEW_SUMS", 200)
+    graph = fe_tuner.group_norm((1, 1, 2 * parts - 1), groups=1, dtype="float32")
+    assert_right(graph, program_of(graph, threads=64, parts=parts))
 
 
 @pytest.mark.parametrize("outlier", [0, 1234, -1])

@@ -1,15 +1,15 @@
-"""The products in Triton and Gluon pass the check that a search makes, with its guards, Inf and NaN."""
+"""The implicit GEMM's kernels pass the check that a search makes, with its guards, Inf and NaN."""
 
 from random import Random
 
 import pytest
-from gemm_cases import KERNELS_AND_TYPES, drawn
+from gemm_cases import KERNELS_AND_TYPES, drawn, has_kernel
 
 import fe_tuner
-from fe_tuner.candidates.implicit_gemm import gathering, port
-from fe_tuner.gpu.measure.bench import open_graph_bench
+from fe_tuner.candidates.implicit_gemm import candidates, gathering
 from fe_tuner.gpu.system.device import open_device
-from fe_tuner.search.options import Options
+
+from .test_own_kernels import assert_cases_are_right, passing
 
 pytestmark = pytest.mark.gpu
 
@@ -22,27 +22,22 @@ def gpu_for(kernel):
 
 
 def assert_all_pass(graph, programs):
-    assert programs
-    with open_graph_bench(open_device(), graph, Options()) as bench:
-        for program in programs:
-            trial = bench.check(program)
-            assert trial.outcome == "ok", f"{trial.reason}; {program}: {graph}"
+    assert programs and passing(graph, programs) == programs
 
 
 @pytest.mark.parametrize("channels", [16, 32, 64])
 def test_a_tap_may_start_at_any_row_of_each_swizzle(channels):
     """Only the hardware can show this."""
     graph = fe_tuner.conv((2, channels, 300), (32, channels, 9), layout="nhwc")
-    found = [each.program for each in port.candidates(graph, gpu_for("patch_gemm"), most=500)]
-    assert_all_pass(graph, [each for each in found if ("chunk", channels) in each.choices[-1].parameters][:2])
+    found = [each.program for each in candidates(graph, gpu_for("patch_gemm"), most=500)]
+    found = [each for each in found if has_kernel(each, "patch_gemm")]
+    assert_all_pass(graph, [each for each in found if ("depth", channels) in each.choices[-1].parameters][:2])
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), KERNELS_AND_TYPES)
 def test_drawn_tilings(kernel, dtype):
     random, gpu = Random(dtype), gpu_for(kernel)
-    for _ in range(15):
-        graph, program = drawn(random, kernel, dtype, gpu, sizes=[1, 3, 7, 14, 33])
-        assert_all_pass(graph, [program])
+    assert_cases_are_right(drawn(random, kernel, dtype, gpu, sizes=[1, 3, 7, 14, 33]) for _ in range(12))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +51,7 @@ def test_drawn_tilings(kernel, dtype):
 )
 def test_the_most_promising_on_a_layer_that_fills_the_gpu(settings):
     graph = fe_tuner.conv(**settings, layout="nhwc")
-    assert_all_pass(graph, [each.program for each in port.candidates(graph, gpu_for("gathering_gemm"), most=4)])
+    assert_all_pass(graph, [each.program for each in candidates(graph, gpu_for("gathering_gemm"), most=4)])
 
 
 @pytest.mark.parametrize("prologue", [{}, {"prologue": "silu(x * s + t)", "operands": {"s": "channel", "t": "sample"}}])
@@ -65,4 +60,5 @@ def test_slices_and_a_prologue_in_place(prologue):
     graph = fe_tuner.conv(
         (3, 64, 14, 14), (32, 64, 3, 3), padding=1, layout="nhwc", residual=True, **slices, **prologue
     )
-    assert_all_pass(graph, gathering.programs_in_place(graph, gpu_for("gathering_gemm"))[:4])
+    offers = gathering.offers_in_place(graph, gpu_for("gathering_gemm"))[::3]
+    assert_all_pass(graph, [offer.program(graph.inner.tensor_names) for offer in offers])

@@ -1,4 +1,4 @@
-// What kernels share that take a box of outputs at a time, and the patch of inputs under it.
+// A box of outputs, and the patch of inputs under it.
 template <int INPUTS_, int TAPS_, int OUTPUTS_, int STRIDE, int PADDING, int DILATION_, int BOX_>
 struct Axis {
     static constexpr int INPUTS = INPUTS_, TAPS = TAPS_, OUTPUTS = OUTPUTS_, DILATION = DILATION_, BOX = BOX_;
