@@ -46,10 +46,10 @@ TILINGS = (
 
 def shared_bytes(graph: Convolution, tiling: Tiling, whole: Framed | None = None) -> int:
     """The most that Triton takes: for its stages, or to rearrange the sums. It stages a prologue's operands too."""
-    operands = whole.prologue_operands if whole else ()
-    pixels = tiling.rows * (1 + sum(each.itemsize for each in operands) / graph.result.itemsize)
+    operands = [each for each in whole.prologue.operands if each.kind in ("sample", "element")] if whole else []
+    pixels = tiling.rows * (1 + sum(1 + each.is_float32 for each in operands))
     stages = tiling.stages + (graph.dtype == "float32" or bool(whole and not whole.prologue.is_empty))  # a changed copy
-    staged = int(2 * stages * (pixels + tiling.columns) * tiling.depth)
+    staged = 2 * stages * (pixels + tiling.columns) * tiling.depth
     return max(staged, 4 * tiling.rows * tiling.columns) + _BARRIER_BYTES
 
 
