@@ -16,7 +16,7 @@ from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.pytorch.compile.replay import arena, captures, trial  # noqa: E402
+from fe_tuner.pytorch.compile.replay import arena, captures, region, trial  # noqa: E402
 
 from .random_models import fill_free_memory, forced_replay  # noqa: E402
 
@@ -39,8 +39,11 @@ def compiled(model, dynamic=None, **options):
 
 
 def net(*last):
+    model = nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 32), *last)
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 32), *last).cuda()
+    for layer in model:
+        getattr(layer, "reset_parameters", list)()
+    return model.cuda()
 
 
 def rows(count=16):
@@ -52,7 +55,7 @@ def close(found, wanted):
 
 
 def reasons(model):
-    return " ".join(region.reason for region in fe_tuner.pytorch.summary(model).regions)
+    return " ".join(row.reason for row in fe_tuner.pytorch.summary(model).regions)
 
 
 @torch.no_grad()
@@ -93,7 +96,7 @@ def test_random_numbers_are_those_of_plain_torch_compile(replays):
         return [*found, rows()]
 
     close(steps(compiled), steps(torch.compile))
-    assert {region.is_backward for region in replays} == {False, True}
+    assert {each.is_backward for each in replays} == {False, True}
 
 
 @torch.no_grad()
@@ -186,7 +189,7 @@ def test_training(name, replays):
     model, eager = net(), net()
     assert_trains_alike(compiled(model), model, eager, STEPS[name])
     if name != "a checkpoint":
-        assert {region.is_backward for region in replays} == {False, True}
+        assert {each.is_backward for each in replays} == {False, True}
 
 
 def test_a_gradient_never_lies_in_the_memory_of_a_replayed_forward_pass(replays, monkeypatch):
@@ -195,7 +198,7 @@ def test_a_gradient_never_lies_in_the_memory_of_a_replayed_forward_pass(replays,
     )
     model, eager = net(nn.Sigmoid()), net(nn.Sigmoid())
     assert_trains_alike(compiled(model), model, eager, accumulate)
-    assert {region.is_backward for region in replays} == {False}
+    assert {each.is_backward for each in replays} == {False}
 
 
 def test_blocks_that_share_their_code_and_a_graph_break(replays):
@@ -204,19 +207,19 @@ def test_blocks_that_share_their_code_and_a_graph_break(replays):
 
     model, eager = blocks(), blocks()
     assert_trains_alike(nn.Sequential(*map(compiled, model)), model, eager, accumulate)
-    assert sum(region.is_backward for region in replays) > CALLS
+    assert sum(each.is_backward for each in replays) > CALLS
 
 
 def test_distributed_data_parallel(replays, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        model, eager = net(), net()
-        wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.004)
+        model, eager = (net(nn.Linear(32, 2**14), nn.Tanh(), nn.Linear(2**14, 32)) for _ in range(2))
+        wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
         assert_trains_alike(compiled(wrapped), model, eager, with_a_hook)
     finally:
         torch.distributed.destroy_process_group()
-    assert {region.is_backward for region in replays} == {False, True}
+    assert {each.is_backward for each in replays} == {False, True}
 
 
 @pytest.mark.parametrize("own_streams", [False, True])
@@ -312,7 +315,7 @@ class Then(nn.Module):
     [
         (logged, "may do work on the host"),
         (lambda x: x.cpu() + 1, "a tensor on the CPU"),
-        (lambda x: torch.linalg.eigvalsh(x @ x.T / 100), "could not be captured"),
+        (lambda x: torch.linalg.eigvalsh(x @ x.T / 100), "not known to work"),
     ],
 )
 def test_what_cannot_be_captured_runs_and_says_why(function, reason, replays, caplog):
@@ -321,6 +324,26 @@ def test_what_cannot_be_captured_runs_and_says_why(function, reason, replays, ca
         close(fast(x := rows()), model(x))
     assert not replays and reason in reasons(model)
     assert caplog.text.count("called") == 2 * CALLS * (function is logged)
+
+
+@torch.library.custom_op("fe_tuner_tests::waits", mutates_args=())
+def waits(x: torch.Tensor) -> torch.Tensor:
+    return x * x.max().item()
+
+
+waits.register_fake(torch.empty_like)
+
+
+@torch.no_grad()
+def test_a_capture_that_fails_changes_nothing(replays, monkeypatch):
+    monkeypatch.setattr(region, "_obstacles", lambda graph: iter(()))
+    fast, other = compiled(model := net(Then(waits)).eval()), compiled(plain := net().eval())
+    for _ in range(CALLS):
+        close(fast(x := rows()), model(x))
+    assert not replays and "could not be captured" in reasons(model)
+    for _ in range(CALLS):
+        close(other(x := rows()), plain(x))
+    assert replays
 
 
 def wide():
@@ -358,14 +381,15 @@ with forced_replay() as replays:
         for _ in range(CALLS):
             fast(rows(16000))
         count, reserved = len(replays), torch.cuda.memory_reserved()
-        assert count and reserved > 2**28
+        assert count and reserved > 2**28, reasons(model)
         torch.cuda.set_per_process_memory_fraction((reserved + 2**27) / torch.cuda.mem_get_info()[1])
         filler = torch.full((reserved - 2**27,), 255, dtype=torch.uint8, device="cuda")
         del filler
+        torch.cuda.empty_cache()
         for _ in range(CALLS):
             y = fast(x := rows(16000))
             close(y[-8:], model(x[-8:]))
-        assert len(replays) > count
+        assert len(replays) > count, reasons(model)
     model, eager = net(), net()
     assert_trains_alike(compiled(model), model, eager, two_forward_passes)
     assert replays[-1].is_backward

@@ -67,6 +67,8 @@ def attention(dropout):
         (attention(0.0), [GPU], ""),
         (attention(0.1), [GPU], "draws random numbers"),
         (lambda x: aten.rand_like(x), [GPU], "draws random numbers"),
+        (lambda x: aten._linalg_eigh(x), [GPU], "not known to work"),
+        (lambda x: aten.cumsum(aten.sort(x)[0], 0), [GPU], ""),
         (lambda x: on_the_host(x), [GPU], "may do work on the host"),
         (lambda x, y: (aten.sin(x), aten.sin(y)), [GPU, CPU], "a tensor on the CPU"),
         (lambda x, y: (aten.sin(x), aten.sin(y)), [GPU, "scalar"], "a tensor on the CPU"),
@@ -80,7 +82,9 @@ def test_what_stands_in_the_way_of_a_capture(function, devices, obstacle):
 
 def handed_over(outputs, inputs, callers=None, **region):
     results = Results(Region("", CPU, **region), inputs, outputs, region.get("copied", ()))
-    return results.take(callers or inputs, results.allocate())
+    return results.take(
+        callers or inputs, results.allocate(lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
+    )
 
 
 def test_outputs_are_copied_with_their_aliases_and_strides():

@@ -83,10 +83,10 @@ class _Torch(Library):
         grad_enabled = torch.is_grad_enabled
         self.facts = lambda a: (a.shape, a.stride(), a.dtype, a.device, a.requires_grad and grad_enabled())
         if private := torch_private.shortcuts():
-            self.current_stream, self._empty = private.current_stream, private.empty
+            self.current_stream, self.empty = private.current_stream, private.empty
         else:
             self.current_stream = lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
-            self._empty = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+            self.empty = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
     def view(self, array: Any) -> View:
         dense = array.layout == self._torch.strided and not array.is_nested
@@ -98,10 +98,10 @@ class _Torch(Library):
         return array.get_device() if array.is_cuda else -1
 
     def maker(self, tensor: Tensor) -> Callable[[], Any]:
-        return functools.partial(self._empty, tensor.shape, tensor.strides, getattr(self._torch, tensor.dtype))
+        return functools.partial(self.empty, tensor.shape, tensor.strides, getattr(self._torch, tensor.dtype))
 
     def scratch(self, nbytes: int) -> Any:
-        return self._empty((nbytes,), (1,), self._torch.uint8)
+        return self.empty((nbytes,), (1,), self._torch.uint8)
 
     def is_elsewhere(self, ordinal: int) -> bool:
         return contexts.torch_is_elsewhere(self._torch.cuda.current_device, ordinal)
@@ -190,7 +190,7 @@ def cupy_library() -> Library:
 
 
 @functools.cache
-def torch_library() -> Library:
+def torch_library() -> _Torch:
     return _Torch(sys.modules["torch"])
 
 

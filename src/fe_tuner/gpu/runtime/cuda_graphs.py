@@ -97,18 +97,23 @@ def _stays_on_the_gpu(node: Node) -> bool:
         return node.kind in ("KERNEL", "MEMSET", "EMPTY")
     cuda = loader.bindings()
     copy, on_gpu = checked(cuda.cuGraphMemcpyNodeGetParams(node.handle)), cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
-    memory_type = functools.partial(
-        cuda.cuPointerGetAttribute, cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    )
+    memory_type = _pointer_attribute("MEMORY_TYPE")
     is_declared = cuda.CUmemorytype.CU_MEMORYTYPE_HOST not in (copy.srcMemoryType, copy.dstMemoryType)
     return is_declared and all(memory_type(address)[1] == on_gpu for address in (copy.srcDevice, copy.dstDevice))
 
 
 def allocation_of(address: int) -> int | None:
     """The driver's number for the allocation at an address, which no later one shares. None if there is none."""
-    cuda = loader.bindings()
-    status, number = cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
+    status, number = _pointer_attribute("BUFFER_ID")(address)
     return None if status else number
+
+
+@functools.cache
+def _pointer_attribute(name: str) -> Callable[[Any], tuple[Any, Any]]:
+    cuda = loader.bindings()
+    return functools.partial(
+        cuda.cuPointerGetAttribute, getattr(cuda.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    )
 
 
 def _destroy(device: Device, instance: int) -> None:

@@ -73,9 +73,12 @@ class Arena:
         """Learn which blocks are free, and take them. If any that a graph may use is not, the generation ends."""
         everywhere = [each for each in torch.cuda.memory_snapshot() if each["device"] == self.device.ordinal]
         segments = self._own(everywhere)
-        blocks = sorted(block for segment in segments for block in _free_blocks(segment))
+        blocks = [block for segment in segments for block in _free_blocks(segment)]
         free = _joined([(address, address + size) for size, address, _ in blocks])
-        self._sizes = [piece for size, _, is_small in blocks for piece in _requests(size, is_small)]
+        # The largest go first, so that no request has a larger block to split than its own.
+        self._sizes = sorted(
+            (piece for size, _, is_small in blocks for piece in _requests(size, is_small)), reverse=True
+        )
         try:
             held = self._take()
         except torch.OutOfMemoryError:
@@ -179,7 +182,7 @@ def _free_blocks(segment: dict[str, Any]) -> Iterator[tuple[int, int, bool]]:
 
 
 def _requests(size: int, is_small: bool) -> list[int]:
-    """The requests that take a whole block, once the smaller blocks are taken. Each gets the best fit."""
+    """The requests that take a whole block."""
     if not is_small:
         return [size]
     return [min(_LARGEST_SMALL, size - start) for start in range(0, size, _LARGEST_SMALL)]

@@ -56,7 +56,9 @@ class Capture:
         if arena.is_lent or not self.holds or not arena.lock.acquire(timeout=_LONGEST_WAIT_S):
             return None
         try:
-            copies = self._results.allocate()  # first, so that the arena's memory can still make room for them
+            copies = self._results.allocate(
+                torch_library().empty
+            )  # first, so that the arena's memory can still make room for them
             if arena.is_lent or not (held := arena.hold()) or not self.holds:
                 return None
             copy_all(self._staged, [view(inputs[at], to.shape, (1,), 0) for at, to in zip(self._copied, self._staged)])
@@ -70,7 +72,7 @@ def launch_inside(arena: Arena, region: Region, code: Boxed, inputs: list[Any]) 
     """Launch the code's kernels one by one, in the arena's memory. The caller has its lock."""
     held = list(arena.run(lambda: code(inputs.copy())))
     results = Results(region, inputs, held, staged=())
-    return _taken(results, inputs, results.allocate(), arena, held)
+    return _taken(results, inputs, results.allocate(torch_library().empty), arena, held)
 
 
 def _taken(results: Results, inputs: list[Any], copies: list[torch.Tensor], arena: Arena, held: list[Any]) -> list[Any]:

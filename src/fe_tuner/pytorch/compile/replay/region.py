@@ -1,6 +1,7 @@
 """What replay must know of one of AOTAutograd's graphs. It is read from the graph once, and stored with the code."""
 
 import operator
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -9,11 +10,17 @@ from torch import fx
 
 from ... import private
 from ...aten import has_symbolic_sizes
+from ...op import RUN
 from ..nodes import annotations, aten, is_tensor, value
 
 # Any other operator may do things on the host, which a replay would leave out.
 _NAMESPACES = {"aten", "prims", "inductor", "fe_tuner"}
 _KERNELS_WITH_BODIES = {"triton_kernel_wrapper_functional", "flex_attention", "flex_attention_backward"}
+# Of the kernels that Inductor leaves to PyTorch, those that are known to be captured well. No other is tried, since
+# a failed capture can break a library such as cuSOLVER, and cuFFT may free a plan that a graph still uses.
+_CAPTURED_WELL = re.compile(
+    r"convolution|attention|pool|upsample|_pad\dd|grid_sampler|_norm|addb?mm|_cdist|sort|topk|cum|special_|view_as|^zeros"
+)
 _READS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -117,6 +124,13 @@ def _obstacles_of_call(node: fx.Node) -> Iterator[str]:
         yield f"{target} waits for a value from the GPU"
     elif schema.is_mutable and target is not aten.copy_.default:
         yield f"{target} changes a tensor's storage or state"
+    elif not (target is RUN or _is_compiled(target) or _CAPTURED_WELL.search(target.__name__)):
+        yield f"{target} is not known to work in a CUDA graph"
+
+
+def _is_compiled(target: Any) -> bool:
+    inductor = private.compiler()
+    return target in inductor.lowerings and target not in inductor.fallbacks
 
 
 def _is_a_setting(node: fx.Node) -> bool:

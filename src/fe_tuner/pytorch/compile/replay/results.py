@@ -1,12 +1,14 @@
 """Turns the outputs that a run has left in an arena into tensors that the next run does not touch."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import private
+from ...tensors import order_of
 from .region import Region
 
 _FEW = 4  # tensors, which are copied sooner one by one than in one kernel
@@ -59,6 +61,7 @@ class Results:
         self._originals: list[torch.Tensor] = []
         self._retyped: list[tuple[int, torch.dtype]] = []
         self._views: list[_View] = []
+        self._whole: list[tuple[int, int]] = []  # an output, and the base that it is
         self._passed_on: list[tuple[int, int]] = []  # an output, and the input that it is
         self._repeated: list[tuple[int, int]] = []  # an output, and the earlier one that it is
         self._lent = range(0)  # the addresses
@@ -66,9 +69,22 @@ class Results:
         bases = [(inputs[own], [place]) for place, own in of_inputs.items()]
         self._inputs = list(of_inputs.values())
         for (address, nbytes), places in copied.items():
-            dtype = min((outputs[place].dtype for place in places), key=lambda each: each.itemsize)
-            self._originals.append(borrowed(address, nbytes // dtype.itemsize, dtype, self._device))
-            bases.append((self._originals[-1], places))
+            dtype, first = (
+                min((outputs[place].dtype for place in places), key=lambda each: each.itemsize),
+                outputs[places[0]],
+            )
+            original = borrowed(address, nbytes // dtype.itemsize, dtype, self._device)
+            if (
+                len(places) == 1
+                and nbytes
+                and first.permute(order_of(first.stride())).is_contiguous()
+                and first.nbytes == nbytes
+            ):
+                original = private.replaying().view(original, first.shape, first.stride(), 0)
+                self._whole.append((places.pop(), len(bases)))
+            self._originals.append(original)
+            bases.append((original, places))
+        self._layouts = [(each.shape, each.stride(), each.dtype) for each in self._originals]
         if lent:
             start = min(outputs[place].data_ptr() for place in lent)
             self._lent = range(start - start % 512, max(_end(outputs[place]) for place in lent))
@@ -118,9 +134,9 @@ class Results:
     def _lent_memory(self) -> torch.Tensor:
         return borrowed(self._lent.start, len(self._lent), torch.uint8, self._device)
 
-    def allocate(self) -> list[torch.Tensor]:
-        """The memory for one call's copies."""
-        return [*map(torch.empty_like, self._originals)]
+    def allocate(self, empty: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
+        """The memory for one call's copies. `empty` takes a shape, strides and a dtype."""
+        return [*itertools.starmap(empty, self._layouts)]
 
     def take(self, inputs: Sequence[Any], copies: list[torch.Tensor]) -> tuple[list[Any], torch.UntypedStorage | None]:
         """The outputs of a call with these inputs, and the one storage of those that are lent, if any are."""
@@ -133,6 +149,8 @@ class Results:
         bases += [_retyped(bases[number], dtype) for number, dtype in self._retyped]
         for place, base, shape, strides, offset in self._views:
             outputs[place] = view(bases[base], shape, strides, offset)
+        for place, base in self._whole:
+            outputs[place] = bases[base]
         for place, own in self._passed_on:
             outputs[place] = inputs[own]
         for place, earlier in self._repeated:
