@@ -80,7 +80,7 @@ class WithEntries(ByDefinition):
 
     made, tuned = [], []
 
-    def __init__(self, chooser, constant_weights, is_portable, at_run_time):
+    def __init__(self, chooser, constant_weights, is_portable, at_run_time, cuda_graphs):
         super().__init__(constant_weights, lambda graph: graph.op != "group_norm", chooser, is_portable)
         self.made.append(self)
 

@@ -314,7 +314,7 @@ class Then(nn.Module):
     ("function", "reason"),
     [
         (logged, "may do work on the host"),
-        (lambda x: x.cpu() + 1, "a tensor on the CPU"),
+        (lambda x: x.cpu(), "a tensor on the CPU"),
         (lambda x: torch.linalg.eigvalsh(x @ x.T / 100), "not known to work"),
     ],
 )
