@@ -133,6 +133,6 @@ def test_a_depthwise_recipe_of_format_1_finds_todays_nearest_tiling(last):
 )
 def test_a_gemm_recipe_of_format_1_finds_todays_nearest_tiling(capability, label):
     recipe = Recipe("implicit GEMM", 1, labels.choices_of(label), None, {})
-    graph = fe_tuner.conv((64, 64, 56, 56), (64, 64, 3, 3), layout="nhwc")
+    graph = fe_tuner.conv((64, 64, 56, 56), (64, 64, 1, 1), layout="nhwc")
     programs = [each.program for each in implicit_gemm.candidates(graph, Gpu("any", capability, 132))]
     assert "tile=128x64x64" in min(programs, key=lambda program: recipe.distance(program.variant)).form

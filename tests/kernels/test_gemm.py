@@ -185,9 +185,10 @@ def test_every_card_has_the_gathering_kernel_alone(capability):
     ],
 )
 def test_on_hopper_products_overlap_and_memory_moves_in_whole_pieces(kernel, graph, tmp_path):
-    code = machine_code(programs(graph, kernel=kernel)[0], H100, tmp_path)
+    code = machine_code(program := programs(graph, kernel=kernel)[0], H100, tmp_path)
     assert code.count("HGMMA") > 2 >= code.count("WARPGROUP.DEPBAR")
-    assert set(re.findall(r"(?:LDGSTS|STG)\.\S+", code)) == {"LDGSTS.E.BYPASS.128", "STG.E.128"}
+    cached = {"LDGSTS.E.64"} if '"CACHED": true' in program.kernels[0].source else set()
+    assert set(re.findall(r"(?:LDGSTS|STG)\.\S+", code)) == cached | {"LDGSTS.E.BYPASS.128", "STG.E.128"}
     assert not re.search("LDL|STL|MUFU.RCP", code)  # spills and divisions
 
 
@@ -227,8 +228,8 @@ def test_other_graphs_come_through_forms_or_not_at_all():
 
 
 def test_a_wide_layer_is_left_to_cudnn():
-    graph = conv((64, 1024, 28, 28), (1024, 1024, 3, 3), padding=1)
-    assert all(candidate.promise < 1 for candidate in candidates(graph, H100))  # which is cuDNN's first guess
+    assert not candidates(conv((32, 256, 28, 28), (256, 256, 3, 3), padding=1), H100)
+    assert not candidates(conv((64, 2048, 14, 14), (2048, 2048, 1, 1)), H100)
 
 
 def test_float32_needs_tf32():

@@ -206,3 +206,11 @@ def test_a_search_shows_its_sources_only_the_plain_graph_and_mends_inside_the_fr
         ("y*", "y"),
     ]
     assert program.all_steps[program.running_order[2]] == program.mending
+
+
+def test_the_gathering_gemm_does_a_frames_work_itself_and_its_recipe_finds_it_again(apart):
+    graph = layer(**AFFINE)
+    program = next(each for each in apart(offers, graph)["implicit GEMM"] if not each.frame)
+    assert [kernel.name for kernel in program.steps] == ["gathering_gemm"] and not program.temporaries
+    [found] = apart(offers, layer(size=30, **AFFINE), False, [Recipe.of(program, 2)])["neighbours"]
+    assert not found.frame and kinds(found) == kinds(program)

@@ -100,6 +100,7 @@ def work_of(layer: Layer, tiling: Tiling, gpu: Gpu, whole: Framed | None = None)
         located=steps * tiling.rows * bool(_axes(graph)),
         filter_rows=steps * tiling.columns // layer.merged,
         kept_rows=0,
+        cached_rows=0,
         tiles=blocks,
         blocks=blocks,
         resident=gpu.resident_blocks(shared_bytes(graph, tiling, whole), min(255, registers) * 32 * tiling.warps),

@@ -16,11 +16,12 @@ from ...search.source import Candidate
 from ..forms.form import Form
 from ..forms.fusion import fused
 from ..forms.rules import all_forms
-from .estimate import cudnn_estimate_us, frame_us
+from .estimate import copies_us, cudnn_estimate_us, frame_us
 from .layer import PIECE_BYTES
 
 MOST_CANDIDATES = 12
-_HOPELESS = 0.6  # no layer with a smaller estimated gain has been seen to come near cuDNN
+# No layer with a smaller estimated gain has been seen to beat cuDNN. Through a form, cuDNN's estimate errs more.
+_HOPELESS, _HOPELESS_IN_A_FORM = 0.9, 0.7
 _MOST_FORMS, _MOST_IN_PLACE = 3, 3
 _EACH_ALIKE = 0.05  # what each earlier offer of the same kind adds to an estimate, since those err together
 _PROMISE_IF_LEVEL, _MOST_PROMISE, _EACH_PLACE = 1.2, 1.4, 0.91
@@ -72,9 +73,9 @@ def _in_order(offers: Sequence[Offer], most: int) -> list[Offer]:
     return [offer for _, offer in sorted(placed, key=lambda each: each[0])[:most]]
 
 
-def _promises(gain: float, each_place: float) -> Iterator[float]:
+def _promises(gain: float, each_place: float, hopeless: float = _HOPELESS) -> Iterator[float]:
     """For one offer after another, given the first's estimated gain over cuDNN. There are none if it is hopeless."""
-    for place in itertools.count() if gain > _HOPELESS else ():
+    for place in itertools.count() if gain > hopeless else ():
         yield min(_MOST_PROMISE, _PROMISE_IF_LEVEL * gain**0.5) * each_place**place
 
 
@@ -82,14 +83,17 @@ def ranked(
     graph: Product, offers: Callable[[Convolution], Sequence[Offer]], constant_weights: bool, most: int
 ) -> list[Candidate]:
     """The most promising first. The promise follows the estimated gain over cuDNN on the same inner graph."""
-    promised = []
-    for number, form in enumerate(_forms(graph)):
+    ways, promised = [], []
+    for form in _forms(graph):
         inner, around = as_convolution(form.inner), form.program(constant_weights)
         assert inner
         if found := _in_order(offers(inner), most):
-            each_place = _EACH_PLACE ** (2 if form.choices else 1)  # the forms share the places
-            promises = _promises(cudnn_estimate_us(inner) / found[0].estimated_us, each_place)
-            promised += [(promise * _EACH_PLACE**number, around, offer) for offer, promise in zip(found, promises)]
+            ways.append((found[0].estimated_us + copies_us(around), inner, around, found))
+    for number, (_, inner, around, found) in enumerate(sorted(ways, key=lambda way: way[0])):
+        each_place = _EACH_PLACE ** (2 if around.choices else 1)  # the forms share the places
+        hopeless = _HOPELESS_IN_A_FORM if around.choices else _HOPELESS
+        promises = _promises(cudnn_estimate_us(inner) / found[0].estimated_us, each_place, hopeless)
+        promised += [(promise * _EACH_PLACE**number, around, offer) for offer, promise in zip(found, promises)]
     promised.sort(key=lambda each: -each[0])
     return [
         Candidate(around.with_kernels(offer.program(around.cudnn_step.operands)), promise)

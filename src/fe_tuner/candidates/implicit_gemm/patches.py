@@ -24,6 +24,7 @@ _WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192)  # each is one pow
 _MOST_PRODUCTS, _MOST_COPIES = 200, 24  # for one thread in one step, which is unrolled
 _MOST_SUMS, _MOST_REGISTERS = 96, 248  # for a thread
 _MOST_SLICES, _MOST_PHASES, _MOST_STAGES = 4, 4, 3
+_MOST_CACHED_CHANNELS, _MOST_CACHED_BYTES = 48, 48 * 1024
 _OLDEST_TRITON = (3, 6)  # whose Gluon has all that the kernel uses
 
 
@@ -49,6 +50,12 @@ class Launch(NamedTuple):
     shared_bytes: int
     resident: int  # blocks on an SM
     turns: int  # how many blocks share the boxes of one set of filters
+
+    @property
+    def caches_filters(self) -> bool:
+        """Whether they are so few and so narrow that all blocks would queue for the same lines of the L2 cache."""
+        is_small = 2 * self.layer.taps * self.layer.channels * self.tiling.columns <= _MOST_CACHED_BYTES
+        return self.keeps_filters and is_small and self.layer.channels <= _MOST_CACHED_CHANNELS
 
 
 def launch_of(layer: Layer, tiling: Tiling, strips: Strips, keeps_filters: bool, gpu: Gpu) -> Launch:
@@ -83,7 +90,7 @@ def program(launch: Launch, operands: tuple[str, ...]) -> Program:
         "OFFSETS": Constant([[n * patch.size + offset for offset in patch.offsets] for n in range(tiling.slices)]),
         "PARTS": Constant([(*part, patch.size) for part in patch.parts]),
         "PATCH": Constant(tiling.slices * patch.size + patch.spare),
-        "VARIANT": Constant(1),
+        "CACHED": Constant(launch.caches_filters),
         "KEPT": Constant(launch.chunks * launch.keeps_filters),
     }
     registers = min(_MOST_REGISTERS, SM_REGISTERS // (launch.resident * 32 * tiling.warps) // 8 * 8)
@@ -109,7 +116,8 @@ def work_of(launch: Launch) -> Work:
         if launch.strips.is_flat
         else chunks * sum(max(part[1], 256 * warps // depth) for part in patch.parts),
         filter_rows=0 if launch.keeps_filters else filters,
-        kept_rows=filters if launch.keeps_filters else 0,
+        kept_rows=filters if launch.keeps_filters and not launch.caches_filters else 0,
+        cached_rows=filters if launch.caches_filters else 0,
         tiles=launch.boxes * filter_sets,
         blocks=launch.turns * filter_sets,
         resident=launch.resident,
@@ -135,16 +143,12 @@ def _chunks(channels: int, taps: int) -> Iterator[tuple[int, int]]:
 
 
 def _best_strips(ways: list[Strips], rows: int) -> Strips | None:
-    """Those that waste the least, in outputs that are dropped and in pixels that are copied twice."""
+    """Those that waste the least, in outputs that are dropped, pixels that are copied twice, and short lines."""
 
     def waste(strips: Strips) -> float:
-        is_shared = strips.pitch.bit_count() == 1  # its compilation serves other sizes
-        return (
-            strips.boxes(rows)
-            * (2 * rows + patch_of(strips, rows).size / patch_of(strips, rows).phases)
-            * (1 if is_shared else 1.04)
-            * (1 + 0.2 / strips.pitch)
-        )
+        patch = patch_of(strips, rows)
+        work = strips.boxes(rows) * (2 * rows + patch.size / patch.phases) * (1 + 0.2 / strips.pitch)
+        return work if strips.pitch.bit_count() == 1 else 1.04 * work  # whose compilation serves no other width
 
     fitting = (each for each in ways if patch_of(each, rows).phases <= _MOST_PHASES and each.boxes(rows) * rows < 2**30)
     return min(fitting, key=waste, default=None)

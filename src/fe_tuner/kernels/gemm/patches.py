@@ -8,6 +8,8 @@ A tap's rows start anywhere in a swizzled buffer. That is right because the buff
 cores swizzle by the address. `candidates/implicit_gemm/patches.py` sets it up.
 """
 
+from typing import Any
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,18 +29,18 @@ def _copying_layout(chunk: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _filter_layout(rows: int, columns: int, depth: int, warps: int, variant: int) -> gl.DistributedLinearLayout:
-    """Threads follow the filters' order in memory, since a copy pays for each line that it touches."""
-    if variant == 0:
-        return gl.BlockedLayout([1, 8], [256 // depth, depth // 8], [warps, 1], [1, 0])
-    v = 4 if variant == 2 else 8
+def _filter_layout(rows: int, columns: int, depth: int, warps: int, cached: bool) -> Any:
+    """Copies of 8 bytes go through the L1 cache, which those of 16 pass by. Threads follow the order in memory."""
+    if not cached:
+        return _copying_layout(depth, warps)
     taps = [[2**bit, 0] for bit in range(16) if columns <= 2**bit < rows]
     members = [[column, 0] for column in (1, 8, 16, 2, 4, 32, 64, 128) if column < columns]
-    steps = [[0, channel] for channel in (4, 8, 16, 32) if v <= channel < depth] + taps + members
+    steps = [[0, channel] for channel in (4, 8, 16, 32) if channel < depth] + taps + members
     threads = 4 + warps.bit_length()
     steps += [[0, 0]] * (threads - len(steps))
-    registers = [[0, 1], [0, 2], [0, 4]][: v.bit_length() - 1] + steps[threads:]
-    return gl.DistributedLinearLayout(registers, steps[:5], steps[5:threads], [], [rows, depth])
+    return gl.DistributedLinearLayout(
+        [[0, 1], [0, 2], *steps[threads:]], steps[:5], steps[5:threads], [], [rows, depth]
+    )
 
 
 @gluon.constexpr_function
@@ -65,6 +67,30 @@ def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr) ->
 @gluon.jit
 def _band_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     return _indices(ROWS, COLUMNS, _writing_layout(ROWS, COLUMNS, gl.num_warps()))
+
+
+@gluon.jit
+def _filter_indices(weights: gl.shared_memory_descriptor, COLUMNS: tl.constexpr, CACHED: tl.constexpr) -> tl.tuple:
+    """Taps, filters and channels. Filters are dealt to the columns so that a thread's sums are of neighbours."""
+    ROWS: tl.constexpr = weights.shape[1]
+    DEPTH: tl.constexpr = weights.shape[2]
+    BAND: tl.constexpr = min(_BAND, COLUMNS)
+    row, channel = _indices(ROWS, DEPTH, _filter_layout(ROWS, COLUMNS, DEPTH, gl.num_warps(), CACHED))
+    column = row % COLUMNS
+    member = column // BAND * BAND + column % 8 // 2 * (BAND // 4) + column % BAND // 8 * 2 + column % 2
+    return row // COLUMNS, member, channel
+
+
+@gluon.jit
+def _allocate_filters(
+    like: tl.tensor, SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr
+) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(like.dtype.element_ty, [SLOTS, ROWS, DEPTH], swizzled(DEPTH))
+
+
+@gluon.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, _summing_layout(COLUMNS, gl.num_warps()))
 
 
 @gluon.jit
@@ -154,44 +180,35 @@ def _copy_patch(
 
 @gluon.jit
 def _copy_filters(
-    weights: gl.shared_memory_descriptor,
+    weights: tl.tuple,
     slot: tl.tensor,
     filters: tl.tensor,
     chunk: tl.tuple,
     own: tl.tuple,
-    SPAN: tl.constexpr,
-    FIRST_TAP: tl.constexpr,
-    TAPS: tl.constexpr,
+    SPANS: tl.constexpr,
+    RUNS: tl.constexpr,
     SLICES: tl.constexpr,
     MERGES: tl.constexpr,
-    VARIANT: tl.constexpr,
+    CACHED: tl.constexpr,
 ) -> None:
-    """Copies a span's filters for one run of taps, tap below tap.
-
-    They are dealt to the columns so that a thread ends up with neighbours in each band, and stores them at once.
-    """
-    DEPTH: tl.constexpr = weights.shape[2]
-    BAND: tl.constexpr = min(_BAND, item(SPAN, 1))
+    """Each of `weights` takes one span's filters for one run of taps, tap below tap."""
+    DEPTH: tl.constexpr = weights[0].shape[2]
     own_set, first_member, members, group, depth_taps = own
-    row, channel = _indices(
-        weights.shape[1], DEPTH, _filter_layout(weights.shape[1], item(SPAN, 1), DEPTH, gl.num_warps(), VARIANT)
-    )
-    tap, column = FIRST_TAP + row // item(SPAN, 1), row % item(SPAN, 1)
-    member = column // BAND * BAND + column % 8 // 2 * (BAND // 4) + column % BAND // 8 * 2 + column % 2
-    member += first_member + item(SPAN, 0)
-    start = ((own_set * members + member) * depth_taps + chunk[0]) * TAPS * group[0]
-    for n in gl.static_range(SLICES):
-        piece = (chunk[1] * SLICES + n) * (DEPTH // 8) + channel // 8
-        has_weight = piece < group[0]
-        if MERGES:
-            piece, has_weight = in_own_group(member, piece, group)
-        first = filters + ((start + piece) * 8 + channel % 8)
-        if VARIANT == 3:
-            weights.index(slot * SLICES + n).store(
-                gl.load(first + tap * group[0] * 8, has_weight & (member < members), 0.0)
-            )
-        else:
-            start_copy(weights.index(slot * SLICES + n), first + tap * group[0] * 8, has_weight & (member < members))
+    for part in gl.static_range(len(weights)):
+        tap, member, channel = _filter_indices(weights[part], item(SPANS, part // len(RUNS), 1), CACHED)
+        tap += item(RUNS, part % len(RUNS), 0)
+        member += first_member + item(SPANS, part // len(RUNS), 0)
+        start = (
+            ((own_set * members + member) * depth_taps + chunk[0]) * (item(RUNS, -1, 0) + item(RUNS, -1, 1)) * group[0]
+        )
+        for n in gl.static_range(SLICES):
+            piece = (chunk[1] * SLICES + n) * (DEPTH // 8) + channel // 8
+            has_weight = piece < group[0]
+            if MERGES:
+                piece, has_weight = in_own_group(member, piece, group)
+            first = filters + ((start + piece) * 8 + channel % 8)
+            to = weights[part].index(slot * SLICES + n)
+            start_copy(to, first + tap * group[0] * 8, has_weight & (member < members))
 
 
 @gluon.jit
@@ -265,29 +282,24 @@ def patch_gemm(
     PATCH: tl.constexpr,
     STAGES: tl.constexpr,
     KEPT: tl.constexpr,
-    VARIANT: tl.constexpr,
+    CACHED: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
     """A block has COLUMNS filters, and takes box after box of ROWS outputs. `turns` blocks share a set's boxes.
 
     A step adds one chunk: some slices of DEPTH channels, at one tap in depth. Its patch is copied STAGES steps ahead.
-    The filters of all KEPT chunks stay; if that is 0, they come with each patch.
+    The filters of all KEPT chunks stay; if that is 0, they come with each patch. CACHED ones come through the L1 cache.
 
     Sizes must be powers of two, so the columns come in SPANS and a plane's taps in RUNS, each with its start and its
     size, and a patch comes in PARTS. OFFSETS are the taps' places in a patch, for each slice.
     `axes` are the width, the height, and any depth. A layer that takes each pixel as it is has none.
     """
     SLICES: tl.constexpr = len(OFFSETS)
-    TAPS: tl.constexpr = item(RUNS, -1, 0) + item(RUNS, -1, 1)
     SLOTS: tl.constexpr = (KEPT if KEPT else STAGES) * SLICES
     weights, patches = (), ()  # type: tuple[tl.tuple, tl.tuple]
     for span in gl.static_range(len(SPANS)):
         for run in gl.static_range(len(RUNS)):
-            weights += (
-                gl.allocate_shared_memory(
-                    image.dtype.element_ty, [SLOTS, item(RUNS, run, 1) * item(SPANS, span, 1), DEPTH], swizzled(DEPTH)
-                ),
-            )
+            weights += (_allocate_filters(image, SLOTS, item(RUNS, run, 1) * item(SPANS, span, 1), DEPTH),)
     for _ in gl.static_range(STAGES):
         patches += (allocate_rows(image, PATCH, DEPTH),)
 
@@ -303,11 +315,7 @@ def patch_gemm(
         box = tl.cast(number, tl.int32)
         sums, fetched = (), ()  # type: tuple[tl.tuple, tl.tuple]
         for span in gl.static_range(len(SPANS)):
-            sums += (
-                gl.zeros(
-                    [ROWS, item(SPANS, span, 1)], gl.float32, _summing_layout(item(SPANS, span, 1), gl.num_warps())
-                ),
-            )
+            sums += (_zeros(ROWS, item(SPANS, span, 1)),)
             for band in gl.static_range(0, item(SPANS, span, 1), _BAND):
                 pixel, member = _band_indices(ROWS, min(_BAND, item(SPANS, span, 1)))
                 row, is_output = _pixels_of_outputs(box, pixel, strips, axes, PITCH)
@@ -326,20 +334,7 @@ def patch_gemm(
                 _copy_patch(patches[0], image, next_box, place, own_set, geometry, ROWS, PITCH, PARTS, SLICES)
                 if next_box == first_box if KEPT else True:
                     slot = next_chunk if KEPT else stage
-                    for n in gl.static_range(len(weights)):
-                        _copy_filters(
-                            weights[n],
-                            slot,
-                            filters,
-                            place,
-                            own,
-                            item(SPANS, n // len(RUNS)),
-                            item(RUNS, n % len(RUNS), 0),
-                            TAPS,
-                            SLICES,
-                            MERGES,
-                            VARIANT,
-                        )
+                    _copy_filters(weights, slot, filters, place, own, SPANS, RUNS, SLICES, MERGES, CACHED)
             hopper.async_copy.commit_group()
             patches, stage = patches[1:] + patches[:1], gl.where(stage + 1 < STAGES, stage + 1, 0)
             is_last = next_chunk + 1 == chunks
