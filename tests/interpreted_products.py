@@ -21,6 +21,7 @@ def process():
 
 def _prepare():
     interpreted._interpret()
+    import triton.language as tl
     from triton.runtime import interpreter
 
     def dot(builder, a, b, sums, *_):
@@ -31,6 +32,11 @@ def _prepare():
         patch_others(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def splat(builder, target, scalar):  # a comparison of scalars keeps their type, and would spread as numbers
+        own = interpreter.TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar
+        return splat_others(builder, target, own)
+
+    splat_others, interpreter.InterpreterBuilder.create_splat = interpreter.InterpreterBuilder.create_splat, splat
     patch_others, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
     interpreter.InterpreterBuilder.create_dot = dot
     _model_gluon()

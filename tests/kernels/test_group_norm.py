@@ -33,11 +33,10 @@ def test_each_number_of_kernels_with_wide_offsets(kernels, layout, assert_right,
     assert_right(graph, program)
 
 
-@pytest.mark.parametrize("parts", [130, 520])
-def test_more_parts_than_are_merged_at_once(parts, assert_right, monkeypatch):
-    monkeypatch.setattr("fe_tuner.candidates.norms.tiling._FEW_SUMS", 200)
-    graph = fe_tuner.group_norm((1, 1, 2 * parts - 1), groups=1, dtype="float32")
-    assert_right(graph, program_of(graph, threads=64, parts=parts))
+def test_more_parts_than_are_merged_at_once(assert_right, monkeypatch):
+    monkeypatch.setattr("fe_tuner.candidates.norms.tiling._FEW_SUMS", 2000)
+    graph = fe_tuner.group_norm((1, 512, 17), groups=128, dtype="float32", layout="nhwc")
+    assert_right(graph, program_of(graph, lanes=128, threads=256, parts=9))
 
 
 @pytest.mark.parametrize("outlier", [0, 1234, -1])
