@@ -46,6 +46,15 @@ def net(*last):
     return model.cuda()
 
 
+class Then(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def rows(count=16):
     return torch.randn(count, 32, device="cuda")
 
@@ -215,7 +224,7 @@ def test_distributed_data_parallel(replays, tmp_path, monkeypatch):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         model, eager = (net(nn.Linear(32, 2**14), nn.Tanh(), nn.Linear(2**14, 32)) for _ in range(2))
-        wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        wrapped = nn.parallel.DistributedDataParallel(Then(model), bucket_cap_mb=1)
         assert_trains_alike(compiled(wrapped), model, eager, with_a_hook)
     finally:
         torch.distributed.destroy_process_group()
@@ -298,15 +307,6 @@ def logged(x: torch.Tensor) -> torch.Tensor:
 
 
 logged.register_fake(torch.empty_like)
-
-
-class Then(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @torch.no_grad()

@@ -82,9 +82,7 @@ def test_what_stands_in_the_way_of_a_capture(function, devices, obstacle):
 
 def handed_over(outputs, inputs, callers=None, **region):
     results = Results(Region("", CPU, **region), inputs, outputs, region.get("copied", ()))
-    return results.take(
-        callers or inputs, results.allocate(lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
-    )
+    return results.take(callers or inputs, results.allocate(torch._C._dynamo.guards._empty_strided_cpu))
 
 
 def test_outputs_are_copied_with_their_aliases_and_strides():

@@ -84,7 +84,7 @@ class Results:
                 self._whole.append((places.pop(), len(bases)))
             self._originals.append(original)
             bases.append((original, places))
-        self._layouts = [(each.shape, each.stride(), each.dtype) for each in self._originals]
+        self._layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in self._originals]
         if lent:
             start = min(outputs[place].data_ptr() for place in lent)
             self._lent = range(start - start % 512, max(_end(outputs[place]) for place in lent))
