@@ -134,7 +134,8 @@ class Replayer:
         if arena.is_large:
             most = self._input_bytes(inputs) * min(_MOST_GROWTH, 1 + room / 2)
             arena.most_input_bytes = max(arena.most_input_bytes, most)
-        self._note(True, "it is being timed")
+        if not trial.has_won:
+            self._note(True, "it is being timed")
         return capture
 
     def _new_trial(self, sizes: Hashable) -> Trial:
