@@ -29,11 +29,7 @@ def test_every_depthwise_graph_has_programs_that_survive_storage():
 
 def test_a_recorded_deep_search_takes_a_kernel_unless_forms_are_off():
     replay = Replay(Path(__file__).with_name("recordings"))
-    [(graph, recording)] = replay.recordings.items()
-    # The recorded kernels had other tilings. The first one's answers stand in for today's first.
-    answers = recording["answers"]
-    recorded = next(question for question in answers if question.startswith("check depthwise")).removeprefix("check ")
-    answers |= {f"{step} {next(direct_programs(graph))}": answers[f"{step} {recorded}"] for step in ("check", "time")}
+    [graph] = replay.recordings
 
     def searched(**settings):
         options = Options().updated(**settings).applied_to(graph)

@@ -23,7 +23,7 @@ def empty(tensor):
     return torch.empty_strided(tensor.shape, tensor.strides, dtype=getattr(torch, tensor.dtype), device="cuda")
 
 
-def _random_values(tensor, random, generator):
+def _random_values(tensor, random, generator, is_attention):
     if tensor.role == "lengths":
         [longest] = tensor.limits
         others = [random.choice([0, 1, longest, *[random.randint(1, longest)] * 3]) for _ in range(tensor.shape[0] - 1)]
@@ -40,14 +40,15 @@ def _random_values(tensor, random, generator):
         usual = {"scale_y": 2, "scale_c": 2, "scale_ds": 64}.get(tensor.name, 8 if tensor.name[0] == "s" else 1 / 8)
         return [usual * random.uniform(0.8, 1.2)]
     values = torch.randn(tensor.shape, generator=generator, device="cuda")
-    if tensor.name in ("mask", "bias") and values.ndim == 4:
+    if is_attention and tensor.name in ("mask", "bias"):
         values[0, 0, 2:3] = values[-1, -1, -1, : tensor.shape[3] * 2 // 3] = -math.inf
     return values > -1 if tensor.dtype == "bool" else values * (8 if "float8" in tensor.dtype else 1)
 
 
 def random_inputs(graph, seed=0, exact_in_tf32=False):
     random, generator = Random(seed), torch.Generator("cuda").manual_seed(seed)
-    inputs = {t.name: empty(t).copy_(torch.as_tensor(_random_values(t, random, generator))) for t in graph.inputs}
+    drawn = {t: _random_values(t, random, generator, graph.op.startswith("sdpa")) for t in graph.inputs}
+    inputs = {t.name: empty(t).copy_(torch.as_tensor(values)) for t, values in drawn.items()}
     if graph.op != "group_norm" and {"activation", "epilogue"} & graph.arguments.keys():
         # Sums of about 2, where activations differ from each other.
         second = f"descale_{graph.inputs[1].name}"

@@ -217,7 +217,7 @@ print(sum(row.runs_on == "plan" for row in fe_tuner.pytorch.summary(fast)))
 def test_a_saved_model_runs_in_a_new_process_with_no_tracing_compiling_or_timing(tmp_path):
     run_python(SHIP, "save", tmp_path / "model.zip")
     empty = {name: str(tmp_path / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FE_TUNER_CACHE")}
-    assert run_python(SHIP, "serve", tmp_path / "model.zip", **empty).split() == ["11"]
+    assert run_python(SHIP, "serve", tmp_path / "model.zip", **empty).split() == [str(4 * 3)]  # layers, sizes
 
 
 SERVE = """

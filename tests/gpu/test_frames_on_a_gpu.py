@@ -64,9 +64,9 @@ def test_the_check_throws_out_a_program_that_touches_the_gaps():
     graph = fe_tuner.conv(**LAYER, x_strides=SLICE, y_strides=SLICE)
     dense, copies = fe_tuner.conv(**LAYER, prologue="x * 1"), graph.copies_for(graph.plain)
     with open_graph_bench(open_device(), graph, Options()) as bench:
-        right = framed(graph, Program.plain(graph.plain, CudnnStep(0))).with_plan(bench.listed(graph.plain)[0])
+        ways = map(framed(graph, Program.plain(graph.plain, CudnnStep(0))).with_plan, bench.listed(graph.plain))
+        right = next(way for way in ways if bench.check(way).outcome == "ok")  # some of cuDNN's lose an Inf
         gather, product, scatter = right.steps
         [reads_gaps], [writes_gaps] = kernels_before(dense, copies), kernels_after(dense, copies)
-        assert bench.check(right).outcome == "ok"
         assert "not finite" in bench.check(right._replace(steps=(reads_gaps, product, scatter))).reason
         assert "gaps of y" in bench.check(right._replace(steps=(gather, product, writes_gaps, scatter))).reason

@@ -29,9 +29,10 @@ def assert_contains(plan, seed=0, values=(math.nan, math.inf, math.nan)):
     for value in values:
         inputs = oracle.random_inputs(graph, seed)
         inputs[0][tuple(random.choice([0, size - 1, random.randrange(size)]) for size in inputs[0].shape)] = value
-        found, [wanted] = plan(*inputs), oracle.expected(graph, inputs)
-        assert found.isfinite().equal(finite := wanted.isfinite()), f"{value}: {plan}"
-        assert oracle.roundings(found.where(finite, 0), wanted.where(finite, 0), graph.dtype) < 8, plan
+        plan(*inputs, out=(results := [*map(oracle.empty, graph.outputs)]))
+        for found, wanted in zip(results, oracle.expected(graph, inputs), strict=True):
+            assert found.isfinite().equal(finite := wanted.isfinite()), f"{value}: {plan}"
+            assert oracle.roundings(found.where(finite, 0), wanted.where(finite, 0), graph.dtype) < 8, plan
 
 
 def plan_of(graph, program):

@@ -390,9 +390,10 @@ with forced_replay() as replays:
             y = fast(x := rows(16000))
             close(y[-8:], model(x[-8:]))
         assert len(replays) > count, reasons(model)
+    torch.cuda.set_per_process_memory_fraction(1.0)
     model, eager = net(), net()
     assert_trains_alike(compiled(model), model, eager, two_forward_passes)
-    assert replays[-1].is_backward
+    assert replays[-1].is_backward, (reasons(model), [each.name for each in replays])
 """
 
 
