@@ -5,6 +5,7 @@ import math
 import re
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _TIMES_EAGERS, _ROUNDINGS = 4, 4
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -115,6 +116,9 @@ def faults_of(drawn, device, compile, before_each_pass=lambda: None, calls=1):
     rounding, found = _rounding(drawn, device), []
     ours, others = Side(drawn, device, compile), [Side(drawn, device)]
     others += [Side(drawn, device, exact=True, noise=noise) for noise in (0, rounding, rounding, rounding)]
+    if torch.backends.cuda.matmul.allow_tf32 and any(hasattr(step, "causal") for step in drawn.model.modules()):
+        # Eager's fused attention does not use that permission, and so would not show what TF32 costs.
+        others.append(Side(drawn, device, lambda model: sdpa_kernel(SDPBackend.MATH)(model.forward)))
     for number, x in enumerate(drawn.inputs):
         if number == 2 and drawn.missing_data:
             x = x.clone()
@@ -124,9 +128,11 @@ def faults_of(drawn, device, compile, before_each_pass=lambda: None, calls=1):
         eager, exact, *noisy = (side.step(x) for side in others)
         kept = [ours.repeatable_step(x.flip(-1) if call % 2 else x, before_each_pass) for call in range(calls - 1)]
         last = ours.step(x, before_each_pass)
-        distinct = [last, *(seen for seen in kept[::2] if not _is_identical(seen, last))]
-        faults = (fault for seen in distinct for fault in _faults(seen, eager, exact, noisy, rounding))
-        found += [f"at size {number}, {fault}" for fault in dict.fromkeys(faults)]
+        faults = {f"at size {number}, {fault}": "" for fault in _faults(last, eager, exact, noisy, rounding)}
+        for call, seen in list(enumerate(kept))[::2]:
+            for fault in () if _is_identical(seen, last) else _faults(seen, eager, exact, noisy, rounding):
+                faults.setdefault(f"at size {number}, {fault}", f": in call {call}, and not in the last")
+        found += [fault + when for fault, when in faults.items()]
     return found
 
 

@@ -40,7 +40,7 @@ from fe_tuner.files import locked
 from fe_tuner.gpu.measure.bench import GpuBench
 from fe_tuner.pytorch import comparing
 from fe_tuner.pytorch.benchmarking.steps import WARM_UP, Step, captured, marked, peak_bytes, timing
-from fe_tuner.workers import ahead
+from fe_tuner.workers import ahead, triton_pool
 
 CONTESTS = ("constant", "max-autotune", "live", "training")
 # The first pattern that fits a kernel's name gives its kind.
@@ -75,6 +75,7 @@ def _take_turns_on_the_gpu(lock: Path) -> None:
 def _set_up(folder: str) -> None:
     _take_turns_on_the_gpu(Path(folder, "gpu.lock"))
     ahead.start = lambda device, searches: None  # the cores are busy with the other models
+    triton_pool.spare_cores = lambda: 2
     torch._dynamo.config.recompile_limit = 64
 
 

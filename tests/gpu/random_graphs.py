@@ -121,6 +121,8 @@ def open_lottery(graph, options, seed, share_left_out):
 
 
 def drawn_entry(graph, options, seed, cache):
+    graph = graph.anonymous
+
     def search(share_left_out):
         opener = functools.partial(open_lottery, graph, options, seed, share_left_out)
         bench = functools.partial(open_worker_bench, opener, "lottery")

@@ -50,7 +50,7 @@ def fill_free_memory():
 
 @contextlib.contextmanager
 def plans_by_lot(seed):
-    """Any candidate that is right can win its search, and every winner beats PyTorch. Gives each winner's source."""
+    """Any candidate that is right can win its search, and every winner beats PyTorch. Gives each winner's entry."""
     winners, search = [], Request.in_place_of_a_miss
 
     @contextlib.contextmanager
@@ -64,7 +64,7 @@ def plans_by_lot(seed):
                 patch.object(Request, "_open_bench", functools.partialmethod(functools.partial(open_bench, share))),
                 contextlib.suppress(*[fe_tuner.NoPlanError] * bool(share)),
             ):
-                winners.append((tuned := search(request)).entry.result.recipe.source)
+                winners.append((tuned := search(request)).entry)
                 return tuned
 
     with (
@@ -107,7 +107,9 @@ def outcome(cache, seed):
             own, shared = own_faults(drawn, "cuda", compile, fill_free_memory, _CALLS)
         except Exception:  # noqa: BLE001
             own, shared = [traceback.format_exc()[-2500:]], []
-    return [f"{fault} ({drawn})" for fault in own], shared, winners, len(replays)
+    plans = "; ".join(f"{entry.result.program}" for entry in winners)
+    sources = [entry.result.recipe.source for entry in winners]
+    return [f"{fault} ({drawn}), on: {plans}" for fault in own], shared, sources, len(replays)
 
 
 def _be_quiet():

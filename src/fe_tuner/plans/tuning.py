@@ -87,6 +87,7 @@ def searched(
     earlier: Sequence[Entry] = (),
     neighbours: Sequence[Recipe] = (),
 ) -> Entry:
+    assert graph == graph.anonymous  # a program calls its buffers by name, and names are no part of a key
     same_gpu = [entry for entry in earlier if entry.platform.has_gpu_of(platform)]
     winners = [entry.result.program for entry in sorted(same_gpu, key=lambda entry: -entry.created)]
     trials = (trial for entry in earlier if entry.platform == platform for trial in entry.result.trials)
