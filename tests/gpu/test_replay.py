@@ -210,7 +210,7 @@ def test_a_gradient_never_lies_in_the_memory_of_a_replayed_forward_pass(replays,
     assert {each.is_backward for each in replays} == {False}
 
 
-def test_blocks_that_share_their_code_and_a_graph_break(replays):
+def test_blocks_that_share_their_code(replays):
     def blocks():
         return nn.Sequential(net(), net(), net())
 
