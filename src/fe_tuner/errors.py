@@ -1,4 +1,4 @@
-"""Every error that fe_tuner raises."""
+"""Every error that fe_tuner raises, and how it quotes those of other libraries."""
 
 
 class Error(Exception):
@@ -23,3 +23,7 @@ class NoPlanError(Error):
 
 class SetupError(Error):
     """There is no usable GPU, or the libraries are missing or broken."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -14,6 +14,7 @@ from backend_cases import CASES, example_inputs, randomized  # noqa: E402
 from support import run_python  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch_cases import Calling  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.pytorch.compile.replay import arena, captures, region, trial  # noqa: E402
@@ -44,15 +45,6 @@ def net(*last):
     for layer in model:
         getattr(layer, "reset_parameters", list)()
     return model.cuda()
-
-
-class Then(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def rows(count=16):
@@ -176,9 +168,9 @@ STEPS = {
 }
 
 
-def assert_trains_alike(fast, model, eager, step, steps=CALLS):
+def assert_trains_alike(fast, model, eager, step):
     kept = []
-    for _ in range(steps):
+    for _ in range(CALLS):
         x, found = rows(), []
         for run, own in ((fast, model), (eager, eager)):
             own.zero_grad()
@@ -224,7 +216,7 @@ def test_distributed_data_parallel(replays, tmp_path, monkeypatch):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         model, eager = (net(nn.Linear(32, 2**14), nn.Tanh(), nn.Linear(2**14, 32)) for _ in range(2))
-        wrapped = nn.parallel.DistributedDataParallel(Then(model), bucket_cap_mb=1)
+        wrapped = nn.parallel.DistributedDataParallel(Calling(model), bucket_cap_mb=1)
         assert_trains_alike(compiled(wrapped), model, eager, with_a_hook)
     finally:
         torch.distributed.destroy_process_group()
@@ -319,7 +311,7 @@ logged.register_fake(torch.empty_like)
     ],
 )
 def test_what_cannot_be_captured_runs_and_says_why(function, reason, replays, caplog):
-    fast = compiled(model := net(Then(function)).eval())
+    fast = compiled(model := net(Calling(function)).eval())
     for _ in range(CALLS):
         close(fast(x := rows()), model(x))
     assert not replays and reason in reasons(model)
@@ -337,7 +329,7 @@ waits.register_fake(torch.empty_like)
 @torch.no_grad()
 def test_a_capture_that_fails_changes_nothing(replays, monkeypatch):
     monkeypatch.setattr(region, "_obstacles", lambda graph: iter(()))
-    fast, other = compiled(model := net(Then(waits)).eval()), compiled(plain := net().eval())
+    fast, other = compiled(model := net(Calling(waits)).eval()), compiled(plain := net().eval())
     for _ in range(CALLS):
         close(fast(x := rows()), model(x))
     assert not replays and "could not be captured" in reasons(model)

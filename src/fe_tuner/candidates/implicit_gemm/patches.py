@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...gpu.system.versions import release
 from ...hardware import SM_REGISTERS, Gpu
 from ...ops.conv.graph import Convolution
 from ...ops.triton_kernel import Constant, divisor, triton_kernel
@@ -186,7 +187,7 @@ def _estimated_us(gpu: Gpu, launch: Launch) -> float:
 @functools.cache
 def _has_gluon() -> bool:
     try:
-        return tuple(map(int, importlib.metadata.version("triton").split(".")[:2])) >= _OLDEST_TRITON
+        return release(importlib.metadata.version("triton")) >= _OLDEST_TRITON
     except importlib.metadata.PackageNotFoundError:  # it has other names, and a compilation says if it is missing
         return True
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...errors import ArgumentError, SetupError
+from ...errors import ArgumentError, SetupError, first_line
 from ...ops import Graph
 from ...workers import ahead
 from .. import private
@@ -94,7 +94,7 @@ def contest(model: Model, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> 
             try:
                 in_graph = _times(timing([captured(step) for step in steps], warm_up=2))
             except (RuntimeError, AssertionError) as error:
-                why_not = str(error).strip().partition("\n")[0]
+                why_not = first_line(error)
         is_replayed = any(is_replayed for is_replayed, _ in session.router.regions.values())
         place = torch.cuda.get_device_name() if gpus else "the CPU"
     setting = f"{model.name}, {'forward and backward' if trains else 'inference'}, on {place}"

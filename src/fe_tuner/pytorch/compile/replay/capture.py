@@ -10,11 +10,10 @@ import torch
 from ....gpu.runtime.arrays import torch_library
 from ....gpu.runtime.cuda_graphs import CudaGraph
 from ... import private
+from ..constants import Boxed
 from .arena import Arena
 from .region import Region
 from .results import Results, borrowed, copy_all, span
-
-Boxed = Callable[[list[Any]], Any]
 
 _LONGEST_WAIT_S = 0.02  # for another thread, which may be finding plans for a new size
 _capturing = threading.RLock()
@@ -56,9 +55,8 @@ class Capture:
         if arena.is_lent or not self.holds or not arena.lock.acquire(timeout=_LONGEST_WAIT_S):
             return None
         try:
-            copies = self._results.allocate(
-                torch_library().empty
-            )  # first, so that the arena's memory can still make room for them
+            # First, so that the arena's memory can still make room for them.
+            copies = self._results.allocate(torch_library().empty)
             if arena.is_lent or not (held := arena.hold()) or not self.holds:
                 return None
             copy_all(self._staged, [view(inputs[at], to.shape, (1,), 0) for at, to in zip(self._copied, self._staged)])

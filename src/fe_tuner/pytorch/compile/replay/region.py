@@ -47,7 +47,13 @@ def region_of(graph: fx.Graph, static: Collection[int], returned: int | None, is
     if not gpus:
         return None
     inputs = graph.find_nodes(op="placeholder")
-    region = Region(_name(inputs, static, returned, is_backward), min(gpus, key=str), is_backward=is_backward)
+
+    def is_given(place: int, node: fx.Node) -> bool:
+        """Whether an input is new in each call, unlike a weight or a saved tensor."""
+        return node.name.startswith("tangents") if is_backward else place not in static
+
+    given = [node for place, node in enumerate(inputs) if is_tensor(node) and is_given(place, node)]
+    region = Region(_name(given, returned, is_backward), min(gpus, key=str), is_backward=is_backward)
     if obstacle := "it uses several GPUs" if len(gpus) > 1 else next(_obstacles(graph), ""):
         return region._replace(obstacle=obstacle)
     seeds, in_place = hoist_seeds(graph), _storages_needed_in_place(graph)
@@ -57,8 +63,7 @@ def region_of(graph: fx.Graph, static: Collection[int], returned: int | None, is
     fixed = [
         place
         for place in tensors
-        if (not _is_a_gradient(inputs[place]) if is_backward else place in static)
-        or value(inputs[place]).untyped_storage() in in_place
+        if not is_given(place, inputs[place]) or value(inputs[place]).untyped_storage() in in_place
     ]
     copied = sorted(set(tensors) - set(fixed))
     varying = [place for place, node in enumerate(inputs) if is_tensor(node) and has_symbolic_sizes([value(node)])]
@@ -74,16 +79,7 @@ def region_of(graph: fx.Graph, static: Collection[int], returned: int | None, is
     )
 
 
-def _is_a_gradient(node: fx.Node) -> bool:
-    return node.name.startswith("tangents")
-
-
-def _name(inputs: list[fx.Node], static: Collection[int], returned: int | None, is_backward: bool) -> str:
-    given = [
-        node
-        for place, node in enumerate(inputs)
-        if is_tensor(node) and (_is_a_gradient(node) if is_backward else place not in static)
-    ]
+def _name(given: list[fx.Node], returned: int | None, is_backward: bool) -> str:
     kind = "backward" if is_backward else "inference" if returned is None else "forward"
     return f"{kind}({', '.join(str(list(value(node).shape)) for node in given[:3])}{', ...' * (len(given) > 3)})"
 
@@ -118,9 +114,8 @@ def _obstacles_of_call(node: fx.Node) -> Iterator[str]:
         yield f"{target} may do work on the host"
     elif is_random and target is not private.replaying().seeds:
         yield f"{target} draws random numbers in a kernel of PyTorch's"
-    elif (
-        any(tag in target.tags for tag in _READS_VALUES) and target is not aten.index.Tensor
-    ):  # a mask would be nonzero
+    # Indexing has the tag for its masks alone, and with one of those the capture fails.
+    elif any(tag in target.tags for tag in _READS_VALUES) and target is not aten.index.Tensor:
         yield f"{target} waits for a value from the GPU"
     elif schema.is_mutable and target is not aten.copy_.default:
         yield f"{target} changes a tensor's storage or state"

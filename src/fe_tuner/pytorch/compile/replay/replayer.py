@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from ....errors import first_line
 from ....gpu.runtime.arrays import torch_library
 from ....gpu.runtime.cuda_graphs import beside_any_capture
 from ....gpu.system.device import Device, open_device
 from ...switches import has_saved_tensor_hooks, is_watched, launch_switches
+from ..constants import Boxed
 from ..folded import constant_addresses
 from ..session import Session
 from .arena import Arena, arenas_of, empty_cache_but_for, lent_storages
-from .capture import Boxed, Capture, launch_inside
+from .capture import Capture, launch_inside
 from .captures import Captures, Key
 from .region import Region, drawn_seeds
 from .trial import Trial
@@ -128,7 +130,7 @@ class Replayer:
                 raise MemoryError("too little of the GPU's memory is free")
         except Exception as error:  # noqa: BLE001  launching will raise it again, unless capturing was its cause
             self._device.forget_error()
-            self._lose(trial, f"it could not be captured: {str(error).strip().partition(chr(10))[0]}")
+            self._lose(trial, f"it could not be captured: {first_line(error)}")
             return None
         self._captures.add(key, capture)
         if arena.is_large:

@@ -57,7 +57,6 @@ class Results:
     def __init__(self, region: Region, inputs: Sequence[Any], outputs: Sequence[Any], staged: Collection[int]) -> None:
         self._device, self._template = region.device, list(outputs)
         # The bases are some inputs, the copies, the lent memory if any, and then those bases in other dtypes.
-        self._inputs: list[int] = []
         self._originals: list[torch.Tensor] = []
         self._retyped: list[tuple[int, torch.dtype]] = []
         self._views: list[_View] = []
@@ -69,10 +68,8 @@ class Results:
         bases = [(inputs[own], [place]) for place, own in of_inputs.items()]
         self._inputs = list(of_inputs.values())
         for (address, nbytes), places in copied.items():
-            dtype, first = (
-                min((outputs[place].dtype for place in places), key=lambda each: each.itemsize),
-                outputs[places[0]],
-            )
+            dtype = min((outputs[place].dtype for place in places), key=lambda each: each.itemsize)
+            first = outputs[places[0]]
             original = borrowed(address, nbytes // dtype.itemsize, dtype, self._device)
             if (
                 len(places) == 1

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....errors import Error
+from ....errors import Error, first_line
 from ... import private
 from ...models import Model
 from .. import compile_module
@@ -99,7 +99,7 @@ def _traced_variant(
         try:
             captured = dynamo.capture(entry, (model.module, model.method, *marked))
         except dynamo.CompileError as error:
-            raise Unfit(f"Dynamo cannot trace it as one graph ({_first_line(error)})") from None
+            raise Unfit(f"Dynamo cannot trace it as one graph ({first_line(error)})") from None
         traced, given = captured.graph_capture_output, captured.backend_input
         if given is None:
             raise Unfit("it does nothing to a tensor")
@@ -115,7 +115,7 @@ def _traced_variant(
             except (dynamo.Restart, Error):
                 raise
             except Exception as error:  # noqa: BLE001  torch.compile may break the graph there, or else raises it again
-                raise Unfit(f"it cannot be compiled as one graph ({_first_line(error)})") from None
+                raise Unfit(f"it cannot be compiled as one graph ({first_line(error)})") from None
         guards = Guards.of(traced, _entry.__code__, context.guards_context.aotautograd_guards)
     if not (stored := getattr(compiled, "serialize", None) and compiled.serialize()):
         raise Unfit("AOTAutograd cannot store its graph, as it cannot one with a function under allow_in_graph")
@@ -126,7 +126,3 @@ def _traced_variant(
         raise Unfit(f"its code needs {min(missing)}, which exists only in this process")
     guards = guards.with_words(_entry.__code__, scope_of(model, *example.copy()), variant.names())
     return variant._replace(guards=guards)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
