@@ -11,9 +11,11 @@ torch = pytest.importorskip("torch")
 from torch._inductor import inductor_prims  # noqa: E402
 from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch.fx.experimental.symbolic_shapes import ShapeEnv  # noqa: E402
 
 import fe_tuner  # noqa: E402
 from fe_tuner.pytorch import private  # noqa: E402
+from fe_tuner.pytorch.compile.addresses import Addresses  # noqa: E402
 from fe_tuner.pytorch.compile.options import checked  # noqa: E402
 from fe_tuner.pytorch.compile.replay import arena, captures, trial  # noqa: E402
 from fe_tuner.pytorch.compile.replay.region import Region, region_of  # noqa: E402
@@ -24,7 +26,7 @@ aten, CPU, GPU = torch.ops.aten, torch.device("cpu"), torch.device("cuda", 0)
 
 def traced(function, *devices, shape=(2, 2, 8, 8)):
     """A graph on tensors that only claim to be on a GPU. "scalar" stands for a number in a tensor on the CPU."""
-    with FakeTensorMode():
+    with FakeTensorMode(shape_env=ShapeEnv()):
         inputs = [torch.empty(()) if each == "scalar" else torch.empty(shape, device=each) for each in devices]
         return make_fx(function)(*inputs).graph
 
@@ -69,6 +71,10 @@ def attention(dropout):
         (lambda x: aten.rand_like(x), [GPU], "draws random numbers"),
         (lambda x: aten._linalg_eigh(x), [GPU], "not known to work"),
         (lambda x: aten.cumsum(aten.sort(x)[0], 0), [GPU], ""),
+        (lambda x: aten.index(x, [aten.argmax(x, 0)]), [GPU], ""),
+        (lambda x: aten.index(x, [aten.gt(x, 0)]), [GPU], "waits for a value"),
+        (lambda x: aten.index_put(x, [aten.gt(x, 0)], aten.sum(x)), [GPU], ""),
+        (lambda x: aten.index_put(x, [aten.gt(x, 0)], aten.view(x, [-1])), [GPU], "waits for a value"),
         (lambda x: on_the_host(x), [GPU], "may do work on the host"),
         (lambda x, y: (aten.sin(x), aten.sin(y)), [GPU, CPU], "a tensor on the CPU"),
         (lambda x, y: (aten.sin(x), aten.sin(y)), [GPU, "scalar"], "a tensor on the CPU"),
@@ -139,6 +145,19 @@ def test_a_gradient_in_the_place_of_a_saved_tensor_is_copied_alone():
     saved = torch.randn(1000)
     [found], _ = handed_over([saved[10:14]], [saved], fixed=(0,), is_backward=True)
     assert found.equal(saved[10:14]) and found.untyped_storage().nbytes() == 16
+
+
+def test_addresses_follow_a_tensor_that_moves_or_is_replaced():
+    addresses, inputs = Addresses([3, 1]), [7, torch.ones(2), torch.ones(2), torch.ones(2)]
+    first, old = addresses.of(inputs), inputs[1].data
+    assert first == (inputs[3].data_ptr(), old.data_ptr()) and addresses.of([8, inputs[1], None, inputs[3]]) is first
+    inputs[1].data = inputs[2]
+    assert addresses.of(inputs) == (first[0], inputs[2].data_ptr()) and addresses.of([7, old, 7, inputs[3]]) == first
+
+
+def test_a_call_is_known_to_have_been_replayed():
+    kept = captures.Captures()
+    assert captures.replays(lambda: kept.count_replay(SimpleNamespace())) and not captures.replays(list)
 
 
 def test_an_arenas_requests_take_whole_blocks():

@@ -90,9 +90,11 @@ def compiler() -> Any:
         is_a_modules_own="_dynamo.source:is_from_unspecialized_param_buffer_source",
         tracer="_dynamo.symbolic_convert:InstructionTranslator.current_tx",
         borrowed_storage="_C:_construct_storage_from_data_pointer",
+        are_at_addresses="_C:_tensors_data_ptrs_at_indices_equal",
     )
 
 
+@functools.cache
 def replaying() -> Any:
     """What replaying a region needs."""
     return find(

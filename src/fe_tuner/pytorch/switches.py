@@ -18,13 +18,11 @@ _get = private.switches() or SimpleNamespace(
     cudnn_deterministic=lambda: torch.backends.cudnn.deterministic,
     cudnn_enabled=lambda: torch.backends.cudnn.enabled,
     cudnn_attention_enabled=torch.backends.cuda.cudnn_sdp_enabled,
-    precision=lambda *_: torch.backends.cudnn.conv.fp32_precision,
+    precision=lambda _, kind: (
+        (torch.backends.cudnn.conv if kind == "conv" else torch.backends.cuda.matmul).fp32_precision
+    ),
 )
-_precision = partial(_get.precision, "cuda", "conv")
-
-
-def _product_precision() -> str:
-    return torch.backends.cuda.matmul.fp32_precision
+_precision, _product_precision = (partial(_get.precision, "cuda", kind) for kind in ("conv", "matmul"))
 
 
 def numerics() -> tuple[Any, ...]:

@@ -48,6 +48,7 @@ def contest(model: Model, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> 
     """Do the work of `benchmark`, on any device."""
     from ..compile import backend
     from ..compile.options import is_an_argument, session_for
+    from ..compile.replay.captures import replays
 
     named = {name: value for name, value in keywords.items() if is_an_argument(model.call, name)}
     options = {name: value for name, value in keywords.items() if name not in named}
@@ -90,12 +91,12 @@ def contest(model: Model, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> 
             errors, agree = _compare(*new_steps()[:3])
             steps = eager, theirs, ours
             found, in_graph, why_not = timing([eager, *reducing, theirs, ours], WARM_UP), None, ""
+            is_replayed = replays(ours)
             peaks = _peaks(module, *steps, *reducing) if gpus else {}
             try:
                 in_graph = _times(timing([captured(step) for step in steps], warm_up=2))
             except (RuntimeError, AssertionError) as error:
                 why_not = first_line(error)
-        is_replayed = any(is_replayed for is_replayed, _ in session.router.regions.values())
         place = torch.cuda.get_device_name() if gpus else "the CPU"
     setting = f"{model.name}, {'forward and backward' if trains else 'inference'}, on {place}"
     setting += f" with PyTorch {torch.__version__}" + ("; torch.compile has freezing" if frozen["freezing"] else "")

@@ -98,9 +98,8 @@ class Verdict:
             ours, theirs = self.errors["fe_tuner"], self.errors["torch.compile"]
             lines.append(f"The outputs differ from eager's by {ours:.1e}, and torch.compile's by {theirs:.1e}.")
         if self.host_bound:
-            lines.append(
-                "The host is the bottleneck: the GPU waits for Python. summary(model) says what is not replayed."
-            )
+            lines.append("The host is the bottleneck: the GPU waits for Python.")
+            lines.append("Once you have compiled and called the model, summary(model) says what is not replayed.")
         if (error := self.called.error) > _ROUGH:
             lines.append(f"The times varied, so the gain when called may be off by about {2 * error:.0%}.")
         if self.outputs_agree is False:

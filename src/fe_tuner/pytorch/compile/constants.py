@@ -28,14 +28,14 @@ class Hoisted(NamedTuple):
 
     def around(self, compiled: Boxed) -> Boxed:
         """Wrap the graph's compiled code to take the old inputs."""
-        (_, sources, kept, checks), folded = self, Folded(self.folding)
+        (_, _, kept, checks), folded = self, Folded(self.folding, self.sources)
         check = private.compiler().assert_size_stride
 
         def run(inputs: list[Any]) -> Any:
             at = inputs.__getitem__
             for place, shape, strides in checks:
                 check(at(place), shape, strides)
-            arguments = [*folded.of([*map(at, sources)]), *map(at, kept)]
+            arguments = [*folded.of(inputs), *map(at, kept)]
             inputs.clear()
             return compiled(arguments)
 

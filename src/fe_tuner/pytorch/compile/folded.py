@@ -18,8 +18,7 @@ from ...gpu.runtime.calls import PreparedFilter
 from .. import private
 from ..aten import is_plain
 from ..switches import no_autocast
-
-Addresses = tuple[int, ...]
+from .addresses import Addresses, borrowed, span
 
 _ADDRESS = torch.Tensor.data_ptr
 _all: weakref.WeakSet["Folded"] = weakref.WeakSet()
@@ -69,7 +68,7 @@ class _Made(NamedTuple):
 
     constants: list[torch.Tensor]
     identities: list[Hashable]
-    has_version: list[bool]  # a tensor that was made in inference mode has none
+    counted: list[int]  # the places of those with a version, which one that was made in inference mode lacks
     versions: list[int] | None  # None if the constants are known to be stale
     storages: list[Any]  # weak references
 
@@ -77,19 +76,21 @@ class _Made(NamedTuple):
 class Folded:
     """Computes a folding once for each model, and again when PyTorch has counted a change to one of its weights."""
 
-    def __init__(self, folding: Folding) -> None:
+    def __init__(self, folding: Folding, places: Sequence[int]) -> None:
+        """`places` are those of the weights among a call's inputs."""
+        self._places, self._addresses = places, Addresses(places)
         names = fx.Graph().python_code("self").globals
         exec(folding.source, names)
         self._forward, self._constants = names["forward"], folding.constants
-        self.made: dict[Addresses, _Made] = {}
+        self.made: dict[tuple[int, ...], _Made] = {}
         _all.add(self)
         _follow_optimizers()
 
-    def of(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
-        known = self.made.get(tuple(map(_ADDRESS, weights)))
-        if known and [*map(private.version, compress(weights, known.has_version))] == known.versions:
+    def of(self, inputs: list[Any]) -> list[torch.Tensor]:
+        known, at = self.made.get(self._addresses.of(inputs)), inputs.__getitem__
+        if known and [*map(private.version, map(at, known.counted))] == known.versions:
             return known.constants
-        return self.fold(weights)
+        return self.fold([*map(at, self._places)])
 
     def fold(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
         """Compute the constants. Any that exist are overwritten, since a CUDA graph may hold their addresses."""
@@ -110,7 +111,8 @@ class Folded:
         _publish(made)
         forget = functools.partial(_forget, weakref.ref(self), addresses)
         watched = [weakref.ref(storage, forget) for storage in storages]
-        self.made[addresses] = _Made(made, list(map(_identity, weights)), has_version, versions, watched)
+        counted = list(compress(self._places, has_version))
+        self.made[addresses] = _Made(made, list(map(_identity, weights)), counted, versions, watched)
         return made
 
 
@@ -151,7 +153,7 @@ def _identity(weight: torch.Tensor) -> Hashable:
     return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
 
 
-def _forget(owner: "weakref.ref[Folded]", addresses: Addresses, storage: object) -> None:
+def _forget(owner: "weakref.ref[Folded]", addresses: tuple[int, ...], storage: object) -> None:
     if folded := owner():
         folded.made.pop(addresses, None)
 
@@ -176,9 +178,7 @@ def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 def _borrowed(view: torch.Tensor) -> torch.Tensor:
     """A view of a weight that does not keep its memory alive. It is used only in calls that are given that weight."""
-    own = view.untyped_storage()
-    storage = private.compiler().borrowed_storage(own.data_ptr(), view.device, own.nbytes())
-    return view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
+    return borrowed(view.data_ptr(), span(view), view.dtype, view.device).as_strided(view.shape, view.stride())
 
 
 def _shared(tensor: torch.Tensor, origin: Hashable) -> torch.Tensor:

@@ -10,10 +10,11 @@ import torch
 from ....gpu.runtime.arrays import torch_library
 from ....gpu.runtime.cuda_graphs import CudaGraph
 from ... import private
+from ..addresses import borrowed, span
 from ..constants import Boxed
 from .arena import Arena
 from .region import Region
-from .results import Results, borrowed, copy_all, span
+from .results import Results, copy_all
 
 _LONGEST_WAIT_S = 0.02  # for another thread, which may be finding plans for a new size
 _capturing = threading.RLock()

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from .capture import Capture
 
@@ -14,6 +14,15 @@ _REPEATS = 3  # the call that is captured, of those with the same key
 _REPLAYS_FOR_A_CAPTURE = 10  # which save about as long as it takes
 _UNPAID_FOR_A_REPEAT = 8  # so many captures that no replays have paid for make the next wait for one more call
 
+_clock = itertools.count()  # every replay moves it on
+
+
+def replays(call: Callable[[], object]) -> bool:
+    """Make the call, and tell whether any region was replayed meanwhile."""
+    before = next(_clock)
+    call()
+    return next(_clock) > before + 1
+
 
 class Captures:
     """A key has several if its forward pass runs again before the backward pass, each in another arena."""
@@ -21,10 +30,10 @@ class Captures:
     def __init__(self) -> None:
         self.by_key: dict[Key, tuple[Capture, ...]] = {}
         self._misses: Counter[Hashable] = Counter()
-        self._debt, self._clock = 0, itertools.count()
+        self._debt = 0
 
     def count_replay(self, capture: Capture) -> None:
-        capture.used_at, self._debt = next(self._clock), max(0, self._debt - 1)
+        capture.used_at, self._debt = next(_clock), max(0, self._debt - 1)
 
     def is_due(self, key: Key) -> bool:
         """Count a call that found no graph, and tell whether it should make one."""

@@ -114,13 +114,20 @@ def _obstacles_of_call(node: fx.Node) -> Iterator[str]:
         yield f"{target} may do work on the host"
     elif is_random and target is not private.replaying().seeds:
         yield f"{target} draws random numbers in a kernel of PyTorch's"
-    # Indexing has the tag for its masks alone, and with one of those the capture fails.
-    elif any(tag in target.tags for tag in _READS_VALUES) and target is not aten.index.Tensor:
+    elif _reads_values(target, named):
         yield f"{target} waits for a value from the GPU"
     elif schema.is_mutable and target is not aten.copy_.default:
         yield f"{target} changes a tensor's storage or state"
     elif not (target is RUN or _is_compiled(target) or _CAPTURED_WELL.search(target.__name__)):
         yield f"{target} is not known to work in a CUDA graph"
+
+
+def _reads_values(target: Any, named: dict[str, Any]) -> bool:
+    if not isinstance(indices := named.get("indices"), list | tuple):
+        return any(tag in target.tags for tag in _READS_VALUES)
+    # Indexing must count a mask's elements, unless it only fills them with one number.
+    fills = len(indices) == 1 and "values" in named and not value(named["values"]).ndim
+    return not fills and any(is_tensor(each) and value(each).dtype in (torch.bool, torch.uint8) for each in indices)
 
 
 def _is_compiled(target: Any) -> bool:

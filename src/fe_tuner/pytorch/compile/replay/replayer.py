@@ -11,6 +11,7 @@ from ....gpu.runtime.arrays import torch_library
 from ....gpu.runtime.cuda_graphs import beside_any_capture
 from ....gpu.system.device import Device, open_device
 from ...switches import has_saved_tensor_hooks, is_watched, launch_switches
+from ..addresses import Addresses
 from ..constants import Boxed
 from ..folded import constant_addresses
 from ..session import Session
@@ -22,7 +23,6 @@ from .trial import Trial
 
 _MOST_SIZES = 1024
 _MOST_GROWTH = 4  # of the inputs of a call with no graph, over a captured one's, if it is to share that one's arena
-_ADDRESS = torch.Tensor.data_ptr
 
 
 class Replayer:
@@ -30,7 +30,7 @@ class Replayer:
 
     def __init__(self, region: Region, code: Boxed) -> None:
         self._region, self._code, self._lends = region, code, region.returned is not None
-        self._is_on, self._captures = False, Captures()
+        self._is_on, self._captures, self._addresses = False, Captures(), Addresses(region.fixed)
         self._trials: dict[Hashable, Trial] = {}
 
     def holds(self, session: Session) -> bool:
@@ -77,7 +77,7 @@ class Replayer:
         if not trial.has_won and self._has_lost(trial, stream):
             return self._launch(inputs)
         # A filter that a plan has prepared dies with its constant, whose address the next one may get.
-        key = (sizes, stream, launch_switches(), constant_addresses.deaths, *map(_ADDRESS, map(at, region.fixed)))
+        key = (sizes, stream, launch_switches(), constant_addresses.deaths, self._addresses.of(inputs))
         for capture in self._captures.by_key.get(key, ()):
             if (outputs := self._replay(capture, trial, inputs)) is not None:
                 return outputs

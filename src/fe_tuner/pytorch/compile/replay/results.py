@@ -9,21 +9,10 @@ import torch
 
 from ... import private
 from ...tensors import order_of
+from ..addresses import borrowed, span
 from .region import Region
 
 _FEW = 4  # tensors, which are copied sooner one by one than in one kernel
-
-
-def span(tensor: torch.Tensor) -> int:
-    """The elements from a tensor's first to its last."""
-    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-
-
-def borrowed(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A vector on memory that it does not own."""
-    storage = private.compiler().borrowed_storage(address, device, count * dtype.itemsize)
-    with torch.inference_mode(False):  # or only calls in that mode could write to it
-        return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -1,0 +1,38 @@
+"""Where tensors lie in memory, and tensors on memory that is only known by its address."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import private
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The elements from a tensor's first to its last."""
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def borrowed(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A vector on memory that it does not own."""
+    storage = private.compiler().borrowed_storage(address, device, count * dtype.itemsize)
+    with torch.inference_mode(False):  # or only calls in that mode could write to it
+        return torch.empty(0, dtype=dtype, device=device).set_(storage)
+
+
+class Addresses:
+    """The addresses of the tensors at some places among a call's inputs."""
+
+    def __init__(self, places: Sequence[int]) -> None:
+        self._places, self._are_at = list(places), private.compiler().are_at_addresses
+        self._last: tuple[list[int], tuple[int, ...]] | None = None
+
+    def of(self, inputs: list[Any]) -> tuple[int, ...]:
+        """The same tuple as last time if none has moved, which a dict then compares by its identity."""
+        last = self._last
+        if not (last and self._are_at(inputs, last[0], self._places)):
+            by_place = [0] * len(inputs)
+            for place in self._places:
+                by_place[place] = inputs[place].data_ptr()
+            self._last = last = by_place, tuple(by_place[place] for place in self._places)
+        return last[1]
