@@ -1,7 +1,7 @@
 """Whole models under torch.compile: Inductor against the backend, called and in a CUDA graph of the caller's.
 
     python -m benchmarks.pytorch.compiled_models [--contests constant live training max-autotune] [--only NAME...]
-        [--reduce-overhead] [--json FILE]
+        [--reduce-overhead] [--limits] [--json FILE]
 
   constant      inference in float16: `freezing` against `constant_weights=True`
   max-autotune  the same, with Inductor's mode of that name
@@ -39,10 +39,11 @@ from fe_tuner.cli.output import table
 from fe_tuner.files import locked
 from fe_tuner.gpu.measure.bench import GpuBench
 from fe_tuner.pytorch import comparing
-from fe_tuner.pytorch.benchmarking.steps import WARM_UP, Step, captured, marked, peak_bytes, timing
+from fe_tuner.pytorch.benchmarking.steps import Step, captured, marked, peak_bytes, timing
 from fe_tuner.workers import ahead, triton_pool
 
 CONTESTS = ("constant", "max-autotune", "live", "training")
+_TIMING_S = 0.8  # at most, for each comparison
 # The first pattern that fits a kernel's name gives its kind.
 _KINDS = {
     "Inductor's": "^triton_",
@@ -58,6 +59,7 @@ class Task(NamedTuple):
     contest: str
     options: dict[str, Any]
     reduce_overhead: bool
+    limits: bool
 
 
 def _take_turns_on_the_gpu(lock: Path) -> None:
@@ -99,13 +101,12 @@ def errors(model: torch.nn.Module, x: torch.Tensor, results: dict[str, torch.Ten
     return {side: float((result - exact).norm() / exact.norm()) for side, result in results.items()}
 
 
-def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor, frozen: bool) -> Callable[[], Step]:
+def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor) -> Callable[[], Step]:
     """Compile a step in that mode. The result gives it to another thread, since PyTorch keeps its graphs by thread."""
     from torch._inductor.cudagraph_trees import local
 
     step = marked(job.step(torch.compile(copy.deepcopy(model), dynamic=False, mode="reduce-overhead"), x))
-    with torch._inductor.config.patch(freezing=frozen):
-        step()
+    step()
     state = dict(vars(local))
 
     def here() -> Step:
@@ -117,10 +118,20 @@ def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor, frozen
     return here
 
 
+def _peak_from_nothing(step: Step) -> int:
+    torch._C._cuda_clearCublasWorkspaces()
+    return peak_bytes(step)
+
+
+def _first_errors(job: Job, built: Any, model: Any, x: torch.Tensor, results: dict[str, Any]) -> dict[str, Any]:
+    results = {"eager": job.step(model, x)(), **results}
+    return {name: errors(each, x, results) for name, each in {"original": built, "rounded": model}.items()}
+
+
 def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
     """Compile both sides. The result measures them, and adds a line to the file `rows`."""
     _set_up(folder)
-    (job, contest, options, _), frozen = task, task.contest in ("constant", "max-autotune")
+    (job, contest, options, *_), frozen = task, task.contest in ("constant", "max-autotune")
     model, x = job.make(built := job.build())
     twin, mode = copy.deepcopy(model), "max-autotune-no-cudagraphs" if contest == "max-autotune" else None
     theirs = job.step(torch.compile(twin, dynamic=False, mode=mode), x)
@@ -128,32 +139,34 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
         torch.compile(model, dynamic=False, backend="fe_tuner", options=options | {"constant_weights": frozen}), x
     )
     started = time.perf_counter()
-    ours()
+    first = {"ours": ours()}
     print(f"{job}, {contest}: ours is compiled after {time.perf_counter() - started:.0f} s", file=sys.stderr)
     with torch._inductor.config.patch(freezing=frozen):
-        theirs()
-    reducing = [_reducing_overhead(job, twin, x, frozen)] if task.reduce_overhead else []
+        first["Inductor"] = theirs()
+    found: dict[str, Any] = {"model": job.name, "batch": job.batch, "contest": contest, "versions": peer.versions()}
+    if job.batch == 1 and not job.training:
+        found["errors"] = _guarded(_first_errors, job, built, model, x, first) or {}
+    # The pools of large training steps would not all fit on the GPU.
+    is_reduced = task.reduce_overhead and not frozen and not (job.training and job.batch > 1)
+    reducing = [_reducing_overhead(job, twin, x)] if is_reduced else []
+    del first, built
     torch.cuda.empty_cache()
 
     def measure() -> None:
         theirs()  # first, since cuDNN's benchmark cannot run while reduce-overhead records
-        found: dict[str, Any] = {"peak_bytes": {"Inductor": peak_bytes(theirs), "ours": peak_bytes(ours)}}
-        found["weight_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
-        found["called"] = timing([*(here() for here in reducing), theirs, ours], WARM_UP)._asdict()
+        for step in (others := [here() for here in reducing]) * 3:
+            step()
+        held = sum(tensor.nbytes for tensor in (x, *model.parameters(), *model.buffers()))
+        found["peak_bytes"] = {"Inductor": held + _peak_from_nothing(theirs), "ours": held + _peak_from_nothing(ours)}
+        found["called"] = timing([*others, theirs, ours], 4, _TIMING_S)._asdict()
         found["regions"] = fe_tuner.pytorch.summary(model).regions
         replays = [captured(theirs), captured(ours)]
-        found["graph"] = timing(replays, warm_up=2)._asdict()
+        found["graph"] = timing(replays, 2, _TIMING_S)._asdict()
         found["kernels"] = {
             side: _guarded(kernel_times, step) or {} for side, step in zip(("Inductor", "ours"), replays)
         }
-        if contest == "constant" and job.batch > 1:
+        if task.limits and contest == "constant" and job.batch > 1:
             found["layers"] = _guarded(layer_limits.measure, ours)
-        if job.batch == 1 and not job.training:
-            with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-                results = {"eager": job.step(model, x)(), "Inductor": theirs(), "ours": ours()}
-                weights = {"original": built, "rounded": model}
-                found["errors"] = {name: _guarded(errors, each, x, results) or {} for name, each in weights.items()}
-        found |= {"model": job.name, "batch": job.batch, "contest": contest, "versions": peer.versions()}
         with open(rows, "a") as file:
             print(json.dumps(found | {"summary": list(fe_tuner.pytorch.summary(model))}), file=file)
 
@@ -169,9 +182,9 @@ def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def _prepare_guarded(folder: str, rows: Path, task: Task) -> Callable[[], Any]:
-    measure = _guarded(prepare, folder, rows, task)
-    return lambda: measure and _guarded(measure)
+def _prepare_guarded(folder: str, rows: Path, tasks: list[Task]) -> Callable[[], Any]:
+    measures = [_guarded(prepare, folder, rows, task) for task in tasks]
+    return lambda: [_guarded(measure) for measure in measures if measure]
 
 
 def shares(times: dict[str, float]) -> str:
@@ -184,15 +197,15 @@ def shares(times: dict[str, float]) -> str:
 def _report_replay(rows: list[dict[str, Any]]) -> None:
     def figures(row: dict[str, Any]) -> list[float]:
         ours_ms, peaks = row["called"]["ours_ms"], row["peak_bytes"]
-        memory = (peaks["ours"] + row["weight_bytes"]) / (peaks["Inductor"] + row["weight_bytes"])
+        memory = peaks["ours"] / peaks["Inductor"]
         return [ours_ms / row["graph"]["ours_ms"], memory, *(ms / ours_ms for ms in row["called"]["others_ms"])]
 
     def cells(row: dict[str, Any]) -> list[object]:
         replayed = f"{sum(is_replayed for _, is_replayed, _ in row['regions'])} of {len(row['regions'])}"
-        return [row["model"], row["batch"], replayed, *(f"{figure:.2f}x" for figure in figures(row))]
+        return [row["model"], row["batch"], replayed, *(f"{figure:.2f}x" for figure in figures(row)), ""][:6]
 
     headings = ["model", ">batch", ">replayed", ">called / in a graph", ">memory", ">gain over reduce-overhead"]
-    table(headings[: len(cells(rows[0]))], map(cells, rows))
+    table(headings, map(cells, rows))
 
 
 def report(rows: list[dict[str, Any]]) -> None:
@@ -223,7 +236,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS)[:10], metavar="NAME")
     parser.add_argument("--contests", nargs="+", choices=CONTESTS, default=["constant"])
     parser.add_argument("--batches", nargs="+", choices=["small", "large"], default=["small", "large"])
-    parser.add_argument("--reduce-overhead", action="store_true", help="also call Inductor in that mode")
+    parser.add_argument(
+        "--reduce-overhead",
+        action="store_true",
+        help="also call Inductor in that mode, with live weights and in training at batch 1",
+    )
+    parser.add_argument("--limits", action="store_true", help="also time each layer beside the GPU's limit")
     parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
     parser.add_argument(
         "--json", type=Path, help="write every figure here too, a line for each model as it is measured"
@@ -237,6 +255,7 @@ def main() -> None:
                 contest,
                 {"cache": settings.cache or folder},
                 settings.reduce_overhead,
+                settings.limits,
             )
             for contest in settings.contests
             for name in settings.only
@@ -244,8 +263,12 @@ def main() -> None:
         ]
         file = settings.json or Path(folder, "rows.jsonl")
         file.write_text("")
-        in_turns(functools.partial(_prepare_guarded, folder, file), tasks, patience_s=settings.patience)
+        # One process takes all contests of a job, which share their plans and cuDNN's choices.
+        jobs = sorted({task.job for task in tasks}, key=lambda job: (not job.training, -job.batch, job.name))
+        by_job = [[task for task in tasks if task.job == job] for job in jobs]
+        in_turns(functools.partial(_prepare_guarded, folder, file), by_job, patience_s=settings.patience)
         rows = list(map(json.loads, file.read_text().splitlines()))
+        rows.sort(key=lambda row: (list(MODELS).index(row["model"]), row["batch"]))
     print(peer.versions())
     report(rows)
     measured = {(row["model"], row["batch"], row["contest"]) for row in rows}

@@ -3,8 +3,10 @@
 import copy
 import gc
 import logging
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import pytest
 
@@ -17,7 +19,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import Calling  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.pytorch.compile.replay import arena, captures, region, trial  # noqa: E402
+from fe_tuner.pytorch.compile.replay import arena, region, trial  # noqa: E402
 
 from .random_models import fill_free_memory, forced_replay  # noqa: E402
 
@@ -343,24 +345,37 @@ def wide():
 
 
 @torch.no_grad()
-def test_sizes_share_their_memory_and_the_least_used_graphs_go(replays, monkeypatch):
-    monkeypatch.setattr(captures, "_MOST_KEYS", 4)
-
+def test_sizes_share_their_memory_and_the_least_used_graphs_go(replays):
     def peak(fast):
         fast(rows(100))
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
-        for count in range(16000, 8000, -200):
+        for count in Random(0).sample(range(4000, 16000), 200):
             for _ in range(5):
                 y = fast(x := rows(count))
             close(y[-8:], model(x[-8:]))
         return torch.cuda.max_memory_reserved() - before
 
     model = wide()
-    plain = peak(compiled(model, dynamic=True, cuda_graphs=False))
+    plain = peak(torch.compile(model, dynamic=True))
     assert peak(compiled(model, dynamic=True)) <= 1.25 * plain and len(replays) >= 20
+
+
+@torch.no_grad()
+def test_memory_does_not_grow_with_the_calls(replays):
+    def after(calls):
+        for _ in range(calls):
+            fast(x.clone())
+        count = len(replays)
+        replays.clear()
+        gc.collect()
+        return count, torch.cuda.memory_reserved(), sys.getallocatedblocks()
+
+    fast, x = compiled(net().eval()), rows()
+    (_, reserved, blocks), (count, later_reserved, later_blocks) = after(100), after(100_000)
+    assert count == 100_000 and later_reserved <= reserved and later_blocks < blocks + 5000
 
 
 SHORT = """

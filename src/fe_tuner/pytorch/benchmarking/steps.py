@@ -11,7 +11,7 @@ import torch
 Step = Callable[[], object]
 
 WARM_UP = 18  # plans learn to launch their kernels directly after 16 calls, and a replay is timed before that
-_SAMPLE_S, _FEWEST_ROUNDS, _GOOD_ENOUGH, _LONGEST_S = 0.02, 6, 0.005, 3.0
+_SAMPLE_S, _FEWEST_ROUNDS, _GOOD_ENOUGH = 0.02, 6, 0.005
 
 
 class Timing(NamedTuple):
@@ -40,11 +40,11 @@ def _sample(step: Step, count: int, depth: int = 0) -> float:
     return (time.perf_counter() - started) / count
 
 
-def timing(steps: Sequence[Step], warm_up: int) -> Timing:
+def timing(steps: Sequence[Step], warm_up: int, longest_s: float = 3.0) -> Timing:
     """Time the steps in turns, since a host's speed drifts. The gain is the median ratio of the last two."""
     for step in [*steps] * warm_up:
         step_s = _sample(step, 1)
-    count, deadline = math.ceil(_SAMPLE_S / step_s), time.perf_counter() + _LONGEST_S
+    count, deadline = math.ceil(_SAMPLE_S / step_s), time.perf_counter() + longest_s
     rounds: list[list[float]] = []
     while True:
         for order in (1, -1):
