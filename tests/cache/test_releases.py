@@ -79,15 +79,38 @@ def test_cudnn_reads_the_safe_copies():
     assert operands == ("q", "k", "v", "safe_kv_len'", "safe_q_len'", "safe_page_table'", "o")
 
 
+def changed(name, **fields):
+    """The bytes of one of the second release's entries, with other fields. A function gives one from the old."""
+    [file] = open_store(SECOND / "bundle.zip").files(ITEMS[SECOND][name].graph.key)
+    data = json.loads(file.data.splitlines()[1])
+    data |= {key: new(data[key]) if callable(new) else new for key, new in fields.items()}
+    body = json.dumps(data).encode() + b"\n"
+    return json.dumps({"format": 1, "sha256": hashlib.sha256(body).hexdigest()}).encode() + b"\n" + body
+
+
 def test_a_plan_that_was_kept_with_a_known_fault_is_withdrawn(cache):
-    item = ITEMS[SECOND]["padded"]
-    [file] = open_store(SECOND / "bundle.zip").files(item.graph.key)
-    fault = "no plan is right on very negative attention scores (dq has NaN)"
-    body = json.dumps(json.loads(file.data.splitlines()[1]) | {"caveats": [fault]}).encode() + b"\n"
-    header = json.dumps({"format": 1, "sha256": hashlib.sha256(body).hexdigest()}).encode()
-    (store := open_store(cache)).add(item.graph.key, header + b"\n" + body)
-    miss = look_up(store, item.graph, file.entry.platform, item.options.restrictions)
+    item, fault = ITEMS[SECOND]["padded"], "no plan is right on very negative attention scores (dq has NaN)"
+    (store := open_store(cache)).add(item.graph.key, data := changed("padded", caveats=[fault]))
+    miss = look_up(store, item.graph, decode(data).platform, item.options.restrictions)
     assert miss.stale and fault in miss.reason
+
+
+def compiled_by_cudnn(program):
+    return program | {"steps": [program["steps"][0] | {"engine": 4, "knobs": {"KERNEL_CFG": 39}}]}
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "is_fenced"), [("relu", "9.0", True), ("plain", "9.0", False), ("relu", "8.0", False)]
+)
+def test_a_fused_plan_that_cudnn_compiled_for_hopper_gains_a_fence(name, capability, is_fenced):
+    result = decode(changed(name, program=compiled_by_cudnn, gpu=lambda gpu: gpu | {"capability": capability})).result
+    assert bool(result.program.fence) == is_fenced and len(result.built.blobs) == 1 + is_fenced
+
+
+@pytest.mark.parametrize("operands", [1, 2])
+def test_such_a_plan_for_a_pygraph_is_withdrawn(operands):
+    problem = {"op": "pygraph", "nodes": [{"type": "POINTWISE", "inputs": dict.fromkeys("ab"[:operands])}]}
+    assert bool(decode(changed("relu", program=compiled_by_cudnn, problem=problem)).result.withdrawn) == (operands > 1)
 
 
 @pytest.mark.parametrize(("kept", "added", "present"), [(FIRST, 2, 1), (SECOND, 10, 0)])

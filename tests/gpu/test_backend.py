@@ -128,7 +128,7 @@ def test_a_real_architecture(build, constant):
     assert on_plans(model)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 279])  # in the last, a residual comes from the kernel before
 def test_a_random_model(seed, cache):
     own, _, winners, _ = outcome(cache, seed)
     assert winners and not own

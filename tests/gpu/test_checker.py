@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 
 import fe_tuner
-from fe_tuner.gpu.measure.bench import workbench
+from fe_tuner.candidates import implicit_gemm
+from fe_tuner.gpu.measure.bench import open_graph_bench, workbench
 from fe_tuner.gpu.measure.checker import ReferenceChecker
 from fe_tuner.gpu.measure.kernels import GUARD_BYTES
 from fe_tuner.gpu.measure.memory import GpuMemory
 from fe_tuner.gpu.measure.watch import Watch
 from fe_tuner.gpu.runtime.executor import Executable
-from fe_tuner.gpu.runtime.planner import Failure, GraphPlanner
+from fe_tuner.gpu.runtime.planner import Failure, GraphPlanner, deserialize
 from fe_tuner.gpu.system import loader
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.ops.references import fill_inputs
-from fe_tuner.search.options import Restrictions
+from fe_tuner.search.options import Options, Restrictions
 
 from . import oracle
 
@@ -107,6 +108,30 @@ def test_nan_lies_before_and_after_each_input():
 def test_a_write_past_the_workspace():
     with rejected("overrun", "outside its workspace"):
         verify(GRAPH, lambda run, overwrite, _, end: (run(), overwrite(end, 0, 4)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_each_of_cudnns_plans_may_take_its_residual_from_the_kernel_before(dtype):
+    """Ours lets the next kernel start at once, and on Hopper some of cuDNN's then read their epilogue's operands."""
+    layer = {"x": (4, 64, 23, 15), "w": (64, 64, 3, 1), "padding": (1, 0), "dtype": dtype, "layout": "nhwc"}
+    first, graph = fe_tuner.conv(**layer), fe_tuner.conv(**layer, residual=True, activation="hardswish")
+    device, torch = open_device(), oracle.torch
+    own = next(iter(implicit_gemm.candidates(first, device.platform.gpu))).program
+    before = GraphPlanner(first, device, Restrictions()).build(own)
+    with open_graph_bench(device, graph, Options()) as bench:
+        built = {each: bench.finish(each) for each in bench.candidates()[:3] if bench.check(each).outcome == "ok"}
+    x, w = oracle.random_inputs(first)
+    for program, (blobs, _, _, *added) in built.items():
+        executable = deserialize(graph, device, program.amended(graph, *added), blobs)
+        between, y = (oracle.empty(graph.outputs[0]).fill_(torch.nan) for _ in range(2))
+        workspace = torch.empty(executable.workspace_bytes + before.workspace_bytes, dtype=torch.uint8, device="cuda")
+        with torch.cuda.graph(both := torch.cuda.CUDAGraph()):
+            for each, tensors in ((before, (x, w, between)), (executable, (between, w, between, y))):
+                stream = torch.cuda.current_stream().cuda_stream
+                each.run([tensor.data_ptr() for tensor in tensors], workspace.data_ptr(), stream)
+        both.replay()
+        assert oracle.error_of(graph, [between, w, between], y) < 8, program
+    assert built
 
 
 def test_a_long_bfloat16_sum_keeps_only_accurate_plans():

@@ -1,6 +1,7 @@
 """The kernels compile for each card, and move real layers' data in wide loads and stores."""
 
 import re
+from itertools import groupby
 from random import Random
 
 import pytest
@@ -11,8 +12,10 @@ from fe_tuner.candidates import depthwise, norms
 from fe_tuner.candidates.forms.fusion import split_program
 from fe_tuner.candidates.forms.remap_kernel import remap_kernel
 from fe_tuner.candidates.forms.rules import repack
+from fe_tuner.gpu.measure.early_reads import late_writer
 from fe_tuner.gpu.runtime.triton_compiler import compile_triton, compiled_by_triton
 from fe_tuner.hardware import Gpu
+from fe_tuner.program import Program
 
 pytest.importorskip("triton")
 
@@ -34,6 +37,17 @@ def test_each_family_compiles(capability):
     )
     for _, program in cases:
         assert_compiles(program, gpu)
+
+
+@pytest.mark.parametrize("capability", ["9.0", "10.0", "12.0"])
+def test_a_fence_waits_before_the_next_kernel_may_start_and_a_late_write_comes_after(capability):
+    def order(kernel):
+        ptx = compiled_by_triton(kernel.source, capability).asm["ptx"]
+        return [word for word, _ in groupby(re.findall(r"\.wait|launch_dependents|\.exch|nanosleep|st\.global", ptx))]
+
+    fence = Program(()).fenced(fe_tuner.conv((1, 8, 4), (8, 8, 1))).fence
+    assert order(fence) == [".wait", "launch_dependents"]
+    assert order(late_writer(3)) == [".wait", ".exch", "launch_dependents", "nanosleep", "st.global"]
 
 
 def widths(kernel):

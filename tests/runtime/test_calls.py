@@ -1,6 +1,7 @@
 """The decisions in a call that need no GPU: which arrays fit, and where temporaries lie."""
 
 import itertools
+import json
 import threading
 from random import Random
 from types import SimpleNamespace
@@ -94,6 +95,18 @@ def test_the_executor_mends_before_a_frame_moves_the_result():
     device = SimpleNamespace(lock=threading.Lock(), handle=SimpleNamespace(stream=0))
     Executable(device, graph, program, launches, 0).run([1, 2, 3], workspace=4096, stream=0)
     assert calls == [("product", 1, 2, 4096), ("mending", 1, 2, 4096), ("copy", 4096, 3)]
+
+
+def test_a_fence_runs_straight_before_each_of_cudnns_steps():
+    graph = conv((2, 8, 4), (8, 8, 1), x_strides=(64, 4, 1), y_strides=(64, 4, 1))
+    program = framed(graph, Program.plain(graph.plain, CudnnStep(0))).amended(graph, is_mended=True, is_fenced=True)
+    names, calls = ("copy in", "product", "copy out", "mending", "fence"), []
+    launches = [lambda *_, name=name: calls.append(name) for name in names]
+    device = SimpleNamespace(lock=threading.Lock(), handle=SimpleNamespace(stream=0))
+    Executable(device, graph, program, launches, 0).run([1, 2, 3], workspace=4096, stream=0)
+    assert calls == ["copy in", "fence", "product", "mending", "copy out"]
+    assert Program.from_json(json.loads(json.dumps(program.to_json()))) == program
+    assert Program((CudnnStep(1), CudnnStep(2))).fenced(graph).running_order == [2, 0, 2, 1]
 
 
 def test_inputs_come_by_position_or_by_name():

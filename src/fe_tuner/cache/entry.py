@@ -134,7 +134,7 @@ def _from_json(data: dict[str, Any]) -> Entry:
     result = Result(
         program=program,
         recipe=Recipe.from_json(data["recipe"]),
-        built=Built(blobs, Restrictions(**data["needs"]), data["check"], is_mended=bool(program.mending)),
+        built=Built(blobs, Restrictions(**data["needs"]), data["check"], bool(program.mending), bool(program.fence)),
         **{name: data[name] for name in (*_PLAIN_FIELDS, "trials", "sources")},
         effort=Effort(**data["effort"]),
         caveats=tuple(data["caveats"]),

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..ops import rebuild
 from ..ops.attention.graph import Attention
+from ..ops.product import Product
 from ..program import CudnnStep, Program, Recipe
 from .labels import choices_of
 
@@ -19,6 +20,12 @@ def from_format_1(data: Fields) -> Fields:
     defaults: Fields = {"sources": {}, "comparisons": [], "other_names": []}
     compiled = dict(zip(program.steps, data["blobs"], strict=True))
     updated = _with_todays_kernels(program, data["problem"])
+    withdrawn = next((each for each in data["caveats"] if each.startswith(_WRONG_ON_HARD_INPUTS)), "")
+    if _may_read_early(program, data):
+        if graph := rebuild(data["problem"]):
+            updated = updated.fenced(graph)
+        else:  # a user's own pygraph
+            withdrawn = "it may read an input before the kernel ahead of it has ended"
     # cuDNN's graph is the same, though it may now read copies. A kernel with no blob is compiled when it is loaded.
     blobs = [
         compiled.get(step) or (compiled[program.cudnn_step] if isinstance(step, CudnnStep) and not step.graph else "")
@@ -29,8 +36,19 @@ def from_format_1(data: Fields) -> Fields:
         "recipe": recipe | {"variant": program.variant},
         "program": updated.to_json(),
         "blobs": blobs,
-        "withdrawn": next((each for each in data["caveats"] if each.startswith(_WRONG_ON_HARD_INPUTS)), ""),
+        "withdrawn": withdrawn,
     }
+
+
+def _may_read_early(program: Program, data: Fields) -> bool:
+    """Whether cuDNN compiled a step for Hopper with operands in its epilogue. No search checked for that fault."""
+    compiled = [step for step in program.steps if isinstance(step, CudnnStep) and "KERNEL_CFG" in dict(step.knobs)]
+    if data["gpu"]["capability"] != "9.0" or not compiled:
+        return False
+    if data["problem"]["op"] == "pygraph":
+        return any(len(node["inputs"]) > 1 and node["type"] == "POINTWISE" for node in data["problem"]["nodes"])
+    graphs = (step.graph or rebuild(data["problem"]) for step in compiled)
+    return any(isinstance(graph, Product) and graph.inputs != graph.factors for graph in graphs)
 
 
 def _program(data: Fields) -> Program:

@@ -72,6 +72,8 @@ class Plan(ABC):
 
     def __repr__(self) -> str:
         lines = [f"Plan for {describe(self._computation.problem)}", f"  {self._program}"]
+        if self._program.fence:
+            lines[-1] += ", behind a fence"
         if self._program.mending:
             lines[-1] += ", then a scan for Inf and NaN"
         if result := self._result:

@@ -11,10 +11,12 @@ from ..ops.conv.mending import mending_kernel
 from ..ops.framed.graph import Framed
 from ..ops.graph import SAFE_COPY
 from ..ops.kernel import Kernel
-from ..ops.tensor import Tensor, is_fp8
+from ..ops.tensor import Tensor, is_fp8, packed
+from ..ops.triton_kernel import triton_kernel
 from .choice import Choice, choices_from_json, in_words
 
 _ALIGNMENT = 256  # of temporaries
+_ADDED_BY_CHECKS = ("mending", "fence")
 SEPARATE_EPILOGUE = Choice.of("separate_epilogue", "separate epilogue")
 
 
@@ -56,6 +58,7 @@ class Program(NamedTuple):
     mending: Kernel | None = None  # what puts those outputs right. A candidate has none until it has been checked
     frame: tuple[Choice, ...] = ()  # what the kernels round its inner graph do for a prologue or slices. It is no form
     closing_steps: int = 0  # how many of those come at the end, and so after the mending
+    fence: Kernel | None = None  # what runs before each of cuDNN's steps, if a check has seen one read too early
 
     @classmethod
     def plain(cls, graph: Computation, step: CudnnStep) -> "Program":
@@ -75,6 +78,15 @@ class Program(NamedTuple):
         kernel = mending_kernel(graph, self.merged_groups if self.spreads_nonfinite else 0)
         return self._replace(mending=on_copies(kernel, copies))
 
+    def fenced(self, graph: Computation) -> "Program":
+        """The program with its `fence`, which holds cuDNN's kernels back until the kernel before them has ended."""
+        unused = packed(graph.outputs[0].name, (1,), "uint8")
+        return self._replace(fence=triton_kernel("ordering:fence", 1, {"unused": unused}, warps=1))
+
+    def amended(self, graph: Computation, is_mended: bool, is_fenced: bool) -> "Program":
+        program = self.mended(graph) if is_mended else self
+        return program.fenced(graph) if is_fenced else program
+
     def kernels_to_compile(self, graph: object) -> list[Kernel]:
         """Its kernels, and the mending that its check is known to add."""
         with contextlib.suppress(ValueError):
@@ -83,14 +95,20 @@ class Program(NamedTuple):
         return self.kernels
 
     @property
+    def added_kernels(self) -> list[Kernel]:
+        return [kernel for kernel in (self.mending, self.fence) if kernel]
+
+    @property
     def all_steps(self) -> tuple[CudnnStep | Kernel, ...]:
-        return (*self.steps, self.mending) if self.mending else self.steps
+        return *self.steps, *self.added_kernels
 
     @property
     def running_order(self) -> list[int]:
         """The places in `all_steps` of the steps as they run."""
         closing, end = len(self.steps) - self.closing_steps, len(self.steps)
-        return [*range(closing), *range(end, len(self.all_steps)), *range(closing, end)]
+        places = [*range(closing), *[end] * bool(self.mending), *range(closing, end)]
+        steps, fence = self.all_steps, [end + bool(self.mending)] * bool(self.fence)
+        return [each for place in places for each in (*fence * isinstance(steps[place], CudnnStep), place)]
 
     @property
     def uses_cudnn(self) -> bool:
@@ -152,20 +170,17 @@ class Program(NamedTuple):
         return f"{self.form}, {self.cudnn_step}" if self.uses_cudnn else self.form
 
     def to_json(self) -> dict[str, Any]:
-        mending = self.mending and _step_to_json(self.mending)
-        data = self._asdict() | {"steps": list(map(_step_to_json, self.steps)), "mending": mending}
-        if not self.frame:  # so that versions which know of no frames can read it
-            del data["frame"], data["closing_steps"]
-        return data
+        added = {name: (kernel := getattr(self, name)) and _step_to_json(kernel) for name in _ADDED_BY_CHECKS}
+        return self._asdict() | {"steps": list(map(_step_to_json, self.steps))} | added
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
         program = cls(**data)
         steps = tuple(_step_from_json(**step) for step in data["steps"])
-        mending: Any = program.mending and _step_from_json(**data["mending"])
+        added: Any = {name: data.get(name) and _step_from_json(**data[name]) for name in _ADDED_BY_CHECKS}
         temporaries = tuple((name, size) for name, size in program.temporaries)
         choices, frame = map(choices_from_json, (program.choices, program.frame))
-        return program._replace(steps=steps, temporaries=temporaries, mending=mending, choices=choices, frame=frame)
+        return program._replace(steps=steps, temporaries=temporaries, choices=choices, frame=frame, **added)
 
 
 def _makes_safe_copies(step: CudnnStep | Kernel) -> bool:

@@ -73,7 +73,8 @@ class Built(NamedTuple):
     blobs: tuple[bytes, ...]  # one per step; empty where the step must be rebuilt
     needs: Restrictions
     check: Literal["reference", "agreement", "none"]
-    is_mended: bool = False  # whether the plan ends with `Program.mending`, whose blob comes last
+    is_mended: bool = False  # whether the plan has `Program.mending`, whose blob follows the steps'
+    is_fenced: bool = False  # the same for `Program.fence`, whose blob comes last
 
 
 class Bench(Protocol):

@@ -55,7 +55,9 @@ def search(
     label = name or describe(graph.problem)
     history = History(bench, options, dangers, label)
     context = Context(graph, options, history, sources, neighbours)
-    rebuilt = (_rebuilt(program._replace(mending=None), context) for program in dict.fromkeys(earlier_winners))
+    rebuilt = (
+        _rebuilt(program._replace(mending=None, fence=None), context) for program in dict.fromkeys(earlier_winners)
+    )
     runners, settled = [program for program in rebuilt if program and history.works(program)], False
     if options.search == "deep":
         candidates, deep = _by_promise(context, context.sources), DeepSearch(context)
@@ -97,7 +99,7 @@ def search(
     searched = versions(sources, graph, options)
     wrong = sum(trial.reason.startswith(_ON_HARD_INPUTS) for trial in history.trials.values())
     caveats = (f"{wrong} faster plan(s) were wrong on very negative scores",) if wrong else ()
-    winner = winner.mended(graph) if built.is_mended else winner
+    winner = winner.amended(graph, built.is_mended, built.is_fenced)
     return Result(winner, built, *figures, history.kept_trials(), effort, recipe, searched, caveats)
 
 

@@ -25,6 +25,8 @@ from ..runtime.planner import Failure, GraphPlanner, Planner, UserPlanner, deser
 from ..runtime.step_kernels import kernel_launch
 from ..system.device import Device
 from .checker import AgreementChecker, Checker, MissingDataChecker, ReferenceChecker, Spread
+from .early_reads import reads_early
+from .inputs import can_be_random
 from .memory import GpuMemory
 from .timer import burst_lengths, timer
 from .watch import Watch
@@ -146,7 +148,7 @@ class GraphBench(GpuBench):
 
     def __init__(self, planner: Planner, options: Options, given: Mapping[str, Any]) -> None:
         super().__init__(planner, options, given)
-        self._mended: dict[Program, Executable] = {}
+        self._amended: dict[Program, tuple[Program, Executable]] = {}  # with the kernels that checks have added
         self._quick: list[Program] = []  # those that passed, and were not slow
 
     def _make_checker(self) -> Checker:
@@ -186,40 +188,44 @@ class GraphBench(GpuBench):
 
     @functools.cached_property
     def _missing_data(self) -> MissingDataChecker:
-        return MissingDataChecker(self._planner.graph, self._hard_memory if self._given else self._memory)
+        return MissingDataChecker(self._planner.graph, self._own_memory)
+
+    @property
+    def _own_memory(self) -> GpuMemory:
+        return self._hard_memory if self._given else self._memory
 
     def check(self, program: Program, patience_s: float = math.inf) -> Trial:
         """The result is checked before any mending, which would hide outputs that were never written."""
         trial = super().check(program, patience_s)
         if trial.outcome != "ok" or trial.time_us:  # a slow one meets missing data only if it wins
             return trial
-        found = self._verify(program, self._executable(program), functools.partial(self._mend_if_needed, program))
+        found = self._verify(program, self._executable(program), functools.partial(self._amend_if_needed, program))
         if found.outcome != "ok":
             return found
         self._quick.append(program)
         return trial
 
-    def _mend_if_needed(self, program: Program, executable: Executable, watch: Watch) -> None:
-        reason = "its filter gains zeros"
+    def _amend_if_needed(self, program: Program, executable: Executable, watch: Watch) -> None:
+        graph, spread = self._planner.graph, "its filter gains zeros" * program.spreads_nonfinite
         try:
             self._missing_data.verify(executable, watch)
-            if not program.spreads_nonfinite:
-                return
-        except Spread as spread:
-            reason = str(spread)
+        except Spread as found:
+            spread = str(found)
+        is_early = reads_early(graph, program, executable, self._own_memory, watch)
         try:
-            self._mended[program] = self._with_mending(program, executable)
+            amended = program.amended(graph, bool(spread), is_early)
         except ValueError:
-            raise Failure("wrong", reason) from None
+            raise Failure("wrong", spread) from None
+        if amended.added_kernels:
+            self._amended[program] = amended, self._with_added_kernels(amended, executable)
 
-    def _with_mending(self, program: Program, executable: Executable) -> Executable:
-        mended = program.mended(graph := self._planner.graph)
-        assert mended.mending
-        launches = (*executable.launches, kernel_launch(self._device, mended.mending, b""))
-        return Executable(self._device, graph, mended, launches, executable.cudnn_bytes)
+    def _with_added_kernels(self, amended: Program, executable: Executable) -> Executable:
+        added = (kernel_launch(self._device, kernel, b"") for kernel in amended.added_kernels)
+        launches = (*executable.launches, *added)
+        return Executable(self._device, self._planner.graph, amended, launches, executable.cudnn_bytes)
 
     def _served(self, program: Program) -> Executable:
-        return self._mended.get(program) or self._executable(program)
+        return self._amended[program][1] if program in self._amended else self._executable(program)
 
     def stress(self, program: Program) -> Trial | None:
         return self._verify(program, self._executable(program), self._hard_checker.verify)
@@ -235,10 +241,16 @@ class GraphBench(GpuBench):
         trial = self._verify(program, executable, functools.partial(self._verify_in_full, program))
         if trial.outcome != "ok":
             return trial._replace(reason=f"in the last check, {trial.reason}")
-        if mending := program in self._mended and program.mended(graph).mending:
-            blobs += (compile_kernel(mending, self.gpu().capability),)
+        amended = self._amended[program][0] if program in self._amended else program
+        blobs += tuple(compile_kernel(kernel, self.gpu().capability) for kernel in amended.added_kernels)
         uses = (deterministic, tf32, graph.has_forms and bool(program.form), bool(executable.weights_bytes))
-        return Built(blobs, Restrictions(executable.workspace_bytes, *uses), "reference", bool(mending))
+        return Built(
+            blobs,
+            Restrictions(executable.workspace_bytes, *uses),
+            "reference",
+            bool(amended.mending),
+            bool(amended.fence),
+        )
 
     def _verify_in_full(self, program: Program, executable: Executable, watch: Watch) -> None:
         # The user's own inputs may be too tame, all zeros say, to show a fault.
@@ -246,9 +258,9 @@ class GraphBench(GpuBench):
             checker.verify(executable, watch)
             checker.verify_the_rest(self._witnesses(program))
         if program not in self._quick:
-            self._mend_if_needed(program, executable, watch)
-        if program in self._mended:
-            self._missing_data.verify(self._with_mending(program, executable), watch)
+            self._amend_if_needed(program, executable, watch)
+        if program in self._amended:
+            self._missing_data.verify(self._with_added_kernels(self._amended[program][0], executable), watch)
 
     def _witnesses(self, program: Program) -> Iterator[Executable]:
         """Plans that share no product with the program: those that have passed, or else the next listed one."""
@@ -270,6 +282,27 @@ class UserBench(GpuBench):
         graph = self._planner.graph
         fill_inputs(graph, self._memory)
         return AgreementChecker(graph, self._memory, self._planner.restrictions.tf32, self._witnesses())
+
+    @functools.cached_property
+    def _own_memory(self) -> GpuMemory:
+        """With random values in the place of those of the user's inputs that can have them."""
+        graph = self._planner.graph
+        kept = {tensor.name: self._given[tensor.name] for tensor in graph.inputs if not can_be_random(tensor)}
+        if kept.keys() == self._given.keys():
+            return self._memory
+        fill_inputs(graph, memory := GpuMemory(graph.inputs + graph.outputs, kept))
+        return memory
+
+    def check(self, program: Program, patience_s: float = math.inf) -> Trial:
+        """A plan that reads too early is wrong, since no fence can be put into the pygraph's own `execute`."""
+
+        def verify(executable: Executable, watch: Watch) -> None:
+            if reads_early(self._planner.graph, program, executable, self._own_memory, watch):
+                raise Failure("wrong", "it reads an input before the kernel ahead of it has ended")
+
+        trial = super().check(program, patience_s)
+        found = self._verify(program, self._executable(program), verify) if trial.outcome == "ok" else trial
+        return trial if found.outcome == "ok" else found
 
     def _witnesses(self) -> Iterator[Executable]:
         """The plans to compare, with different engines first, since two settings of one engine may share a fault."""

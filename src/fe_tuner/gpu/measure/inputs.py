@@ -18,7 +18,6 @@ from ..system.device import Device
 from .memory import GpuMemory
 
 _DEVICE_TO_HOST = 2
-RANDOM_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class Given(dict[str, Any]):
@@ -105,10 +104,14 @@ def _as_given(library: Library, array: Any, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def can_be_random(tensor: Tensor) -> bool:
+    return tensor.role == "data" and tensor.dtype in ("float16", "bfloat16", "float32", "float64")
+
+
 def pygraph_tuning_inputs(graph: UserGraph, inputs: Mapping[Any, Any], device: Device) -> Given:
     given = pygraph_arrays(graph, inputs, graph.inputs, device)
     left_out = (tensor for tensor in graph.inputs if tensor.name not in given)
-    if missing := [tensor.name for tensor in left_out if tensor.role != "data" or tensor.dtype not in RANDOM_DTYPES]:
+    if missing := [tensor.name for tensor in left_out if not can_be_random(tensor)]:
         raise ArgumentError(
             f"inputs must give {', '.join(missing)}: random values will not do for scalars, or for integer, FP8, "
             "ragged or reordered tensors"
