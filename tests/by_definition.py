@@ -6,17 +6,16 @@ from gpu import oracle
 from torch_cases import StandInPlan
 
 from fe_tuner.cache import open_store
-from fe_tuner.pytorch import native
 from fe_tuner.pytorch.choose import Choice, Chooser
 from fe_tuner.pytorch.compile import backend, compile_in
 from fe_tuner.pytorch.compile.session import Session
 from fe_tuner.pytorch.eager.router import Router
-from fe_tuner.pytorch.tensors import copied, fits
+from fe_tuner.pytorch.tensors import apart, copied, fits
 from fe_tuner.search.options import Options
 
 
 class _Router(Router):
-    """Gives a plan to each pass of a convolution that training routes, and to attention in inference."""
+    """Gives a plan to attention in inference."""
 
     def __init__(self, session):
         super().__init__(session.chooser, session.router.name)
@@ -26,19 +25,17 @@ class _Router(Router):
         return True
 
     def _choices(self, call, eager):
-        takes = call.function.op != "sdpa" or (not call.needs_grad and self._session.wins(call.graphs["forward"]))
+        takes = not call.needs_grad and self._session.wins(call.graphs["forward"])
         return {name: Choice(StandInPlan(g, self._run) if takes else None, "") for name, g in call.graphs.items()}
 
     def _run(self, graph, *tensors):
         self._session.passes += 1
-        if graph.op == "sdpa":
-            self._session.attended.append(graph)
-            return oracle.expected(graph, tensors)[0]
-        return native.convolution(graph, *(tensor.double() for tensor in tensors))
+        self._session.attended.append(graph)
+        return oracle.expected(graph, tensors)[0]
 
 
 class ByDefinition(Session):
-    """Takes the graphs for which `wins` holds. It counts the `calls` of layers, and the `passes` of training."""
+    """Takes the graphs for which `wins` holds. It counts the `calls` of layers, and the `passes` of attention."""
 
     def __init__(self, constant_weights=False, wins=lambda graph: True, chooser=None, is_portable=False):
         super().__init__(chooser or Chooser(Options(), open_store(None), "tune"), constant_weights, is_portable)
@@ -61,7 +58,8 @@ class ByDefinition(Session):
         def run(*tensors):
             self.calls += 1
             assert all(map(fits, tensors, graph.inputs)), graph
-            return copied(oracle.expected(graph, tensors)[0], graph.outputs[0])
+            first, *others = map(copied, apart(oracle.expected, graph, tensors), graph.outputs)
+            return (first, *others) if others else first
 
         self.note(repr(graph), blueprint.words, self.wins(graph))
         return run if self.wins(graph) else None

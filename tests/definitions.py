@@ -76,6 +76,7 @@ FUNCTIONS = {
     **{name: getattr(np, name) for name in ("abs", "cos", "exp", "log", "maximum", "minimum", "sin", "sqrt")},
     "erf": np.vectorize(math.erf),
     "softplus": lambda x: np.logaddexp(x, 0),
+    "where": lambda x, a, b: np.where(np.greater(x, 0) | np.isnan(x), a, b),
 }
 
 
@@ -94,15 +95,42 @@ def finish_by_definition(graph, y, arrays):
         y = y * terms.get("channel_scale", 1) + terms.get("bias", 0) + terms.get("sample_bias", 0)
         first, last = (0, terms["residual"]) if settings.get("residual_last") else (terms.get("residual", 0), 0)
         outputs = [ACTIVATIONS[settings.get("activation")](y + first, settings.get("negative_slope", 0.01)) + last]
-    return {tensor.name: output for tensor, output in zip(graph.outputs, outputs, strict=True)}
+    return {tensor.name: output for tensor, output in zip(graph.outputs, outputs)}
+
+
+def _group_means(graph, values):
+    """Each element's group's mean, and then one for each group."""
+    if not graph.groups:
+        means = values.mean((0, *range(2, values.ndim)))
+        return _by_channel(graph, means), means
+    means = values.reshape(graph.x[0], graph.groups, -1).mean(-1)
+    return _by_channel(graph, means.repeat(graph.group_channels, 1)), means
+
+
+def _by_channel(graph, values):
+    return np.asarray(values)[(..., *[None] * len(graph.x[2:]))]
 
 
 def normalize_by_definition(graph, arrays):
-    groups = arrays["x"].reshape(graph.x[0], graph.groups, -1)
-    y = ((groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + graph.eps)).reshape(
-        graph.x
-    )
-    return np.moveaxis(np.moveaxis(y, 1, -1) * arrays["weight"] + arrays["bias"], -1, 1) if graph.affine else y
+    means, mean = _group_means(graph, arrays["x"])
+    variances, variance = _group_means(graph, (arrays["x"] - means) ** 2)
+    y = (arrays["x"] - means) / np.sqrt(variances + graph.eps)
+    y = y * _by_channel(graph, arrays["weight"]) + _by_channel(graph, arrays["bias"]) if graph.affine else y
+    return finish_by_definition(graph, y, arrays) | {"mean": mean, "rstd": (variance + graph.eps) ** -0.5}
+
+
+def differentiate_a_norm_by_definition(graph, arrays):
+    mean, rstd = (_by_channel(graph, arrays[name].repeat(graph.group_channels, -1)) for name in ("mean", "rstd"))
+    weight, bias = (_by_channel(graph, arrays[name]) for name in ("weight", "bias")) if graph.affine else (1, 0)
+    normal, others = (arrays["x"] - mean) * rstd, (0, *range(2, len(graph.x)))
+    values = {
+        operand.name: arrays[tensor.name] if operand.kind == "element" else _by_channel(graph, arrays[tensor.name])
+        for operand, tensor in zip(graph.gradient.operands, graph.operands)
+    }
+    g = eval(graph.arguments.get("gradient", "dy"), FUNCTIONS | values | {"y": normal * weight + bias})
+    dx = rstd * (g * weight - _group_means(graph, g * weight)[0] - normal * _group_means(graph, g * weight * normal)[0])
+    dx = dx + arrays["residual"] if graph.residual else dx
+    return {"dx": dx, "dweight": (g * normal).sum(others), "dbias": g.sum(others), "gradient": g}
 
 
 def _length(graph, arrays, side, b):
@@ -172,8 +200,10 @@ def evaluate(graph, inputs):
     arrays |= {tensor.name: np.zeros(tensor.shape) for tensor in graph.outputs}
     if "sdpa" in graph.op:
         results = attend_by_definition(graph, arrays)
-    elif graph.op == "group_norm":
-        results = finish_by_definition(graph, normalize_by_definition(graph, arrays), arrays)
+    elif graph.op.endswith("norm"):
+        results = normalize_by_definition(graph, arrays)
+    elif graph.op.endswith("norm_backward"):
+        results = differentiate_a_norm_by_definition(graph, arrays)
     else:
         name = graph.outputs[0].name
         sums = arrays["a"] @ arrays["b"] if graph.op == "matmul" else convolve_by_definition(graph, arrays)[name]

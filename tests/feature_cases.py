@@ -115,6 +115,9 @@ def at_times_an_expression(graph, settings):
     )
 
 
+NORMS = ["group_norm", "group_norm_backward", "batch_norm", "batch_norm_backward"]
+
+
 def random_norm(random, large=False, **settings):
     groups, channels = random.choice([1, 2, 3, 8, 32]), random.choice([1, 1, 2, 4, 5, 8, 10, 24])
     sizes = [random.choice([1, 2, 3, 8, 13] + [32, 56] * large) for _ in range(random.choice([1, 2, 2, 3]))]
@@ -124,6 +127,34 @@ def random_norm(random, large=False, **settings):
     x = (random.choice([1, 2, 3]), groups * channels, *sizes)
     graph = fe_tuner.group_norm(x, groups=groups, **drawn | settings)
     return at_times_an_expression(graph, graph.with_epilogue(Epilogue()).arguments)
+
+
+GRADIENTS = [
+    ("dy", {}),
+    ("where(y, dy, 0)", {}),
+    ("dy * sigmoid(y) * (1 + y * (1 - sigmoid(y)))", {}),
+    ("where(out, dy + skip, 0)", {"out": "element", "skip": "element"}),
+    ("(dy * gate + x) * where(y + 3, 1, 0.5)", {"gate": "sample", "x": "float32 sample"}),
+    ("dy * weight - a", {"weight": "channel", "a": "scalar"}),
+]
+
+
+def random_norm_of_training(random, op, large=False):
+    """A forward pass with its statistics, or a backward pass."""
+    given = random_norm(random, large, layout="nhwc").arguments
+    given["x"][0] = random.choice([1, 2, 3, 5])
+    groups = {"groups": given.pop("groups")} if op.startswith("group") else given.pop("groups") and {}
+    if op == "batch_norm":
+        given["operands"] = {
+            name: kind.replace("sample", "channel") for name, kind in given.get("operands", {}).items()
+        }
+    if not op.endswith("backward"):
+        return getattr(fe_tuner, op)(**given, **groups, **{"stats": True} if groups else {})
+    given = {name: given[name] for name in ("x", "affine", "affine_dtype", "dtype") if name in given}
+    flags = {name: random.random() < 0.3 for name in ("keep_gradient", "residual")}
+    return getattr(fe_tuner, op)(
+        **given, **groups, **flags, **dict(zip(("gradient", "operands"), random.choice(GRADIENTS)))
+    )
 
 
 def fused(random, graph):

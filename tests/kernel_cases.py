@@ -2,7 +2,7 @@
 
 import math
 
-from feature_cases import fused, random_matmul, random_norm
+from feature_cases import fused, random_matmul, random_norm, random_norm_of_training
 from form_cases import CASES
 from support import small_convolution
 
@@ -33,6 +33,13 @@ def epilogue_case(random):
         graph = random_matmul(random, dtype) if is_matmul else fused(random, small_convolution(random))
         if graph.bare:
             return graph, split_program(graph)
+
+
+def training_norm_case(random, op, gpu, large=False, most_blocks=math.inf):
+    while True:
+        program = random.choice(norms.programs(graph := random_norm_of_training(random, op, large), gpu))
+        if max(kernel.blocks for kernel in program.kernels) <= most_blocks:
+            return graph, program
 
 
 def norm_case(random, gpu, large=False, most_blocks=math.inf):

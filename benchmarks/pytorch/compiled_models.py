@@ -47,7 +47,7 @@ _TIMING_S = 0.8  # at most, for each comparison
 # The first pattern that fits a kernel's name gives its kind.
 _KINDS = {
     "Inductor's": "^triton_",
-    "group norms": "^(norm_s|group_norm)",
+    "norms": "^(norm_|group_norm|gradient_)",
     "attention": "sdpa|fmha|flash",
     "copies and epilogues": "^rearrange|^epilogue|nchwToNhwc|nhwcToNchw|Padding|[Tt]ransform|Memset|Memcpy|at::native",
     "products": "",

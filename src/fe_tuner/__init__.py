@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from .ops.conv.builders import conv, conv_dgrad, conv_transpose, conv_wgrad
     from .ops.graph import Graph
     from .ops.matmul.builders import matmul
-    from .ops.norm.builders import group_norm
+    from .ops.norm.builders import batch_norm, group_norm
+    from .ops.norm_backward.builders import batch_norm_backward, group_norm_backward
     from .plans.plan import Plan
     from .plans.preloaded import Plans
 
@@ -27,11 +28,14 @@ __all__ = [
     "Plan",
     "Plans",
     "SetupError",
+    "batch_norm",
+    "batch_norm_backward",
     "conv",
     "conv_dgrad",
     "conv_transpose",
     "conv_wgrad",
     "group_norm",
+    "group_norm_backward",
     "load",
     "matmul",
     "preload",

@@ -27,7 +27,7 @@ from fe_tuner.workload.reader import read_workloads
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 CALLS = [
-    f"y {name} b" if name in OPERATORS else f"{name}({', '.join('yb'[: len(row.parameters)])})"
+    f"y {name} b" if name in OPERATORS else f"{name}({', '.join('yby'[: len(row.parameters)])})"
     for name, row in FUNCTIONS.items()
 ]
 CALLS += ["y ** 3", "y ** -2", "2 ** y", "b ** y", "maximum(b, y)", "minimum(b, y)"]
@@ -50,7 +50,7 @@ def assert_is_the_definition(graph, arrays, found):
         np.testing.assert_allclose(
             found[name].astype(np.float32), wanted.astype(np.float32), 2e-5, 1e-6, err_msg=f"{name} of {graph}"
         )
-        assert np.isnan(found[name][..., -1]).all()
+        assert np.isnan(found[name][..., -1]).all() or (np.isfinite(wanted[..., -1]).all() and "where" in repr(graph))
 
 
 def test_each_function_has_a_definition_that_shares_nothing_with_the_table():
@@ -154,7 +154,7 @@ def test_pytorch_with_a_prologue_and_slices(seed):
         np.testing.assert_allclose(each.numpy(), arrays[tensor.name], rtol=1e-3, atol=1e-3)
 
 
-UNCHECKABLE = ["y ** b", "maximum(y, b)", "minimum(y, b)", "b ** y", "maximum(b, y)", "minimum(b, y)"]
+UNCHECKABLE = ["y ** b", "maximum(y, b)", "minimum(y, b)", "where(y, b, y)", "b ** y", "maximum(b, y)", "minimum(b, y)"]
 
 
 def calls_without_a_plan_of_cudnns():

@@ -49,10 +49,13 @@ def random_inputs(graph, seed=0, exact_in_tf32=False):
     random, generator = Random(seed), torch.Generator("cuda").manual_seed(seed)
     drawn = {t: _random_values(t, random, generator, graph.op.startswith("sdpa")) for t in graph.inputs}
     inputs = {t.name: empty(t).copy_(torch.as_tensor(values)) for t, values in drawn.items()}
-    if graph.op != "group_norm" and {"activation", "epilogue"} & graph.arguments.keys():
+    if "norm" not in graph.op and {"activation", "epilogue"} & graph.arguments.keys():
         # Sums of about 2, where activations differ from each other.
         second = f"descale_{graph.inputs[1].name}"
         inputs.get(second, inputs[graph.inputs[1].name]).mul_(2 / math.sqrt(graph.plain.sum_length))
+    if "rstd" in inputs:
+        for name, values in zip(("mean", "rstd"), statistics(graph, inputs["x"].double(), 1e-5)):
+            inputs[name].copy_(values)
     if exact_in_tf32:
         for name in ("q", "k", "v", "do"):
             inputs[name].copy_(inputs[name].half())  # which has as many digits
@@ -100,6 +103,7 @@ def evaluated(expression, values, like):
     own = {
         "gelu_tanh": lambda x: activated({"activation": "gelu_tanh"}, x),
         "leaky_relu": lambda x, slope: torch.where(x < 0, x * slope, x),
+        "where": lambda x, a, b: torch.where(like.new_zeros(()) + x <= 0, like.new_zeros(()) + b, a),
         "minimum": lambda *both: torch.minimum(*(like.new_zeros(()) + each for each in both)),
         "maximum": lambda *both: torch.maximum(*(like.new_zeros(()) + each for each in both)),
     }
@@ -129,6 +133,39 @@ def epilogue(graph, y, inputs):
     if arguments.get("residual_last"):
         return [activated(arguments, y) + terms["residual"]]
     return [activated(arguments, y + terms.get("residual", 0))]
+
+
+def statistics(graph, x, eps):
+    groups = x.reshape(len(x), graph.groups, -1) if graph.groups else x.transpose(0, 1).flatten(1)
+    return groups.mean(-1), (groups.var(-1, correction=0) + eps) ** -0.5
+
+
+def _by_channel(graph, values):
+    return values.repeat_interleave(graph.x[1] // values.shape[-1], -1)[(..., *[None] * len(graph.x[2:]))]
+
+
+def normalized(graph, inputs, mean, rstd):
+    y = (inputs["x"] - _by_channel(graph, mean)) * _by_channel(graph, rstd)
+    return y * _by_channel(graph, inputs["weight"]) + _by_channel(graph, inputs["bias"]) if graph.affine else y
+
+
+def norm_gradients(graph, inputs):
+    """By autograd, with the epsilon for each group that gives the rstd of the inputs."""
+    with torch.enable_grad():
+        leaves = [inputs[name].requires_grad_() for name in ("x", "weight", "bias") if name in inputs][
+            : 1 + 2 * graph.affine
+        ]
+        eps = inputs["rstd"] ** -2 - statistics(graph, leaves[0].detach(), 0)[1] ** -2
+        y = normalized(graph, inputs, *statistics(graph, leaves[0], eps))
+    pixels = (..., *[None] * (y.ndim - 2))
+    values = {
+        operand.name: inputs[tensor.name].detach()[... if operand.kind == "element" else pixels]
+        for operand, tensor in zip(graph.gradient.operands, graph.operands)
+    }
+    as_given = normalized(graph, inputs, inputs["mean"], inputs["rstd"]).detach()
+    [gradient] = evaluated(graph.arguments.get("gradient", "dy"), values | {"y": as_given}, as_given)
+    dx, *others = torch.autograd.grad(y, leaves, gradient)
+    return [dx + inputs["residual"] if graph.residual else dx, *others, *[gradient] * graph.keep_gradient]
 
 
 def alibi_slopes(heads):
@@ -192,21 +229,27 @@ def attention_of(graph, inputs):
 def expected(graph, inputs):
     arguments, real = graph.arguments, _real({tensor.name: value for tensor, value in zip(graph.inputs, inputs)})
     # Autograd's own thread can abort a process that ends just after it has run (pytorch/pytorch#190489).
-    with torch.backends.cudnn.flags(enabled=False), torch.autograd.set_multithreading_enabled(False):
+    with (
+        torch.backends.cudnn.flags(enabled=False),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.enable_grad(),
+    ):
         if graph.op in ("conv", "conv_transpose"):
             y = convolution(arguments, prologue(graph, real), real["w"], graph.op != "conv")
             return epilogue(graph.plain, y, real)
         if graph.op == "matmul":
             return epilogue(graph, real["a"] @ real["b"], real)
-        if graph.op == "group_norm":
-            affine = (real["weight"], real["bias"]) if graph.affine else (None, None)
-            return epilogue(graph, torch.group_norm(real["x"], graph.groups, *affine, graph.eps), real)
+        if graph.op.endswith("norm"):
+            found = statistics(graph, real["x"], graph.eps)
+            return epilogue(graph, normalized(graph, real, *found), real) + list(found) * graph.stats
+        if graph.op.endswith("norm_backward"):
+            return norm_gradients(graph, real)
         if graph.op == "sdpa":
             return list(attention_of(graph, real))[: len(graph.outputs)]
         if graph.op == "sdpa_backward":
             leaves = [real[tensor.name[1:]].requires_grad_() for tensor in graph.outputs]
             return torch.autograd.grad(attention_of(graph, real)[0], leaves, real["do"])
-        leaf = torch.zeros(graph.outputs[0].shape, dtype=torch.float64, device="cuda", requires_grad=True)
+        leaf = torch.zeros(graph.outputs[0].shape, dtype=torch.float64, device=inputs[0].device, requires_grad=True)
         return torch.autograd.grad(convolution(arguments, real.get("x", leaf), real.get("w", leaf)), leaf, real["dy"])
 
 

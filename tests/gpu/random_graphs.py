@@ -58,8 +58,7 @@ def attention(random):
 
 
 def norm(random):
-    graph = cases.random_norm(random, large=True)
-    return graph if graph.product_sizes[2] > 1 else norm(random)  # PyTorch refuses groups of one element
+    return cases.random_norm(random, large=True)
 
 
 MAKERS = [
@@ -74,6 +73,7 @@ MAKERS = [
     lambda random: cases.random_matmul(random, random.choice(cases.DTYPES), large=True),
     norm,
     *[in_a_frame] * 3,
+    *[lambda random: cases.random_norm_of_training(random, random.choice(cases.NORMS), large=True)] * 2,
 ]
 
 

@@ -7,8 +7,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import training_cases  # noqa: E402
 from attention_cases import VARYING  # noqa: E402
-from backend_cases import CASES, IMAGE, Net, example_inputs, flat, randomized  # noqa: E402
+from backend_cases import CASES, Net, example_inputs, flat, randomized  # noqa: E402
+from model_checks import faults_of  # noqa: E402
 from real_models import REAL_MODELS  # noqa: E402
 from support import command, run_python  # noqa: E402
 from torch import nn  # noqa: E402
@@ -18,7 +20,7 @@ from fe_tuner.gpu.runtime import compiler  # noqa: E402
 from fe_tuner.workers import ahead  # noqa: E402
 from fe_tuner.workers.pool import ProcessPool  # noqa: E402
 
-from .random_models import fill_free_memory, outcome  # noqa: E402
+from .random_models import fill_free_memory, forced_replay, outcome  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -162,17 +164,42 @@ def test_a_gradient_passes_through_buffers_that_inductor_would_pad(way):
     ours = (
         compiled(model) if way == "the backend" else torch.compile(fe_tuner.pytorch.accelerate(model, on_miss="tune"))
     )
-    assert (gradient(ours, x) - exact).norm() < 0.02 * exact.norm() and len(on_plans(model)) == 6
+    assert (gradient(ours, x) - exact).norm() < 0.02 * exact.norm() and len(on_plans(model)) >= 6
 
 
-def test_training_runs_each_pass_on_its_plan():
-    model, x = CASES["bottleneck"].build().cuda(), torch.randn(IMAGE).cuda()
-    twin = copy.deepcopy(model).double()
-    with torch.enable_grad():
-        compiled(model)(x).square().sum().backward()
-        twin(x.double()).square().sum().backward()
-    assert (model.first.weight.grad - twin.first.weight.grad).norm() < 0.05 * twin.first.weight.grad.norm()
-    assert {graph.split("(")[0] for graph in on_plans(model)} == {"conv", "conv_dgrad", "conv_wgrad"}
+@pytest.mark.parametrize(("number", "name"), list(enumerate(training_cases.CASES)))
+def test_training_runs_on_fused_plans(number, name):
+    case, made = training_cases.CASES[name], []
+    drawn = case.drawn(autocast=(torch.bfloat16, torch.float16, None)[number % 3], channels_last=number % 2)
+    with forced_replay() as replays:
+        faults = faults_of(drawn, "cuda", lambda model: made.append(model) or compiled(model), fill_free_memory, 5)
+    assert not faults and {each.is_backward for each in replays} == {False, True}
+    assert {graph.split("(")[0] for graph in on_plans(made[0])} >= {op for op, _ in case.layers}
+
+
+def test_a_residual_network_learns_real_digits_as_in_eager():
+    """Its losses follow eager's as closely as those of two seeds of eager follow each other."""
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    images, labels = torch.tensor(digits.images[:, None] / 8 - 1).float().cuda(), torch.tensor(digits.target).cuda()
+
+    @torch.enable_grad()
+    def losses(seed, compile):
+        torch.manual_seed(seed)
+        blocks = training_cases.residual_block(16, 16), training_cases.residual_block(16, 32, 2)
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+        model = nn.Sequential(training_cases.normed(1, 16), nn.ReLU(), *blocks, *head).cuda()
+        run, optimizer, found = compile(model), torch.optim.SGD(model.parameters(), 0.02, 0.9), []
+        for batch in torch.randint(len(labels), (300, 64), generator=torch.Generator().manual_seed(0)).cuda():
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = nn.functional.cross_entropy(run(images[batch]), labels[batch])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            found.append(loss.detach())
+        return torch.stack(found), model.eval()(images).argmax(1).eq(labels).float().mean()
+
+    (ours, accuracy), (eager, _), (other, _) = losses(0, compiled), losses(0, lambda m: m), losses(1, lambda m: m)
+    assert (ours - eager).norm() <= (other - eager).norm() and accuracy > 0.98
 
 
 def test_a_model_in_eval_mode_is_fused_without_no_grad():

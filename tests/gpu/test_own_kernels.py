@@ -4,9 +4,9 @@ import itertools
 from random import Random
 
 import pytest
-from feature_cases import for_own_attention
+from feature_cases import NORMS, for_own_attention
 from form_cases import large_filter, narrow_weight_gradient
-from kernel_cases import RULES, depthwise_case, epilogue_case, form_case, norm_case
+from kernel_cases import RULES, depthwise_case, epilogue_case, form_case, norm_case, training_norm_case
 
 import fe_tuner
 from fe_tuner.candidates import attention, banded, depthwise, norms, weight_gradient
@@ -54,8 +54,7 @@ def assert_cases_are_right(cases):
     checked = 0
     for graph, program in cases:
         for passed in passing(graph, [program]):
-            if graph.op != "group_norm" or graph.product_sizes[2] > 1:  # PyTorch refuses groups of one element
-                assert_program_is_right(graph, passed)
+            assert_program_is_right(graph, passed)
             checked += 1
     assert checked
 
@@ -170,11 +169,25 @@ def test_group_norm(seed):
     assert_cases_are_right(norm_case(random, gpu, large=True) for _ in range(10))
 
 
-@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-def test_every_tiling_of_a_large_norm(layout):
-    graph = fe_tuner.group_norm((2, 320, 96, 100), groups=32, activation="silu", layout=layout)
-    programs = [norms.program(graph, tiling) for tiling in norms.tilings(graph, open_device().platform.gpu)]
-    assert passing(graph, programs) == programs
+@pytest.mark.parametrize("op", NORMS)
+def test_a_norm_of_training(op):
+    random, gpu = Random(op), open_device().platform.gpu
+    assert_cases_are_right(training_norm_case(random, op, gpu, large=True) for _ in range(12))
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        *(fe_tuner.group_norm((2, 320, 96, 100), groups=32, activation="silu", layout=own) for own in ("nchw", "nhwc")),
+        fe_tuner.batch_norm((33, 72, 56, 50), activation="relu", dtype="bfloat16"),
+        fe_tuner.batch_norm_backward((33, 72, 56, 50), gradient="where(y, dy, 0)", keep_gradient=True),
+        fe_tuner.group_norm_backward((3, 320, 96, 100), groups=32, residual=True, dtype="float32"),
+    ],
+    ids=lambda graph: f"{graph.op} {graph.layout}",
+)
+def test_every_tiling_of_a_large_norm(graph):
+    programs = norms.programs(graph, open_device().platform.gpu)
+    assert passing(graph, programs) == programs and fe_tuner.tune(graph).check == "reference"
 
 
 @pytest.mark.parametrize("settings", [{"groups": 4, "activation": "silu", "layout": "nhwc"}, {"groups": 48}])

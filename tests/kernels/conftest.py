@@ -26,7 +26,7 @@ def assert_right(run):
         error = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 5e-4}[graph.dtype]
         for name, values in wanted.items():
             # A form rounds its inner result, so its error follows the largest values.
-            spread = np.abs(values).max() if len(program.steps) > 1 and graph.op != "group_norm" else 0
+            spread = np.abs(values).max() if len(program.steps) > 1 and "norm" not in graph.op else 0
             found = memory.arrays[name]
             np.testing.assert_allclose(found, values, error, error * max(1, spread), err_msg=f"{program}: {graph}")
         for expected in reference(graph, memory, False):

@@ -7,7 +7,16 @@ import random
 import numpy as np
 import pytest
 from definitions import solved
-from feature_cases import DTYPES, fused, random_attention_features, random_matmul, random_norm, with_feature
+from feature_cases import (
+    DTYPES,
+    NORMS,
+    fused,
+    random_attention_features,
+    random_matmul,
+    random_norm,
+    random_norm_of_training,
+    with_feature,
+)
 from support import random_attention, random_convolution
 
 import fe_tuner
@@ -22,10 +31,11 @@ from fe_tuner.ops.references import reference
 @pytest.fixture(params=["whole", "sampled in blocks"])
 def budget(request, monkeypatch):
     if request.param != "whole":
-        for module in ("sampling", "conv.reference", "matmul.reference", "attention.passes", "norm.reference"):
+        for module in ("sampling", "conv.reference", "matmul.reference", "attention.passes", "norm.sums"):
             found = importlib.import_module(f"fe_tuner.ops.{module}")
             for name, value in (("SAMPLE_ELEMENTS", 200), ("BLOCK_ELEMENTS", 3000)):
                 monkeypatch.setattr(found, name, value, raising=False)
+        monkeypatch.setattr("fe_tuner.ops.norm.sums._MOST_READ", 500)
 
 
 @pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad", "conv_transpose", "sdpa", "sdpa_backward"])
@@ -57,9 +67,19 @@ def test_reference_with_features_equals_the_definition(op, budget):
         assert max(sample.error(memory) for sample in expected) < 1e-9, graph
 
 
+@pytest.mark.parametrize("op", NORMS)
+def test_reference_of_a_norm_of_training_equals_the_definition(op, budget):
+    seeded = random.Random(op)
+    for _ in range(40):
+        memory = solved(graph := random_norm_of_training(seeded, op))
+        expected = reference(graph, memory, True)
+        assert [sample.tensor for sample in expected] == list(graph.outputs)
+        assert max(sample.error(memory) for sample in expected) < 1e-9, graph
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("budget", ["sampled in blocks"], indirect=True)
-@pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad", "matmul", "group_norm", "sdpa", "sdpa_backward"])
+@pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad", "matmul", *NORMS, "sdpa", "sdpa_backward"])
 def test_float64_settles_each_difference_from_another_plan(op, budget):
     seeded, escaped = random.Random(op), 0
     for _ in range(20):
@@ -67,8 +87,11 @@ def test_float64_settles_each_difference_from_another_plan(op, budget):
             graph = random_attention_features(seeded, op)
         elif "conv" in op:
             graph = fused(seeded, random_convolution(seeded, op, "float16", "nhwc"))
+        elif op == "matmul":
+            graph = random_matmul(seeded, "float16")
         else:
-            graph = random_matmul(seeded, "float16") if op == "matmul" else random_norm(seeded, dtype="float16")
+            is_plain = op == "group_norm" and seeded.random() < 0.5
+            graph = random_norm(seeded, dtype="float16") if is_plain else random_norm_of_training(seeded, op)
         right = solved(graph)
         sample, wrong, tensor = reference(graph, right, True), copy.deepcopy(right), seeded.choice(graph.outputs)
         values = wrong.arrays[tensor.name]

@@ -141,7 +141,7 @@ def test_the_grad_mode_inside_the_model_decides(without_inductor):
     x = torch.randn(IMAGE, requires_grad=True)
     results = [session.compile(torch.enable_grad()(model))(x), torch.enable_grad()(model)(x)]
     torch.testing.assert_close(*(torch.autograd.grad(y, x, torch.ones_like(y)) for y in results))
-    assert session.calls == 1
+    assert [graph.op for graph in session.graphs] == ["conv_transpose", "conv_wgrad", "conv_dgrad", "conv"]
 
 
 def test_a_fusion_that_loses_is_tried_bare(without_inductor):
@@ -238,17 +238,6 @@ def test_each_side_of_a_graph_break_is_rewritten(without_inductor):
     with torch.inference_mode():
         assert_like_eager(session.compile(model), model, torch.randn(IMAGE))
     assert session.calls == 2
-
-
-def test_training_folds_no_norm():
-    session, model, x = ByDefinition(), CASES["bottleneck"].build(), torch.randn(IMAGE)
-    twin = copy.deepcopy(model)
-    with torch.enable_grad():
-        for each in (session.compile(model), twin):
-            each(x).square().sum().backward()
-    torch.testing.assert_close(model.first.weight.grad, twin.first.weight.grad, atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert not session.graphs and session.passes == 7  # two of the three layers need no gradient of their input
 
 
 def test_a_model_on_the_cpu_runs_as_under_inductor():

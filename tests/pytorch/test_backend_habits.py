@@ -174,7 +174,11 @@ def test_both_passes_of_a_reentrant_checkpoint_run_alike():
     fast, x, results = session.compile(model), torch.randn(IMAGE, requires_grad=True), []
     with torch.enable_grad():
         checkpoint(lambda x: results.append(fast(x)) or results[-1], x, use_reentrant=True).sum().backward()
-    assert torch.equal(*results) and session.passes == 3 * 4 and not session.calls
+    torch.testing.assert_close(*results)
+    model.first.weight.data.neg_()  # which a folded copy would miss
+    with torch.enable_grad():
+        torch.testing.assert_close(checkpoint(fast, x, use_reentrant=True), model(x))
+    assert session.calls == 3 * 5
 
 
 @pytest.mark.parametrize("constant", [False, True])

@@ -4,7 +4,6 @@ import copy
 import io
 import logging
 import pickle
-from types import SimpleNamespace
 
 import pytest
 
@@ -161,9 +160,7 @@ def test_a_comparison_is_stored_for_the_switches_that_matter_to_its_graph():
 def test_float32_attention_follows_the_switch_for_matrix_products_and_may_always_miss(monkeypatch):
     graph, chooser = sdpa((1, 2, 8, 8), dtype="float32"), Chooser(Options(), open_store(None), "error")
     for allowed in (False, True):
-        monkeypatch.setattr(
-            torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32" if allowed else "ieee")
-        )
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
         assert chooser.options_for(graph, False).tf32 == allowed
 
 

@@ -56,7 +56,7 @@ def test_it_is_fused_until_a_gradient_is_asked_for_and_then_trains(constant, cap
 
     for _ in range(3):
         assert_alike(step, pairs)
-    assert session.calls == 9 and session.passes > 8
+    assert session.calls > 9 and "conv_wgrad" in {graph.op for graph in session.graphs}
 
 
 def second_derivative(call, module):
@@ -156,9 +156,9 @@ def test_what_cannot_run_twice_takes_the_training_path_and_says_so_once(words, f
 
 
 @pytest.mark.parametrize("reason", ["a module trains", "the input has a gradient"])
-def test_plain_training_is_not_fused_and_gets_no_warning(reason, caplog):
+def test_plain_training_is_not_deferred_and_gets_no_warning(reason, caplog):
     model, x = block(), X.clone().requires_grad_(reason == "the input has a gradient")
     model[0].train(reason == "a module trains")
     session, pairs = sides(model)
     pairs[0][0](x * 2)
-    assert not session.graphs and session.passes == 2 and not warnings_of(caplog)
+    assert "conv_wgrad" in {graph.op for graph in session.graphs} and not warnings_of(caplog)

@@ -165,7 +165,9 @@ def test_compiled_training_records_what_a_trace_does(compiler):
     model, x = Block(), torch.randn(2, 8, 4, 4)
     with recording() as recorded:
         torch.compile(model, backend=compiler)(x).sum().backward()
-    assert list(recorded.graphs.values()) == list(trace(model, x).graphs.values()) and model.conv.weight.grad.any()
+    traced = trace(model, x, backend_options={} if compiler is backend else None)
+    assert list(recorded.graphs.values()) == list(traced.graphs.values()) and model.conv.weight.grad.any()
+    assert ("batch_norm_backward" in {graph.op for graph in recorded.graphs.values()}) == (compiler is backend)
     assert set(recorded.counts.values()) == {1}
 
 

@@ -114,7 +114,6 @@ COPIED, PROLOGUE, EPILOGUE = "copied_slices", "separate_prologue", "separate_epi
         (layer(slices="", prologue="x * s", operands={"s": "sample"}), {(PROLOGUE,)}),
         (layer(taps=3, **AFFINE), {(PROLOGUE,), (PROLOGUE, COPIED)}),
     ],
-    ids=str,
 )
 def test_cudnn_gets_what_is_safe_of_the_graph_and_builds_it(graph, variants, apart):
     assert apart(built_variants, graph) == variants

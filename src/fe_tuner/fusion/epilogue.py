@@ -72,6 +72,12 @@ class Epilogue(NamedTuple):
         """Whether it only adds to the product and scales it, so that an Inf never becomes a number."""
         return all(map(_is_linear, self.outputs))
 
+    @property
+    def may_drop_nan(self) -> bool:
+        """Whether the core passes through a `where`."""
+        calls = (part for output in self.outputs for part in parts(output) if isinstance(part, Call))
+        return any(call.function == "where" and CORE in parts(call) for call in calls)
+
     def renamed(self, names: list[str]) -> "Epilogue":
         """The same epilogue with other names for its operands."""
         new = {operand.name: name for operand, name in zip(self.operands, names, strict=True)}

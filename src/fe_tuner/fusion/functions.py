@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 class Function(NamedTuple):
     """A function, and how each target computes it. A target with no entry computes the `definition`.
 
-    Every way must keep a NaN, which `fmaxf` and its like do not.
+    Every way must keep a NaN, which `fmaxf` and its like do not. Only `where` may drop one, as ReLU's gradient does.
     """
 
     definition: str = ""  # an expression of the parameters
@@ -182,4 +182,9 @@ FUNCTIONS = {
         aten="softplus",
     ),
     "sqrt": _elementary("sqrt", is_steep=True),
+    "where": Function(
+        parameters=("x", "a", "b"),
+        float64=lambda xp, x, a, b: xp.where(x <= 0, b, a),
+        triton="tl.where(x <= 0, b, a)",
+    ),
 }

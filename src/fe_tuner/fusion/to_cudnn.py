@@ -13,11 +13,13 @@ def is_safe(epilogue: Epilogue) -> bool:
     """Whether cuDNN's fused plans for it may be tried.
 
     With an operand by sample, those of cuDNN 9.19 end in a misaligned access, which breaks the context. And no check
-    would see them go wrong only at a whole exponent, or at a NaN in one of two tensors that are compared.
+    would see them go wrong only at a whole exponent, or at a NaN in one of two tensors that are compared, or that
+    `where` chooses between.
     """
-    calls = (part for output in epilogue.outputs for part in parts(output) if isinstance(part, Call))
+    calls = [part for output in epilogue.outputs for part in parts(output) if isinstance(part, Call)]
     arguments = (call.arguments for call in calls if call.function in ("**", "minimum", "maximum"))
-    return not epilogue.count("sample") and all(float in map(type, pair) for pair in arguments)
+    is_known = all(call.function != "where" for call in calls)
+    return is_known and not epilogue.count("sample") and all(float in map(type, pair) for pair in arguments)
 
 
 def lower(epilogue: Epilogue, pygraph: Any, values: Mapping[str, Any], shaped: Callable[[Any], Any]) -> list[Any]:

@@ -55,16 +55,18 @@ def bounded_outputs(epilogue: Epilogue, xp: Any, core: Bounded, operands: Mappin
             for sign in (tolerance, -tolerance) if FUNCTIONS[call.function].is_steep else ():
                 moved = applied(call.function, [*given[:place], own + own_scale * sign, *given[place + 1 :]], target)
                 scale = xp.maximum(scale, abs(moved - values) * (1 / tolerance))
-            if _has_pole_at_zero(call, place):
+            if _jumps_at_zero(call, place):
                 scale = xp.where(abs(own) > own_scale * tolerance, scale, math.inf)
         return Bounded(values, scale)
 
     return fold(epilogue.outputs, leaf, step)
 
 
-def _has_pole_at_zero(call: Call, place: int) -> bool:
+def _jumps_at_zero(call: Call, place: int) -> bool:
     is_positive_power = isinstance(call.arguments[-1], float) and call.arguments[-1] > 0
-    return (call.function, place) == ("/", 1) or ((call.function, place) == ("**", 0) and not is_positive_power)
+    return (call.function, place) in (("/", 1), ("where", 0)) or (
+        (call.function, place) == ("**", 0) and not is_positive_power
+    )
 
 
 def keeps_an_infinity(epilogue: Epilogue) -> bool:

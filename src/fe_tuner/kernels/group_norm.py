@@ -1,4 +1,4 @@
-"""A group norm over matrices of rows x width, as `candidates/norms/tiling.py` describes. Its `kernels.py` sets it up.
+"""A norm over matrices of rows x width, as `candidates/norms/tiling.py` describes. Its `kernels.py` sets it up.
 
 With one part, `group_norm` does it all. Otherwise `norm_sums` adds up each part first, and for many parts
 `norm_statistics` merges them. Sums are of float64, so that a large mean cancels exactly.
@@ -253,6 +253,7 @@ def group_norm(
     sums: tl.tensor,
     statistics: tl.tensor,
     tensors: tl.tuple,
+    saved: tl.tuple,
     matrix: tl.tuple,
     block: tl.tuple,
     numbers: tl.tuple,
@@ -267,7 +268,7 @@ def group_norm(
     COMPUTE: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """It takes the `statistics`, or else the parts' `sums`, or else adds up `x` itself.
+    """It takes the `statistics`, or else the parts' `sums`, or else adds up `x` itself. They may be `saved`.
 
     It asks for its first rows and their coefficients before it waits for any of those.
     `channels_first` has a group's channels, and the divisors by the groups and by the rows of a channel.
@@ -294,6 +295,10 @@ def group_norm(
     elif GROUPS > 1:
         both = tl.gather(both, own_groups.reshape(THREADS * UNITS), 0).reshape(THREADS, UNITS)
     own = _for_elements(both, VECTOR), _for_elements(both >> 32, VECTOR)
+    if saved is not None:
+        for half in tl.static_range(2):
+            bits = (both >> 32 * half).to(tl.uint32).to(tl.float32, bitcast=True)
+            tl.store(saved[half] + place[2] + own_groups, bits, (place[5] == 0) & (own_groups < block[1]))
 
     # The first batch is apart, since rows that went round the loop would be shuffled between registers.
     _normalize(rows, of_rows, own, tensors, place, matrix, block[0], done, KINDS, COMPUTE)

@@ -7,10 +7,12 @@ from .attention.builders import sdpa, sdpa_backward
 from .conv import builders as conv_builders
 from .graph import Computation, Graph, call_text
 from .matmul.builders import matmul
-from .norm.builders import group_norm
+from .norm.builders import batch_norm, group_norm
+from .norm_backward.builders import batch_norm_backward, group_norm_backward
 
 _CONVOLUTIONS = (conv_builders.conv, conv_builders.conv_dgrad, conv_builders.conv_wgrad, conv_builders.conv_transpose)
-_ALL: tuple[Callable[..., Graph], ...] = (*_CONVOLUTIONS, matmul, sdpa, sdpa_backward, group_norm)
+_NORMS = (group_norm, group_norm_backward, batch_norm, batch_norm_backward)
+_ALL: tuple[Callable[..., Graph], ...] = (*_CONVOLUTIONS, matmul, sdpa, sdpa_backward, *_NORMS)
 BUILDERS = {builder.__name__: builder for builder in _ALL}
 
 __all__ = ["BUILDERS", "Computation", "Graph", "describe", "rebuild"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -22,6 +23,21 @@ def operand_tensor(operand: Operand, core: Tensor, channel_axis: int) -> Tensor:
     return packed(operand.name, (channels,) if operand.kind == "channel" else (core.shape[0], channels), dtype)
 
 
+def operand_tensors(
+    operands: Sequence[Operand], others: Sequence[Tensor], core: Tensor, channel_axis: int
+) -> tuple[Tensor, ...]:
+    """The tensor of each operand. One that is named like another tensor of the graph gains an underscore."""
+    taken = {CORE, *KEYWORDS_OF_A_CALL, *(tensor.name for tensor in others)}
+    own, tensors = {operand.name for operand in operands}, []
+    for operand in operands:
+        name = operand.name
+        while name in taken or (name != operand.name and name in own):
+            name += "_"
+        taken.add(name)
+        tensors.append(operand_tensor(operand._replace(name=name), core, channel_axis))
+    return tuple(tensors)
+
+
 class Fused(Graph):
     epilogue: Epilogue
     channel_axis: ClassVar[int]  # of the result
@@ -33,25 +49,21 @@ class Fused(Graph):
     @property
     @abstractmethod
     def result(self) -> Tensor:
-        """The first output. Any others differ only in their names."""
+        """The first output. The epilogue's others differ only in their names."""
+
+    @property
+    def core_outputs(self) -> tuple[Tensor, ...]:
+        """What the core gives beside its result. They follow the epilogue's outputs."""
+        return ()
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         result, numbers = self.result, range(2, len(self.epilogue.outputs) + 1)
-        return result, *(result._replace(name=f"{result.name}{number}") for number in numbers)
+        return result, *(result._replace(name=f"{result.name}{number}") for number in numbers), *self.core_outputs
 
     @cached_property
     def operands(self) -> tuple[Tensor, ...]:
-        """The tensor of each of the epilogue's operands. One that is named like another tensor gains an underscore."""
-        taken = {CORE, *KEYWORDS_OF_A_CALL, *(tensor.name for tensor in self.core_inputs + self.outputs)}
-        own, tensors = {operand.name for operand in self.epilogue.operands}, []
-        for operand in self.epilogue.operands:
-            name = operand.name
-            while name in taken or (name != operand.name and name in own):
-                name += "_"
-            taken.add(name)
-            tensors.append(operand_tensor(operand._replace(name=name), self.result, self.channel_axis))
-        return tuple(tensors)
+        return operand_tensors(self.epilogue.operands, self.core_inputs + self.outputs, self.result, self.channel_axis)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -27,6 +27,8 @@ class Gap(NamedTuple):
     @property
     def fewest(self) -> int:
         """How many of them cannot be finite in the first output. A function may make a number of either Inf."""
+        if self.epilogue.may_drop_nan:
+            return 0
         if math.isnan(self.value) or self.epilogue.is_linear:
             return self.dependents
         return int(self.dependents >= _MANY and keeps_an_infinity(self.epilogue))

@@ -36,7 +36,6 @@ _KINDS = {
 }
 FUNCTIONS = {name: Function(name, getattr(functional, name), *kind) for name, kind in _KINDS.items()}
 ATTENTION = FUNCTIONS["scaled_dot_product_attention"]
-NAMES = {function.original: name for name, function in FUNCTIONS.items()}
 
 
 class Call(NamedTuple):
@@ -185,14 +184,23 @@ def _convolution_passes(
     forward = BUILDERS[op](_shape(x, function.rank), bias=bool(bias), **settings)
     if bias and bias[0].shape != forward.inputs[2].shape:
         raise ArgumentError("its bias has the wrong shape")
-    # A transposed convolution's gradients are passes of the convolution that it transposes.
-    image = (forward.outputs if transposed else forward.inputs)[0].shape
-    settings.pop("output_padding", None)
-    passes = {"dgrad": "conv" if transposed else "conv_dgrad", "wgrad": "conv_wgrad"}
-    graphs = {name: BUILDERS[op](image, **settings) for (name, op), needed in zip(passes.items(), grads) if needed}
-    if transposed and graphs and BUILDERS["conv"](image, **settings).outputs[0].shape != forward.inputs[0].shape:
-        raise ArgumentError("its gradients need an output_padding below the stride")
+    builders = (
+        gradient_builders(op, settings, forward.inputs[0].shape, forward.outputs[0].shape) if any(grads[:2]) else {}
+    )
+    graphs = {name: BUILDERS[op](**given) for (name, (op, given)), needed in zip(builders.items(), grads) if needed}
     return {"forward": forward} | graphs
+
+
+def gradient_builders(
+    op: str, settings: dict[str, Any], x: Sequence[int], y: Sequence[int]
+) -> dict[str, tuple[str, dict[str, Any]]]:
+    """The builder and all arguments of each backward pass, given what `convolution` returned, and two shapes."""
+    # A transposed convolution's gradients are passes of the convolution that it transposes.
+    transposed = op == "conv_transpose"
+    given = {name: own for name, own in settings.items() if name != "output_padding"} | {"x": y if transposed else x}
+    if transposed and BUILDERS["conv"](**given).outputs[0].shape != tuple(x):
+        raise ArgumentError("its gradients need an output_padding below the stride")
+    return {"dgrad": ("conv" if transposed else "conv_dgrad", given), "wgrad": ("conv_wgrad", given)}
 
 
 def _attention_strides(tensor: torch.Tensor, compacted: bool) -> list[int]:

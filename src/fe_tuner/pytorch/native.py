@@ -12,8 +12,10 @@ from ..fusion.epilogue import CORE, Epilogue
 from ..fusion.evaluation import evaluate
 from ..fusion.functions import FUNCTIONS as POINTWISE
 from ..fusion.functions import OPERATORS
+from ..ops.norm.graph import Norm
+from ..ops.norm_backward.graph import NormBackward
 from ..ops.tensor import Tensor, packed
-from . import private
+from . import norms, private
 from .aten import ATTENTION, Call
 from .tensors import apart, order_of
 
@@ -58,22 +60,38 @@ def layer(graph: Any, *inputs: torch.Tensor) -> Any:
     if graph.op.startswith("sdpa"):
         with torch.set_grad_enabled(graph.backward):
             return prepared_call(graph, [tensor.detach() for tensor in inputs])()
+    if isinstance(graph, NormBackward):
+        return _norm_backward(graph, *inputs)
     if graph.op.startswith("conv") and graph.epilogue.arguments.keys() <= {"bias"}:
         return convolution(graph, *inputs)
     return _with_epilogue(graph, *inputs)
 
 
 def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> Any:
-    """Run a fused product or a group norm, rounding once after the product and once at the end."""
+    """Run a fused product or a norm, rounding once after the product and once at the end."""
     core, operands = inputs[: len(graph.core_inputs)], inputs[len(graph.core_inputs) :]
-    if graph.op == "group_norm":
-        x, *affine = (tensor.float() for tensor in core)
-        y = torch.group_norm(x, graph.groups, *affine or (None, None), graph.eps)
+    if isinstance(graph, Norm):
+        x, weight, bias = (*(tensor.float() for tensor in core), None, None)[:3]
+        if graph.stats:
+            y, *statistics = norms.normalized(x, weight, bias, graph.groups or 0, graph.eps)
+        else:
+            y, statistics = torch.group_norm(x, graph.groups, weight, bias, graph.eps), []
     else:
-        y = product(graph, *core).float()
+        y, statistics = product(graph, *core).float(), []
     outputs = _evaluated(graph.epilogue, y, operands, graph.channel_axis)
     first, *others = (output.to(inputs[0].dtype, copy=place > 0) for place, output in enumerate(outputs))
-    return (first, *others) if others else first
+    return (first, *others, *statistics) if others or statistics else first
+
+
+def _norm_backward(graph: NormBackward, *inputs: torch.Tensor) -> Any:
+    named, groups = dict(zip(graph.inputs, inputs, strict=True)), graph.groups or 0
+    _, x, mean, rstd, weight, bias = (*inputs[: len(graph.core_inputs)], None, None)[:6]
+    y = norms.affine(norms.standardized(x, mean, rstd, groups), weight, bias)
+    [gradient] = _evaluated(graph.gradient, y, [named[tensor] for tensor in graph.operands], 1)
+    dx, *sums = norms.gradients(gradient, x, mean, rstd, weight, groups)
+    dx = (dx + inputs[-1] if graph.residual else dx).to(inputs[0].dtype)
+    others = sums * graph.affine + [gradient.to(dx.dtype, copy=True)] * graph.keep_gradient
+    return (dx, *others) if others else dx
 
 
 def _with_a_frame(graph: Any, *inputs: torch.Tensor) -> Any:
@@ -94,6 +112,8 @@ def _evaluated(expression: Epilogue, core: torch.Tensor, operands: Sequence[torc
 def _pointwise(like: torch.Tensor, function: str, arguments: list[Any]) -> torch.Tensor | None:
     row = POINTWISE[function]
     given = dict(zip(row.parameters, arguments))
+    if function == "where":
+        return torch.where(like.new_zeros(()) + given["x"] <= 0, given["b"], given["a"])
     if not row.aten or isinstance(given.get("slope"), torch.Tensor):
         return None
     for place, (name, value) in enumerate(given.items()):

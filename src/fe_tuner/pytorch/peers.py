@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 
 from ..ops import BUILDERS, Graph
+from ..ops.norm.groups import Grouped
+from ..ops.product import Product
 from ..search.options import Options
 from . import native
 from .switches import restricted
@@ -44,9 +46,9 @@ class Peer(NamedTuple):
             words.append("and one pass")
         return ", ".join(words)
 
-    def product(self, graph: Any) -> Graph:
+    def product(self, graph: Any) -> Any:
         """The graph of the product that PyTorch would run."""
-        if not self.compiled or not hasattr(graph, "epilogue") or graph.op == "group_norm":
+        if not (self.compiled and isinstance(graph, Product)):
             return graph
         op, settings = graph.op, (graph.bare or graph).arguments
         if op != "matmul":
@@ -54,15 +56,15 @@ class Peer(NamedTuple):
         if self.upsampling:
             (batch, channels, *sizes), (_, filters, *wider) = settings["x"], settings["w"]
             taps = [size - factor + 1 for size, factor in zip(wider, settings.pop("stride", self.upsampling))]
-            padding = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(taps, graph.padding)]
+            padding = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(taps, graph.padding)]  # type: ignore[attr-defined]
             x = (batch, channels, *(size * factor for size, factor in zip(sizes, self.upsampling)))
             op, settings = "conv", settings | {"x": x, "w": (filters, channels, *taps), "padding": padding}
         return BUILDERS[op](**settings)
 
     def call(self, graph: Any, inputs: list[torch.Tensor]) -> Callable[[], object]:
         """The function to time, which runs on the graph's inputs or on copies of them."""
-        if graph.op == "group_norm":
-            return _norm_passes(graph, inputs[0])
+        if isinstance(graph, Grouped):
+            return _norm_passes(graph, inputs)
         theirs = self.product(graph)
         if not (self.upsampling or self.finishes):
             return native.prepared_call(theirs, list(map(laid_out, inputs, theirs.inputs)))
@@ -82,6 +84,11 @@ class Peer(NamedTuple):
         return run
 
 
-def _norm_passes(graph: Any, x: torch.Tensor) -> Callable[[], object]:
-    grouped = x.unflatten(1, (graph.groups, -1))
-    return lambda: (torch.var_mean(grouped, tuple(range(2, grouped.ndim))), x.relu())
+def _norm_passes(graph: Grouped, inputs: list[torch.Tensor]) -> Callable[[], object]:
+    """One pass that adds up each group of each tensor that the sums need, and one that writes a result."""
+    images = inputs[: 1 + graph.op.endswith("backward")]
+    grouped = [each.unflatten(1, (graph.sample_groups, -1)) for each in images]
+    within = (*[0] * (not graph.groups), *range(2, grouped[0].ndim))
+    if len(images) == 1:
+        return lambda: (torch.var_mean(grouped[0], within), images[0].relu())
+    return lambda: ([each.sum(within) for each in grouped], torch.add(*images))

@@ -89,6 +89,7 @@ def compiler() -> Any:
         dynamo_config="_dynamo.config",
         is_a_modules_own="_dynamo.source:is_from_unspecialized_param_buffer_source",
         tracer="_dynamo.symbolic_convert:InstructionTranslator.current_tx",
+        partition="_functorch.partitioners:min_cut_rematerialization_partition",
         borrowed_storage="_C:_construct_storage_from_data_pointer",
         are_at_addresses="_C:_tensors_data_ptrs_at_indices_equal",
     )
@@ -132,6 +133,12 @@ def device_waits_through(wrapper: Callable[..., None]) -> Iterator[None]:
 def output_code() -> type:
     """The class of what AOTAutograd can store for a compiled graph."""
     return getattr(find("the backend cannot run", base="_inductor.output_code:OutputCode"), "base", object)
+
+
+def partitioner() -> type:
+    """The class of what cuts a joint graph into its forward and its backward pass."""
+    found = find("the backend cannot run", base="_inductor.custom_graph_pass:CustomPartitionerFn")
+    return getattr(found, "base", object)
 
 
 def stored_code() -> Any:

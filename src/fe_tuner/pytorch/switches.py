@@ -93,7 +93,12 @@ def is_transformed() -> bool:
     """Whether vmap, jvp or the like is running, or a non-reentrant checkpoint, whose second pass is not routed."""
     if not _modes or (torch.is_grad_enabled() and has_saved_tensor_hooks()):
         return True
-    return bool(_modes.transforms_active() or _modes.dual_level() >= 0)
+    return is_under_a_transform()
+
+
+def is_under_a_transform() -> bool:
+    """Whether vmap, jvp or the like is running."""
+    return not _modes or bool(_modes.transforms_active() or _modes.dual_level() >= 0)
 
 
 def is_in_a_function() -> bool:

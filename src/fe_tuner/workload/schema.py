@@ -83,6 +83,8 @@ class Settings(BaseModel):
     epilogue: Expression = ""
     operands: Operands = _NOT_GIVEN
     prologue: Expression = ""
+    gradient: Expression = ""
+    keep_gradient: Flag = False
     x_strides: Strides = _NOT_GIVEN
     y_strides: Strides = _NOT_GIVEN
     other_strides: NamedStrides = _NOT_GIVEN
@@ -119,7 +121,7 @@ _FIELDS = {field.alias or name: (name, field.description) for name, field in Set
 NULLABLE = (
     *("k", "v", "scale", "page_size", "pages", "window", "activation", "epilogue", "operands"),
     *("out_dtype", "bias_dtype", "affine_dtype", "budget", "max_workspace"),
-    *("prologue", "x_strides", "y_strides", "other_strides"),
+    *("prologue", "gradient", "x_strides", "y_strides", "other_strides"),
 )
 # Names that layers have in frameworks, for what is part of a shape here.
 _BELONGS_IN = {

@@ -1,33 +1,41 @@
-"""Group norms by kernels of our own, since cuDNN has only the instance norm."""
+"""Norms and their gradients by kernels of our own, since cuDNN has only a few of them."""
 
 from ...hardware import Gpu
 from ...ops import Graph
-from ...ops.norm.graph import GroupNorm
+from ...ops.norm.graph import Norm
+from ...ops.norm.groups import Grouped
+from ...ops.norm_backward.graph import NormBackward
 from ...program import Program
 from ...search.options import Options, Restrictions
 from ...search.source import Candidate, Context, Source
+from . import backward
 from .kernels import NAME, program
 from .tiling import tilings
 
 
-def first_guess(graph: GroupNorm, gpu: Gpu) -> Program:
-    return program(graph, tilings(graph, gpu)[0])
+def programs(graph: Graph, gpu: Gpu, most: int | None = None) -> list[Program]:
+    """The most promising first."""
+    if isinstance(graph, NormBackward):
+        return [backward.program(graph, tiling) for tiling in backward.tilings(graph, gpu)[:most]]
+    return [program(graph, tiling) for tiling in tilings(graph, gpu)[:most]] if isinstance(graph, Norm) else []
+
+
+def first_guess(graph: Graph, gpu: Gpu) -> Program | None:
+    return next(iter(programs(graph, gpu, 1)), None)
 
 
 class Norms(Source):
     name, version = NAME, 2
 
     def applies(self, graph: object, options: Options) -> bool:
-        return isinstance(graph, GroupNorm)
+        return isinstance(graph, Grouped)
 
     def first_guess(self, graph: Graph, gpu: Gpu, restrictions: Restrictions) -> Program | None:
-        return first_guess(graph, gpu) if isinstance(graph, GroupNorm) else None
+        return first_guess(graph, gpu)
 
     def candidates(self, context: Context) -> list[Candidate]:
-        graph = context.graph
-        assert isinstance(graph, GroupNorm)
-        found = tilings(graph, context.bench.gpu())
-        return [Candidate(program(graph, tiling), 1.5 * 0.95**place) for place, tiling in enumerate(found)]
+        found = programs(context.graph, context.bench.gpu())
+        return [Candidate(each, 1.5 * 0.95**place) for place, each in enumerate(found)]
 
 
 SOURCE = Norms()

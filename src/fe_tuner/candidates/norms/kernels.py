@@ -4,7 +4,7 @@ import struct
 from typing import Any
 
 from ...ops.kernel import Kernel
-from ...ops.norm.graph import GroupNorm
+from ...ops.norm.graph import Norm
 from ...ops.tensor import packed
 from ...ops.triton_kernel import Constant, Wide, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
 from ...program import Choice, Program
@@ -33,14 +33,14 @@ def _shared_arguments(tiling: Tiling) -> dict[str, Any]:
     }
 
 
-def _numbers(graph: GroupNorm) -> tuple[int, int]:
+def _numbers(graph: Norm) -> tuple[int, int]:
     """The bits of two floats, since a kernel's arguments are integers."""
     share, eps = struct.unpack("<qi", struct.pack("<df", 1 / graph.product_sizes[2], graph.eps))
     return Wide(share), eps
 
 
-def program(graph: GroupNorm, tiling: Tiling) -> Program:
-    (x, *affine), groups, warps = graph.core_inputs, graph.x[0] * graph.groups, tiling.threads // 32
+def program(graph: Norm, tiling: Tiling) -> Program:
+    (x, *affine), groups, warps = graph.core_inputs, graph.product_sizes[0], tiling.threads // 32
     sums = packed("sums'", (groups, tiling.parts, 2), "float64") if tiling.parts > 1 else None
     statistics = packed("statistics'", (groups,), "int64") if tiling.merged else None
     shared, channels_first = _shared_arguments(tiling), None
@@ -58,19 +58,22 @@ def program(graph: GroupNorm, tiling: Tiling) -> Program:
         steps.append(triton_kernel("group_norm:norm_statistics", groups, merging, warps=1))
     if graph.layout == "nchw":
         rows = divisor(tiling.rows // graph.group_channels, integer_for(tiling.rows))
-        channels_first = graph.group_channels, divisor(graph.groups), rows
+        channels_first = graph.group_channels, divisor(graph.sample_groups), rows
     arguments = {
         "x": x,
         "affine": tuple(affine) or None,
         "sums": None if statistics else sums,
         "statistics": statistics,
-        "tensors": graph.operands + graph.outputs,
+        "tensors": graph.operands + graph.outputs[: len(graph.epilogue.outputs)],
+        **({"saved": graph.statistics} if graph.stats else {}),
         **shared,
         "numbers": _numbers(graph),
         "channels_first": channels_first,
         **epilogue_constants(graph.epilogue),
     }
-    steps.append(triton_kernel("group_norm:group_norm", tiling.blocks, arguments, _REGISTERS, warps=warps))
+    # Where each element of a vector has statistics of its own, saving them too would spill.
+    registers = 2 * _REGISTERS if graph.stats and tiling.unit == 1 and tiling.threads <= 512 else _REGISTERS
+    steps.append(triton_kernel("group_norm:group_norm", tiling.blocks, arguments, registers, warps=warps))
     sizes = {"width": tiling.lanes * tiling.vector, "threads": tiling.threads, "parts": tiling.parts}
     choice = Choice.of("norm", "norm kernel (width={width}, threads={threads}, parts={parts})", **sizes)
     temporaries = tuple((tensor.name, tensor.nbytes) for tensor in (sums, statistics) if tensor)

@@ -1,11 +1,11 @@
-"""How the blocks of a group norm share its tensor, and which ways are worth timing."""
+"""How the blocks of a norm share its tensor, and which ways are worth timing."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...hardware import Gpu
-from ...ops.norm.graph import MOST_LANES, GroupNorm
+from ...ops.norm.graph import MOST_LANES, Norm
 
 _MOST_UNITS = 2048  # whose sums fit a block's shared memory
 _MOST_TURNS = 256  # rows for a thread, whose float32 sums must keep their digits
@@ -53,15 +53,16 @@ class Tiling(NamedTuple):
         on_an_sm = -(-self.blocks // sm_count)
         moving = on_an_sm * self.rows / self.parts * run_bytes * waste * 3 / 30_000
         waiting = -(-on_an_sm * self.threads // 1536) * (0.8 + -(-self.turns // 4) * 0.9)
-        return 1.2 * kernels + math.hypot(moving, waiting)
+        merging = (self.parts - 1) * self.samples * self.width / self.group_width / 50_000
+        return 1.2 * kernels + math.hypot(moving, waiting) + merging
 
 
-def _block_shapes(graph: GroupNorm) -> Iterator[Tiling]:
+def _block_shapes(graph: Norm) -> Iterator[Tiling]:
     """Tilings with one part: a few widths of whole groups, with each number of threads."""
-    batch, channels = graph.x[:2]
+    batch, channels = graph.samples, graph.x[1]
     if graph.layout == "nchw":
         vector = graph.widest_vector(graph.pixels)
-        matrices = [(batch * graph.groups, graph.group_channels * graph.pixels // vector, vector, vector, vector)]
+        matrices = [(graph.product_sizes[0], graph.group_channels * graph.pixels // vector, vector, vector, vector)]
     else:
         vectors = dict.fromkeys(map(graph.widest_vector, (channels, graph.group_channels)))
         matrices = [(batch, graph.pixels, channels, graph.group_channels, vector) for vector in vectors]
@@ -76,7 +77,7 @@ def _block_shapes(graph: GroupNorm) -> Iterator[Tiling]:
             return
 
 
-def tilings(graph: GroupNorm, gpu: Gpu) -> list[Tiling]:
+def tilings(graph: Norm, gpu: Gpu) -> list[Tiling]:
     """The most promising first, with the best of each number of kernels among the first few."""
     found = []
     for whole in _block_shapes(graph):

@@ -52,7 +52,7 @@ def least_box(graph: Convolution, merged_groups: int) -> list[int]:
     activation makes numbers of some.
     """
     members = graph.result.shape[1] // graph.groups
-    if graph.op == "conv_wgrad":
+    if graph.op == "conv_wgrad" or graph.epilogue.may_drop_nan:
         return [1, 1, 1, 1]
     if not merged_groups or not graph.epilogue.is_linear:
         return [members, 1, 1, 1]

@@ -1,1 +1,1 @@
-"""Group norm, with its epilogue."""
+"""Group norm and batch norm, with their epilogues."""

@@ -1,5 +1,6 @@
-"""The group norm's builder and its shape rules."""
+"""The builders of the norms' forward passes, and the shape rules of both passes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ from ...fusion.syntax import DEFAULT_SLOPE
 from ..conv.builders import LAYOUTS
 from ..epilogue import checked_epilogue, wider_dtype
 from ..graph import Graph
-from ..tensor import dtype_name, is_fp8
-from .graph import DEFAULT_EPS, MOST_LANES, GroupNorm
+from ..tensor import dtype_name, is_fp8, packed
+from .graph import DEFAULT_EPS, MOST_LANES, Norm
 
 _SMALLEST_EPS = 2.0**-126
 
@@ -28,27 +29,62 @@ def group_norm(
     affine_dtype: Any = None,
     epilogue: str | None = None,
     operands: Mapping[str, str] | None = None,
+    stats: bool = False,
 ) -> Graph:
     """`activation(group_norm(x) * weight + bias)` for x (N, C, *spatial). Its plan maps `x, weight, bias` to `y`.
 
     With `affine=False` the plan takes only x. Instance norm is `groups=C`. An `epilogue` is like `conv`'s, and its `y`
-    has had the weight and the bias.
+    has had the weight and the bias. With `stats`, the plan also returns `mean` and `rstd`, for the backward pass.
     """
-    x = arguments.shape("x", x, (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
-    groups, eps, dtype = arguments.integer("groups", groups, 1), arguments.number("eps", eps), dtype_name(dtype)
-    if x[1] % groups:
-        raise ArgumentError(f"groups ({groups}) must divide the channels of x ({x[1]})")
+    return _build("group_norm", locals())
+
+
+def batch_norm(
+    x: Sequence[int],
+    *,
+    eps: float = DEFAULT_EPS,
+    affine: bool = True,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+    dtype: Any = "float16",
+    layout: Any = "nhwc",
+    affine_dtype: Any = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, str] | None = None,
+) -> Graph:
+    """A batch norm as in training, by the batch's own statistics. Its plan maps `x, weight, bias` to `y, mean, rstd`.
+
+    The arguments are `group_norm`'s. It is channels last, and updates no running statistics.
+    """
+    return _build("batch_norm", locals() | {"stats": True})
+
+
+def _build(op: str, given: Mapping[str, Any]) -> Graph:
+    geometry, eps = checked_geometry(op, given), arguments.number("eps", given["eps"])
     if not _SMALLEST_EPS <= eps <= 1:
         raise ArgumentError(f"eps must be above 0 and at most 1, not {eps!r}")
-    if is_fp8(dtype):
-        raise ArgumentError("dtype cannot be FP8 for group_norm")
-    checked = checked_epilogue(locals())
-    layout = arguments.choice("layout", layout, LAYOUTS)
-    if not arguments.flag("affine", affine) and affine_dtype is not None:
-        raise ArgumentError("affine_dtype needs affine=True")
-    affine_dtype = wider_dtype("affine_dtype", affine_dtype, dtype)
-    graph = GroupNorm(x, groups, eps, bool(affine), checked, dtype, layout, affine_dtype)
-    if layout == "nhwc" and graph.group_channels > MOST_LANES * graph.widest_vector(graph.group_channels):
+    graph = Norm(**geometry, eps=eps, epilogue=checked_epilogue(given), stats=arguments.flag("stats", given["stats"]))
+    if graph.layout == "nhwc" and graph.group_channels > MOST_LANES * graph.widest_vector(graph.group_channels):
         raise ArgumentError(f"a group of {graph.group_channels} channels is too wide for layout='nhwc'; use 'nchw'")
-    arguments.integer("the elements of one sample of x", graph.result.span // x[0], 1)
+    if not graph.groups and graph.epilogue.count("sample"):
+        raise ArgumentError("operands cannot vary by sample in the epilogue of batch_norm")
     return graph
+
+
+def checked_geometry(op: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Grouped`, from all of a builder's arguments."""
+    x = arguments.shape("x", given["x"], (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
+    groups = arguments.integer("groups", given["groups"], 1) if "groups" in given else None
+    if groups and x[1] % groups:
+        raise ArgumentError(f"groups ({groups}) must divide the channels of x ({x[1]})")
+    dtype, layout = dtype_name(given["dtype"]), arguments.choice("layout", given["layout"], LAYOUTS)
+    if is_fp8(dtype):
+        raise ArgumentError(f"dtype cannot be FP8 for {op}")
+    if layout != "nhwc" and op != "group_norm":
+        raise ArgumentError(f"layout must be 'nhwc' for {op}")
+    if not (affine := arguments.flag("affine", given["affine"])) and given["affine_dtype"] is not None:
+        raise ArgumentError("affine_dtype needs affine=True")
+    arguments.integer(f"the elements of {'one sample of ' * bool(groups)}x", math.prod(x[bool(groups) :]), 1)
+    packed("x", x, dtype)  # which refuses too many elements
+    wider = wider_dtype("affine_dtype", given["affine_dtype"], dtype)
+    return {"x": x, "groups": groups, "affine": affine, "dtype": dtype, "layout": layout, "affine_dtype": wider}

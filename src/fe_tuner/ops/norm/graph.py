@@ -1,13 +1,13 @@
-"""The graph of a group norm."""
+"""The graph of a norm's forward pass."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ...fusion.epilogue import Epilogue
 from ..fused import Fused
-from ..tensor import DTYPES, Tensor, packed
+from ..tensor import Tensor
+from .groups import Grouped
 
 DEFAULT_EPS = 1e-5
 MOST_LANES = 1024  # vectors of channels that one block of threads can take
@@ -15,70 +15,38 @@ _PAST_ALL_OPERANDS = 100
 
 
 @dataclass(frozen=True, repr=False)
-class GroupNorm(Fused):
-    x: tuple[int, ...]
-    groups: int
+class Norm(Grouped, Fused):
     eps: float
-    affine: bool
     epilogue: Epilogue
-    dtype: str
-    layout: str
-    affine_dtype: str | None = None  # "float32", if the result is narrower
+    stats: bool  # whether the statistics are its last outputs
 
-    op = "group_norm"
     channel_axis = 1
 
     @property
-    def has_forms(self) -> bool:
-        return False
-
-    @property
-    def can_use_tf32(self) -> bool:
-        return False
-
-    @property
-    def group_channels(self) -> int:
-        return self.x[1] // self.groups
-
-    @property
-    def pixels(self) -> int:
-        return math.prod(self.x[2:])
-
-    def widest_vector(self, run: int) -> int:
-        """How many elements can move as one, of a run of neighbours."""
-        return math.gcd(16 // DTYPES[self.dtype].itemsize, run)
+    def op(self) -> str:  # type: ignore[override]
+        return self.kind
 
     @cached_property
     def result(self) -> Tensor:
-        order = (0, *range(2, len(self.x)), 1) if self.layout == "nhwc" else None
-        return packed("y", self.x, self.dtype, order)
+        return self.image("y")
 
     @cached_property
     def core_inputs(self) -> tuple[Tensor, ...]:
-        affine = [
-            packed(name, self.x[1:2], self.affine_dtype or self.dtype) for name in ("weight", "bias") if self.affine
-        ]
-        return (self.result._replace(name="x"), *affine)
+        return self.image("x"), *self.weights
 
     @property
-    def product_sizes(self) -> tuple[int, int, int]:
-        return self.x[0] * self.groups, 1, self.group_channels * self.pixels
+    def core_outputs(self) -> tuple[Tensor, ...]:
+        return self.statistics if self.stats else ()
 
     @property
     def arguments(self) -> dict[str, Any]:
-        values: dict[str, Any] = {"x": list(self.x), "groups": self.groups}
-        if self.eps != DEFAULT_EPS:
-            values["eps"] = self.eps
-        if not self.affine:
-            values["affine"] = False
-        if self.affine_dtype:
-            values["affine_dtype"] = self.affine_dtype
-        return values | self.epilogue.arguments | {"dtype": self.dtype, "layout": self.layout}
+        settings = {"eps": self.eps != DEFAULT_EPS and self.eps, "stats": bool(self.groups) and self.stats}
+        return self.arguments_with(settings, self.epilogue.arguments)
 
     @property
     def is_in_cudnn(self) -> bool:
         """Whether cuDNN has it, as its instance norm."""
-        return self.group_channels == 1 and self.affine and self.epilogue.is_empty
+        return self.group_channels == 1 and self.affine and self.epilogue.is_empty and not self.stats
 
     def cudnn_geometry(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         batch, channels, pixels = (*self.x[:2], self.pixels) if len(tensor.shape) > 1 else (1, self.x[1], 1)
@@ -87,7 +55,7 @@ class GroupNorm(Fused):
 
     def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
         if not self.is_in_cudnn:
-            raise ValueError("cuDNN has only an affine instance norm with no epilogue")
+            raise ValueError("cuDNN has only an affine instance norm with no epilogue and no statistics")
         eps = pygraph.tensor_scalar(self.eps, cudnn.scalar_type.RUNTIME_PARAM).set_uid(_PAST_ALL_OPERANDS)
         y, _, _ = pygraph.instancenorm(
             norm_forward_phase=cudnn.norm_forward_phase.INFERENCE,

@@ -2,6 +2,7 @@
 
 `prepare` works on Dynamo's graph. AOTAutograd then makes that a graph of ATen's operators with no mutation, in which
 `rewrite` replaces the fusions that win, `constants` takes out what need run only once, and Inductor compiles the rest.
+In training, `training` rewrites both passes at once.
 `replay` runs the result as one CUDA graph where it would wait for the host.
 """
 
@@ -17,9 +18,9 @@ from .. import private
 from ..eager.interception import current
 from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
-from . import prepare
+from . import norm_operators, prepare
 from .attention import route_varying
-from .batching import batch_preparations
+from .batching import batch_preparations, batch_results
 from .caching import circumstances, past_the_cache, through_the_cache
 from .code import Code
 from .constants import Hoisted, hoist_constants
@@ -27,7 +28,8 @@ from .decisions import Decision, journal
 from .deferring import deferred, lacks_no_grad
 from .folded import forget_constants
 from .fusing import group_norm
-from .fusing.pointwise import KEPT_WHOLE
+from .fusing.pointwise import DERIVATIVES, KEPT_WHOLE
+from .fusing.proposal import Context
 from .fusing.upsampling import UPSAMPLE, upsampled
 from .nodes import decompose, value
 from .options import session_for
@@ -35,8 +37,9 @@ from .outputs import keep_strides_of_slices
 from .randomness import keep_eagers_order_for_random_numbers
 from .rehearsal import recorded
 from .replay.region import region_of
-from .rewrite import rewrite
+from .rewrite import INFERENCE, rewrite
 from .session import Session
+from .training import Partitioner, rewrite_both_passes
 from .weights import Kind, Weights, weights_among
 
 Compiled = Callable[..., Any]
@@ -92,17 +95,21 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     prepare.keep_alphas(module)
     trains = prepare.trains(module)
     varying = [] if trains else route_varying(module, session)
-    prepare.route_calls(module, session.router.name, convolutions=trains)
+    prepare.route_attention(module, session.router.name)
+    with inductor.config.patch(config):  # the table follows fallback_random
+        table = inductor.decompositions() | {UPSAMPLE: upsampled} | norm_operators.DECOMPOSITIONS
+    whole = (*DERIVATIVES, *norm_operators.DECOMPOSITIONS) if trains else (*group_norm.TARGETS, UPSAMPLE)
+    kept = {operator for operator in (*KEPT_WHOLE, *whole) if operator in table}
+    given = weights_among(module, inputs, session.constant_weights and not trains)
+    others = {operator: function for operator, function in table.items() if operator not in kept}
     if trains:
-        finish = functools.partial(_finish, session, [], None, {})
-        return past_the_cache(lambda _: inductor.compile_fx(module, inputs, finish, config))
+        prepare.expose_norms_of_training(module)
+        passes = _BothPasses(session, given, table, kept)
+        own = config.get("custom_partitioner_fn", inductor.config.custom_partitioner_fn)
+        config |= {"custom_partitioner_fn": Partitioner(passes.rewrite, own)}
+        return past_the_cache(lambda _: inductor.compile_fx(module, inputs, passes.compile, config, others))
 
     prepare.expose_patterns(module)
-    with inductor.config.patch(config):  # the table follows fallback_random
-        table = inductor.decompositions() | {UPSAMPLE: upsampled}
-    kept = {operator for operator in (*KEPT_WHOLE, *group_norm.TARGETS, UPSAMPLE) if operator in table}
-    given = weights_among(module, inputs, session.constant_weights)
-    others = {operator: function for operator, function in table.items() if operator not in kept}
 
     def compile_with(more: dict[str, Any]) -> Compiled:
         with journal(session) as decisions:
@@ -128,13 +135,11 @@ def _compile_aten(
 ) -> Compiled:
     """Rewrite one of AOTAutograd's graphs, and compile the result with Inductor."""
     inductor, weights = private.compiler(), Weights(module.graph, given)
+    context = Context(weights, session.constant_weights)
     prepares_weights = settings.get("is_inference") and session.prepares_weights
-    # Inductor can only cache a graph that is compiled with its own table of decompositions.
-    settings.pop("get_decomp_fn", None)
     with torch.no_grad():
-        has_layers = settings.get("is_inference") and rewrite(module.graph, session, weights, decisions)
-        # Inductor refuses operators that it has decompositions for, including those that the rewrite added.
-        decompose(module, kept | (table.keys() - inductor.lowerings.keys()), table)
+        has_layers = settings.get("is_inference") and rewrite(module.graph, session, context, INFERENCE, decisions)
+        _decompose(module, table, kept)
         if has_layers:
             keep_strides_of_slices(module.graph)
         if has_layers and inductor.config.fallback_random:
@@ -152,6 +157,39 @@ def _compile_aten(
     return _finish(session, decisions, hoisted, config, module, inputs, **settings)
 
 
+def _decompose(module: fx.GraphModule, table: dict[Any, Any], kept: set[Any]) -> None:
+    """Inductor refuses operators that it has decompositions for, including those that a rewrite has added."""
+    decompose(module, kept | (table.keys() - private.compiler().lowerings.keys()), table)
+
+
+class _BothPasses:
+    """Compiles a graph of training. AOTAutograd calls `rewrite` on the joint graph, and `compile` on each pass."""
+
+    def __init__(self, session: Session, given: list[Kind | None], table: dict[Any, Any], kept: set[Any]) -> None:
+        self._session, self._given, self._table, self._kept, self._has_layers = session, given, table, kept, False
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def rewrite(self, module: fx.GraphModule) -> None:
+        self._has_layers |= rewrite_both_passes(module.graph, self._session)
+        _decompose(module, self._table, self._kept)
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Compiled:
+        if settings.get("is_inference"):  # as a reentrant checkpoint's first pass is
+            self.rewrite(module)
+        if self._has_layers:
+            keep_strides_of_slices(module.graph)
+            if private.compiler().config.fallback_random:
+                keep_eagers_order_for_random_numbers(module.graph)
+            if self._session.prepares_weights:
+                with torch.no_grad():
+                    batch_preparations(
+                        module.graph, Weights(module.graph, [] if settings.get("is_backward") else self._given)
+                    )
+                    batch_results(module.graph)
+        config = {"force_layout_optimization": True} if self._has_layers else {}
+        return _finish(self._session, [], None, config, module, inputs, **settings)
+
+
 def _finish(
     session: Session,
     decisions: list[Decision],
@@ -163,6 +201,8 @@ def _finish(
 ) -> Compiled:
     """Compile one of AOTAutograd's graphs with Inductor, to be replayed where that pays."""
     inductor, region = private.compiler(), None
+    # Inductor can only cache a graph that is compiled with its own table of decompositions.
+    settings.pop("get_decomp_fn", None)
     if private.replaying():
         is_backward = settings.get("is_backward", False)
         returned = None if is_backward or settings.get("is_inference") else private.returned_by_forward()

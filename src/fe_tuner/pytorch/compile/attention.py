@@ -34,7 +34,7 @@ class Varying(NamedTuple):
 def route_varying(module: fx.GraphModule, session: Session) -> list[Varying]:
     """Replace such calls in Dynamo's graph by their layers, and tune each one's present size."""
     found: list[Varying] = []
-    for node, _ in prepare.calls_to_route(module, convolutions=False):
+    for node in prepare.calls_of_attention(module):
         if (own := varying(node)) and session.takes(own.call.device):
             graph = own.call.graphs["forward"]
             identity = [graph.key, own.settings, own.order, repr(switches_for(graph))]

@@ -1,8 +1,11 @@
-"""With live weights, computes all layers' small folded operands in one kernel instead of one each."""
+"""Computes many small tensors in one kernel instead of one each, by passing them through a `foreach` operator."""
 
+import torch
 from torch import fx
 
-from .nodes import annotations, aten, emit, is_layer, item, value
+from ..aten import has_symbolic_sizes
+from .fusing.growth import is_stored
+from .nodes import CONVERT, annotations, aten, emit, is_layer, is_tensor, item, value
 from .weights import Weights
 
 _LARGEST = 2**22  # elements. A larger operand gains nothing, and would be kept in memory for longer
@@ -10,9 +13,9 @@ _FEWEST = 4
 
 
 def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
-    """Pass those operands through one `foreach` operator, which Inductor compiles into one kernel."""
-    layers = list(filter(is_layer, graph.nodes))
-    operands = dict.fromkeys(operand for layer in layers for operand in layer.args[1][1:])
+    """With live weights, those are the layers' folded operands, and the weights that autocast casts for products."""
+    operands = dict.fromkeys(operand for layer in filter(is_layer, graph.nodes) for operand in layer.args[1][1:])
+    operands |= {node: None for node in graph.nodes if _is_cast_for_a_product(node)}
     small = [
         node for node in operands if weights.decide(node) and _is_computed(node) and value(node).numel() <= _LARGEST
     ]
@@ -23,11 +26,46 @@ def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
     first = next(node for node in graph.nodes if node.op != "placeholder" and not weights.decide(node))
     for node in [node for node in graph.nodes if node.op != "placeholder" and weights.decide(node)]:
         first.prepend(node)
-    with graph.inserting_before(first):
-        batch = emit(aten._foreach_mul.Scalar, small, 1)
-        prepared = {node: item(batch, place) for place, node in enumerate(small)}
-    for layer in layers:
-        layer.update_arg(1, [prepared.get(operand, operand) for operand in layer.args[1]])
+    _batch(small, first)
+
+
+def _is_cast_for_a_product(node: fx.Node) -> bool:
+    readers = [each for user in node.users for each in (user.users if user.target is aten.permute.default else [user])]
+    is_a_cast = node.target is CONVERT and node.args[0].op == "placeholder"
+    return is_a_cast and any(
+        each.target in (aten.addmm.default, aten.mm.default, aten.convolution.default) for each in readers
+    )
+
+
+def batch_results(graph: fx.Graph) -> None:
+    """In training, those are the buffers' new values, and the weights' gradients as they are cast."""
+    if any("stream" in annotations(node) for node in graph.nodes):
+        return
+    batch: list[fx.Node] = []
+    for node in [*filter(_is_a_small_result, graph.nodes), None]:
+        is_full = sum(value(each).numel() for each in batch) > _LARGEST
+        if batch and (not node or is_full or value(node).device != value(batch[0]).device):
+            if len(batch) >= _FEWEST and all(batch[-1] < user for each in batch for user in each.users):
+                _batch(batch, batch[-1].next)
+            batch = []
+        batch += [node] if node else []
+
+
+def _is_a_small_result(node: fx.Node) -> bool:
+    is_pointwise = node.target is CONVERT or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not (is_pointwise and is_tensor(node) and node.users) or has_symbolic_sizes([value(node)]):
+        return False
+    if all(user.target is aten.copy_.default and user.args[0] is not node for user in node.users):
+        return value(node).ndim <= 1
+    is_a_cast = node.target is CONVERT and is_stored(node.args[0])
+    return is_a_cast and all(user.op == "output" for user in node.users) and value(node).numel() <= _LARGEST
+
+
+def _batch(nodes: list[fx.Node], before: fx.Node) -> None:
+    with before.graph.inserting_before(before):
+        batch = emit(aten._foreach_mul.Scalar, nodes, 1)
+        for place, node in enumerate(nodes):
+            node.replace_all_uses_with(item(batch, place), batch.__lt__)
 
 
 def _is_computed(node: fx.Node) -> bool:

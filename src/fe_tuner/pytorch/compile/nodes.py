@@ -16,6 +16,7 @@ aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 VIEWS = (aten.view.default, aten.reshape.default)
 IS_FIXED, IS_LAYER = "fe_tuner_is_fixed", "fe_tuner_is_layer"  # keys of a node's meta
+_FOR_THE_PARTITIONER = ("recompute", "ac_graph_id", "partitioner_tag")  # by which a checkpoint's nodes run again
 
 
 def value(node: fx.Node) -> Any:
@@ -94,10 +95,17 @@ def item(results: fx.Node, place: int) -> fx.Node:
     return _added(results.graph, value(results)[place].fake_mode, operator.getitem, (results, place), {})
 
 
+def items(results: fx.Node) -> list[Any]:
+    """The node of each of the tensors that `results` returns, or None for one that nothing reads."""
+    found = {user.args[1]: user for user in results.users if user.target is operator.getitem and user.users}
+    return [*map(found.get, range(len(value(results))))]
+
+
 def _added(graph: fx.Graph, fake_mode: Any, target: Any, args: Any, kwargs: Any) -> fx.Node:
     node = graph.call_function(target, args, kwargs)
     if annotations(node.next):
         node.meta["custom"] = dict(annotations(node.next))
+    node.meta.update({key: node.next.meta[key] for key in _FOR_THE_PARTITIONER if key in node.next.meta})
     with fake_mode:
         node.meta["val"] = target(*fx.map_arg(args, value), **fx.map_arg(kwargs, value))
     return node

@@ -1,5 +1,6 @@
 """The backend inside `recording()`: it gives its graphs to the recorder, and tunes and compiles nothing."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,24 @@ from .attention import varying
 from .nodes import aten
 from .session import Blueprint, Session
 
+_PASSES = {"conv_dgrad": "dgrad", "conv_wgrad": "wgrad"} | {
+    f"{kind}_norm_backward": "backward" for kind in ("batch", "group")
+}
+
 
 class Rehearsal(Session):
     """A session that accepts each pattern's first proposal, on any device, and runs it with PyTorch."""
 
     prepares_weights = False
+
+    def __init__(self, chooser: Chooser, constant_weights: bool) -> None:
+        super().__init__(chooser, constant_weights)
+        self.accepted: list[Graph] = []
+
+    def accept(self, blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str | None:
+        name = super().accept(blueprint, shape, device)
+        self.accepted.append(blueprint.graph(shape))
+        return name
 
     def takes(self, device: torch.device) -> bool:
         return True
@@ -73,31 +87,33 @@ def _recorder() -> Recorder:
 
 def recorded(module: fx.GraphModule, session: Session, rewritten: Callable[[Session], Run]) -> Run:
     """A function that runs Dynamo's graph and records it, at each call. `rewritten` compiles it with a session."""
-    trains = prepare.trains(module)
-    calls = _routed_calls(module, convolutions=trains)
+    trains, rehearsal = prepare.trains(module), Rehearsal(session.chooser, session.constant_weights)
+    calls, as_it_is = _calls_of_attention(module, trains), copy.deepcopy(module).forward if trains else None
     with _recorder().paused():
-        run = module.forward if trains else rewritten(Rehearsal(session.chooser, session.constant_weights))
+        run = rewritten(rehearsal)
 
     def run_and_record(*inputs: Any) -> Any:
-        for name, call in calls:
-            _recorder().record(name, call)
+        for call in calls:
+            _recorder().record(ATTENTION.name, call)
+        # A forward pass records the backward pass too, which the program need not run.
+        for graph in rehearsal.accepted if trains else ():
+            _recorder().add(graph, session.chooser.options_for(graph, False), _PASSES.get(graph.op, "forward"))
         with _recorder().paused():
-            return run(*inputs)
+            return (as_it_is or run)(*inputs)
 
     return run_and_record
 
 
-def _routed_calls(module: fx.GraphModule, convolutions: bool) -> list[tuple[str, Call | str]]:
-    """Describe the calls that `prepare.route_calls` would route, after restoring those that were intercepted."""
+def _calls_of_attention(module: fx.GraphModule, trains: bool) -> list[Call | str]:
+    """Describe the calls that `prepare.route_attention` would route, after restoring those that were intercepted."""
     for node in module.graph.nodes:
         if node.target is compiled.call:
             node.target, node.args = FUNCTIONS[node.args[1]].original, node.args[2:]
     module.recompile()
     calls = []
-    for node, name in prepare.calls_to_route(module, convolutions):
-        if not convolutions and varying(node):  # its layer records each size
-            continue
-        args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), prepare.example)
-        with torch.set_grad_enabled(result.requires_grad):
-            calls.append((name, describe(FUNCTIONS[name], *split(FUNCTIONS[name], args, kwargs), result.dtype)))
+    for node in prepare.calls_of_attention(module):
+        if trains or not varying(node):  # or else its layer records each size
+            args, kwargs, result = fx.map_arg((node.args, node.kwargs, node), prepare.example)
+            with torch.set_grad_enabled(result.requires_grad):
+                calls.append(describe(ATTENTION, *split(ATTENTION, args, kwargs), result.dtype))
     return calls

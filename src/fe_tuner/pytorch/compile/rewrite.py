@@ -1,15 +1,18 @@
 """Replaces each layer, with what can be fused to it, by a call of a plan, where that beats what Inductor would run."""
 
 import copy
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from ...errors import ArgumentError
 from ...workers import ahead
-from ..aten import has_symbolic_sizes
-from ..op import RUN
+from ..aten import SYMBOLIC, has_symbolic_sizes
+from ..op import RUN, layers
 from ..tensors import order_of
 from .decisions import Decision, Outlook, Proposed, Remark
 from .fusing import convolution, group_norm, linear
@@ -22,15 +25,27 @@ Accept = Callable[[Blueprint, tuple[int, ...], torch.device], str | None]  # giv
 Note = Callable[[str, str], object]
 
 
-def rewrite(graph: fx.Graph, session: Session, weights: Weights, decisions: list[Decision]) -> bool:
-    """Rewrite the graph in place, and add to `decisions`. Returns whether it now has a convolution of ours."""
+class Kind(NamedTuple):
+    """A kind of layer: the operators at which it starts, and what proposes fusions from such a node, best first."""
+
+    targets: Collection[Any]
+    proposals: Callable[[fx.Node, Context], Iterator[Proposal]]
+
+
+INFERENCE = tuple(Kind(module.TARGETS, module.proposals) for module in (convolution, linear, group_norm))
+
+
+def rewrite(
+    graph: fx.Graph, session: Session, context: Context, kinds: Sequence[Kind], decisions: list[Decision]
+) -> bool:
+    """Rewrite the graph in place, and add to `decisions`. Returns whether its activations are now channels last."""
     has_looked_ahead = False
 
     def accept(blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str | None:
         nonlocal has_looked_ahead
         if not has_looked_ahead and session.needs_notice(blueprint, shape):
             has_looked_ahead = True
-            session.expect(likely := _likely_layers(graph, session, weights), device)
+            session.expect(likely := _likely_layers(graph, session, context, kinds), device)
             decisions.append(Outlook(likely, device))
         name = session.accept(blueprint, shape, device)
         decisions.append(Proposed(blueprint, shape, device, name))
@@ -41,12 +56,14 @@ def rewrite(graph: fx.Graph, session: Session, weights: Weights, decisions: list
         remark.adopt(session)
 
     try:
-        return _replace_layers(graph, session, weights, accept, note)
+        return _replace_layers(graph, session, context, kinds, accept, note)
     finally:
         ahead.abandon()
 
 
-def _likely_layers(graph: fx.Graph, session: Session, weights: Weights) -> list[tuple[Blueprint, tuple[int, ...]]]:
+def _likely_layers(
+    graph: fx.Graph, session: Session, context: Context, kinds: Sequence[Kind]
+) -> list[tuple[Blueprint, tuple[int, ...]]]:
     """The layers that the rewrite will ask for if every one wins. They are found by rewriting a copy."""
     twin, found = copy.deepcopy(graph), []
 
@@ -56,23 +73,43 @@ def _likely_layers(graph: fx.Graph, session: Session, weights: Weights) -> list[
         return name
 
     twin.eliminate_dead_code()
-    _replace_layers(twin, session, Weights(twin, weights.given), accept, lambda subject, reason: None)
+    context = context._replace(weights=Weights(twin, context.weights.given))
+    _replace_layers(twin, session, context, kinds, accept, lambda subject, reason: None)
     return found
 
 
-def _replace_layers(graph: fx.Graph, session: Session, weights: Weights, accept: Accept, note: Note) -> bool:
-    context = Context(weights, session.constant_weights)
-    for kind in (convolution, linear, group_norm):
-        for node in [node for node in graph.nodes if node.target in kind.TARGETS]:
-            if session.constant_weights and weights.decide(node):  # it will be computed only once
+def keep_the_layout(graph: fx.Graph, session: Session, context: Context, kinds: Sequence[Kind]) -> None:
+    """Make layers of those that have lost and are channels first, so that PyTorch's kernels run channels last."""
+
+    def accept(blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str:
+        return session.layer_for(blueprint, blueprint.graph(shape), device)
+
+    def bare(kind: Kind, node: fx.Node, context: Context) -> Iterator[Proposal]:
+        is_first = any(is_tensor(each) and value(each).stride(1) != 1 for each in node.args[:2])
+        for proposal in kind.proposals(node, context) if is_first else ():
+            if not proposal.fusion.words and proposal.blueprint.peer.layout == "nhwc":
+                yield proposal
+
+    kinds = [kind._replace(proposals=functools.partial(bare, kind)) for kind in kinds]
+    _replace_layers(graph, session, context, kinds, accept, lambda subject, reason: None)
+
+
+def _replace_layers(
+    graph: fx.Graph, session: Session, context: Context, kinds: Sequence[Kind], accept: Accept, note: Note
+) -> bool:
+    for kind in kinds:
+        for node in [node for node in graph.nodes if node.target in kind.targets]:
+            if context.constant_weights and context.weights.decide(node):  # it will be computed only once
                 continue
             try:
                 if session.takes(value(node.args[0]).device):
+                    if context.trains and has_symbolic_sizes(value(each) for each in node.args if is_tensor(each)):
+                        raise ArgumentError(SYMBOLIC)
                     _apply_first_to_win(kind.proposals(node, context), accept)
             except ArgumentError as error:
                 shapes = ", ".join(str(list(value(each).shape)) for each in node.args if is_tensor(each))
                 note(f"{node.target.overloadpacket.__name__}({shapes})", str(error))
-        if kind is convolution:
+        if kind.targets == convolution.TARGETS:
             context = context._replace(channels_last=any(map(is_layer, graph.nodes)))
     graph.eliminate_dead_code()
     return context.channels_last
@@ -80,25 +117,42 @@ def _replace_layers(graph: fx.Graph, session: Session, weights: Weights, accept:
 
 def _apply_first_to_win(proposals: Iterator[Proposal], accept: Accept) -> None:
     for proposal in proposals:
-        x = proposal.operands[0]
+        x, early = proposal.operands[0], _early_readers(proposal)
         blueprint = proposal.blueprint._replace(varies=has_symbolic_sizes([value(x)]))
-        if name := accept(blueprint, example_shape(x), value(x).device):
-            return _apply(proposal, name)
+        if early.isdisjoint(proposal.operands) and (name := accept(blueprint, example_shape(x), value(x).device)):
+            return _apply(proposal, name, sorted(early))
         for operand in dict.fromkeys(proposal.operands):
             _erase_unused(operand)
 
 
-def _apply(proposal: Proposal, name: str) -> None:
+def _early_readers(proposal: Proposal) -> set[fx.Node]:
+    """The nodes that depend on the layer's further outputs, and lie before the place where it will run."""
+    found, waiting = set[fx.Node](), list(filter(None, proposal.others))
+    while waiting:
+        new = [user for user in waiting.pop().users if user < proposal.fusion.last and user not in found]
+        found.update(new)
+        waiting += new
+    return found
+
+
+def _apply(proposal: Proposal, name: str, early: list[fx.Node]) -> None:
     last, views = proposal.fusion.last, proposal.fusion.views
+    replaced, outputs = (last, *proposal.others), layers[name].graph.outputs
+    orders = [
+        order_of(value(node).stride() if node else own.strides) for node, own in zip(replaced, outputs, strict=True)
+    ]
     with last.graph.inserting_before(last):
-        order = [0, 1] if views else order_of(value(last).stride())
-        layer = emit(RUN, name, proposal.operands, order)
+        layer = emit(RUN, name, proposal.operands, [0, 1] if views else list(itertools.chain(*orders)))
         layer.meta[IS_LAYER] = True
-        result = item(layer, 0)
+        results = {node: item(layer, place) for place, node in enumerate(replaced) if node}
         for view in views:
-            result = emit(view.target, result, *view.args[1:])
-    last.replace_all_uses_with(result)
-    _erase_unused(last)
+            results[last] = emit(view.target, results[last], *view.args[1:])
+    for node in early:
+        last.prepend(node)
+    for node, result in results.items():
+        node.replace_all_uses_with(result)
+    for node in results:
+        _erase_unused(node)
 
 
 def _erase_unused(last: fx.Node) -> None:

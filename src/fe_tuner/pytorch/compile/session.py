@@ -20,7 +20,7 @@ from .folded import constant_addresses
 
 
 class Blueprint(NamedTuple):
-    """A builder's arguments but for the first input's shape, and the `peer` that its plan must beat."""
+    """A builder's arguments, and the `peer` that its plan must beat. The first input's shape may be left out."""
 
     op: str
     settings: dict[str, Any]
@@ -30,7 +30,7 @@ class Blueprint(NamedTuple):
     varies: bool = False  # whether the code is for other sizes too
 
     def graph(self, shape: tuple[int, ...]) -> Graph:
-        return BUILDERS[self.op](shape, **self.settings)
+        return BUILDERS[self.op](*[shape] * ("x" not in self.settings), **self.settings)
 
 
 class Session:

@@ -1,7 +1,7 @@
 """A convolution or a transposed one, with the padding or upsampling before it and the epilogue after it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import fx
 
@@ -21,24 +21,40 @@ TARGETS = (aten.convolution.default,)
 def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     """Propose the convolution fully fused, then without its upsampling, and then with less and less after it."""
     x, w, bias, *geometry = node.args
-    rank = value(w).ndim - 2
     if node.all_input_nodes != list(dict.fromkeys(filter(None, (x, w, bias)))) or example_shape(w) != value(w).shape:
         raise ArgumentError("its filter or its geometry varies from call to call")
-    op, settings = convolution(example_shape(w), value(node).dtype, "nhwc", *geometry)
-    # Inductor moves only 2-D convolutions to channels last.
-    peer = Peer(compiled=True, layout="nhwc" if rank == 2 or value(x).stride(1) == 1 else "nchw")
-    blueprint, transposed = Blueprint(op, settings, peer, ""), op == "conv_transpose"
-    if not transposed and is_beside(x, node):
+    blueprint = Blueprint(*convolution(example_shape(w), value(node).dtype, "nhwc", *geometry), peer_of(x), "")
+    # In training, the weight gradient needs the padded input anyway.
+    if blueprint.op == "conv" and is_beside(x, node) and not context.trains:
         blueprint, x = _with_padding(blueprint, x)
 
-    order, scaled = [0, *range(2, rank + 2), 1], functools.partial(_scaled, settings["groups"] if transposed else None)
-    fusions = Growth(value(node).dtype, context.weights).fusions(node)
+    growth = Growth(value(node).dtype, None if context.trains else context.weights)
+    fusions = growth.fusions(node)
     if found := is_beside(x, node) and upsampling.as_transposed(blueprint, x):
         up, before, arranged = found
-        yield Product(up, (before, w, bias), scaled, order, arranged).proposal(fusions[0], context)
-    product = Product(blueprint, (x, w, bias), scaled, order)
+        yield product_of(up, before, w, bias, arranged).proposal(fusions[0], context)
+    product = product_of(blueprint, x, w, bias)
+    if context.trains and (wider := growth.with_an_activation(node)):
+        yield product.proposal(wider, context)
     for fusion in [*fusions, Fusion(node)] if fusions[-1].words else fusions:
         yield product.proposal(fusion, context)
+
+
+def peer_of(x: fx.Node) -> Peer:
+    """That of a convolution of x. Inductor moves only those in 2-D to channels last."""
+    return Peer(compiled=True, layout="nhwc" if value(x).ndim == 4 or value(x).stride(1) == 1 else "nchw")
+
+
+def product_of(
+    blueprint: Blueprint,
+    x: fx.Node,
+    w: fx.Node,
+    bias: fx.Node | None,
+    arranged: Callable[[fx.Node], fx.Node] | None = None,
+) -> Product:
+    is_transposed = blueprint.op == "conv_transpose" and not arranged
+    scaled = functools.partial(_scaled, blueprint.settings["groups"] if is_transposed else None)
+    return Product(blueprint, (x, w, bias), scaled, [0, *range(2, value(w).ndim), 1], arranged)
 
 
 def _with_padding(blueprint: Blueprint, x: fx.Node) -> tuple[Blueprint, fx.Node]:

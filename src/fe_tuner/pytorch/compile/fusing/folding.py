@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ....fusion.epilogue import CORE, Operand
-from ....fusion.expression import Call, substituted
+from ....fusion.expression import Call
 from ....ops.tensor import packed_strides
 from ...peers import Peer
 from ..nodes import aten, converted, emit, filled, inverse, unconverted, uncopied, value
@@ -57,7 +57,7 @@ class Product:
             if is_constant:
                 filter = _laid_out(filter, self._order)
         scaled = Call("*", (CORE, "scale")) if scale else CORE
-        term = substituted(fusion.term, {CORE: Call("+", (scaled, "shift")) if shift else scaled})
+        start = Call("+", (scaled, "shift")) if shift else scaled
         folded = [
             Input(node, Operand(name, "channel", value(node).dtype != self._dtype), 0)
             for name, node in {"shift": shift, "scale": scale}.items()
@@ -70,7 +70,7 @@ class Product:
             words=f"fused: {words} ({fusion.end})",
             has_constant_filter=is_constant and self._blueprint.op != "matmul",  # which has no forms
         )
-        return proposal(blueprint, [uncopied(self._x), filter], fusion, term, folded)
+        return proposal(blueprint, [uncopied(self._x), filter], fusion, start, folded)
 
     def _peer(self, fusion: Fusion) -> Peer:
         has_steps = fusion.words or (self._bias and self._blueprint.op != "matmul")

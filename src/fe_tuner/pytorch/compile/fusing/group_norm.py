@@ -37,4 +37,4 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
             affine = [converted(term, own) for term in given]
         words = f"fused: {', '.join(fusion.words) or 'nothing'} ({fusion.end})"
         blueprint = Blueprint("group_norm", settings, Peer(compiled=True, finishes=True), words)
-        yield proposal(blueprint, [narrow, *affine], fusion, fusion.term)
+        yield proposal(blueprint, [narrow, *affine], fusion)

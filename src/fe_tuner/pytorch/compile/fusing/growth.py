@@ -1,6 +1,7 @@
 """Grows a fusion from a layer's result, node by node, for as long as an epilogue can hold what they compute."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,12 @@ from ....fusion.syntax import MOST_CALLS, contracted, number
 from ..nodes import CONVERT, VIEWS, always_equal, aten, inverse, is_beside, is_layer, is_tensor, value
 from ..ranges import is_finite, is_nonzero
 from ..weights import Weights
-from .pointwise import KEPT_WHOLE, as_term
+from .pointwise import DERIVATIVES, KEPT_WHOLE, as_term
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor
-_COPIES = (aten.clone.default, aten.alias.default, CONVERT, *VIEWS)  # where they keep the shape
+COPIES = (aten.clone.default, aten.alias.default, CONVERT, *VIEWS)  # where they keep the shape
 _POOLS_AND_JOINS = ("mean", "sum", "var_mean", "amax", "cat", "avg_pool2d", "_low_memory_max_pool_with_offsets")
+_PRODUCTS = (aten.convolution.default, aten.convolution_backward.default)
 _FOLDED_TERMS = 2  # a scale and a shift, which count towards an epilogue's limits
 
 
@@ -39,6 +41,11 @@ class Fusion(NamedTuple):
     inputs: tuple[Input, ...] = ()
     views: tuple[fx.Node, ...] = ()
     is_cut_short: bool = False  # it could hold more, and that would save no pass
+    activations: tuple[tuple[fx.Node, Term], ...] = ()  # of `last`, as further outputs
+
+    @property
+    def terms(self) -> list[Term]:
+        return [self.term, *(term for _, term in self.activations)]
 
     @property
     def short_form(self) -> Epilogue | None:
@@ -51,8 +58,8 @@ class Fusion(NamedTuple):
         """What it takes in. A batch norm is a scale and a shift."""
         operators = {operator for operator, _ in self.affine}
         found = ["scale"] * bool(operators & {MULTIPLY, DIVIDE}) + ["shift"] * bool(operators & {ADD, SUBTRACT})
-        if not (short := self.short_form):
-            return [*found, text(self.term)]
+        if self.activations or not (short := self.short_form):
+            return [*found, *map(text, self.terms)]
         given = short.arguments
         found += [name.replace("_", " ") for name in ("sample_bias", "residual") if name in given]
         return found + ([given["activation"]] if "activation" in given else [])
@@ -80,7 +87,7 @@ class Fusion(NamedTuple):
 
 def _must_be_stored(node: fx.Node) -> bool:
     for user in node.users:
-        if getattr(user.target, "is_view", False) or user.target in _COPIES:
+        if getattr(user.target, "is_view", False) or user.target in COPIES:
             if _must_be_stored(user):
                 return True
         elif not _is_fusible(user):
@@ -88,11 +95,19 @@ def _must_be_stored(node: fx.Node) -> bool:
     return False
 
 
+def is_stored(node: fx.Node) -> bool:
+    """Whether a tensor lies in memory anyway, with no gaps, so that Inductor need not write it for a layer to read."""
+    if getattr(node.target, "is_view", False):
+        return always_equal([value(node).numel()], [value(node.args[0]).numel()]) and is_stored(node.args[0])
+    is_computed = _is_fusible(node) or node.target in COPIES
+    return not is_computed or any(is_layer(user) or user.target in _PRODUCTS for user in node.users)
+
+
 def _is_fusible(node: fx.Node) -> bool:
     """Whether Inductor writes this node's kernel itself."""
     if not hasattr(node.target, "tags"):
         return False
-    is_elementwise = torch.Tag.pointwise in node.target.tags or node.target in KEPT_WHOLE
+    is_elementwise = torch.Tag.pointwise in node.target.tags or node.target in KEPT_WHOLE | DERIVATIVES
     return is_elementwise or node.target.overloadpacket.__name__ in _POOLS_AND_JOINS
 
 
@@ -115,6 +130,18 @@ class Growth(NamedTuple):
             return [short._replace(is_cut_short=short is not found[-1])]
         return [largest._replace(is_cut_short=largest is not found[-1]), short]
 
+    def with_an_activation(self, start: fx.Node) -> Fusion | None:
+        """The largest fusion with a second output, if one of its readers is a function of it alone, and is stored."""
+        fusion = [Fusion(start), *filter(self._can_end, self._grown(Fusion(start)))][-1]
+        for reader in fusion.last.users if len(fusion.last.users) > 1 else ():
+            with contextlib.suppress(ArgumentError):
+                first = self._to_the_next_join(fusion, [reader])
+                for each in reversed([first, *self._grown(first)]):
+                    is_a_function = each.inputs == fusion.inputs and each.term != fusion.term
+                    if is_a_function and self._can_end(each) and each.must_be_stored:
+                        return fusion._replace(activations=((each.last, each.term),))
+        return None
+
     def _can_end(self, fusion: Fusion) -> bool:
         return value(fusion.last).dtype == self.dtype and (not fusion.views or _has_strides_of_its_views(fusion))
 
@@ -126,18 +153,20 @@ class Growth(NamedTuple):
                 if is_alone and self.takes_views and (user.target in VIEWS or user.target is aten.permute.default):
                     fusion = _through_view(fusion, user)
                 else:
-                    fusion = (is_alone and self._folded(fusion, user)) or self._to_the_next_join(fusion)
+                    fusion = (is_alone and self._folded(fusion, user)) or self._to_the_next_join(
+                        fusion, fusion.last.users
+                    )
             except ArgumentError:
                 return
             yield fusion
 
-    def _to_the_next_join(self, fusion: Fusion) -> Fusion:
+    def _to_the_next_join(self, fusion: Fusion, readers: Iterable[fx.Node]) -> Fusion:
         """Take in readers until only one node's value is needed. Raises ArgumentError if one cannot be taken in.
 
         They go in the graph's order, so a tensor from outside cannot depend on any of them.
         """
         terms: dict[fx.Node, Term] = {fusion.last: fusion.term}
-        inputs, waiting = list(fusion.inputs), set(fusion.last.users)
+        inputs, waiting = list(fusion.inputs), set(readers)
 
         def term_of(given: Any) -> Term:
             if isinstance(given, int | float):
@@ -147,14 +176,14 @@ class Growth(NamedTuple):
             for each in inputs:
                 if (each.node, each.views) == (given, len(fusion.views)):
                     return each.operand.name
-            kind, name = self._kind(fusion, given), f"a{len(inputs) + 1}"
+            kind, name = self.kind(fusion, given), f"a{len(inputs) + 1}"
             inputs.append(Input(given, Operand(name, kind, value(given).dtype != self.dtype), len(fusion.views)))
             return name
 
         while waiting:
             waiting.remove(node := min(waiting))
-            self._require_alike(fusion, node)
-            term = terms[node.args[0]] if node.target in _COPIES else as_term(node, term_of)
+            self.require_alike(fusion, node)
+            term = terms[node.args[0]] if node.target in COPIES else as_term(node, term_of)
             if term is None or len(inputs) > MOST_OPERANDS - _FOLDED_TERMS or _size(term) > MOST_CALLS:
                 raise ArgumentError("no epilogue can hold it")
             terms[node] = _without_a_factor_of_one(term)
@@ -163,14 +192,14 @@ class Growth(NamedTuple):
             waiting |= node.users.keys()
         raise ArgumentError("nothing reads it")
 
-    def _require_alike(self, fusion: Fusion, node: fx.Node) -> None:
+    def require_alike(self, fusion: Fusion, node: fx.Node) -> None:
         """The node must have the result's shape, device and stream, and its dtype or float32."""
         if not (is_tensor(node) and is_beside(fusion.last, node) and value(node).dtype in (self.dtype, torch.float32)):
             raise ArgumentError("it is of another kind")
         if not always_equal(value(node).shape, value(fusion.last).shape):
             raise ArgumentError("it has another shape")
 
-    def _kind(self, fusion: Fusion, given: Any) -> Kind:
+    def kind(self, fusion: Fusion, given: Any) -> Kind:
         """How a tensor varies over the result. Raises ArgumentError if no operand can stand for it."""
         result = value(fusion.last)
         if not (is_tensor(given) and value(given).is_floating_point() and value(given).device == result.device):
@@ -189,14 +218,14 @@ class Growth(NamedTuple):
         """The fusion with the node among its affine steps, if it is one that can join them."""
         if not self.weights or node.target not in (ADD, SUBTRACT, MULTIPLY, DIVIDE) or node.kwargs:
             return None
-        self._require_alike(fusion, node)
+        self.require_alike(fusion, node)
         (first, second), is_shift = node.args, node.target in (ADD, SUBTRACT)
         other = second if first is fusion.last else first
         if first is second or (first is not fusion.last and node.target in (SUBTRACT, DIVIDE)):
             return None
         if other == 1 and not is_shift:
             return fusion._replace(last=node)
-        if not (isinstance(other, int | float) or self._kind(fusion, other) in ("scalar", "channel")):
+        if not (isinstance(other, int | float) or self.kind(fusion, other) in ("scalar", "channel")):
             return None
         if is_shift:
             fits = _only_adds(fusion.term)

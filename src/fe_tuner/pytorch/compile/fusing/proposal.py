@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ....fusion.expression import Term, text
+from ....fusion.epilogue import CORE
+from ....fusion.expression import Term, substituted, text
 from ....ops.fused import Fused
+from ....ops.tensor import Tensor
 from ..nodes import VIEWS, aten, converted, emit, example_shape, inverse, uncopied, value
 from ..session import Blueprint
 from ..weights import Weights
@@ -18,6 +20,7 @@ class Context(NamedTuple):
     weights: Weights
     constant_weights: bool
     channels_last: bool = False  # whether activations are, because convolutions have become layers
+    trains: bool = False
 
 
 class Proposal(NamedTuple):
@@ -26,25 +29,28 @@ class Proposal(NamedTuple):
     blueprint: Blueprint
     operands: list[fx.Node]
     fusion: Fusion
+    others: tuple[fx.Node | None, ...] = ()  # what its further outputs replace
 
 
 def proposal(
-    blueprint: Blueprint, core: list[fx.Node], fusion: Fusion, term: Term, folded: Sequence[Input] = ()
+    blueprint: Blueprint, core: list[fx.Node], fusion: Fusion, start: Term = CORE, folded: Sequence[Input] = ()
 ) -> Proposal:
-    """The layer on the inputs `core`, with `term` as its epilogue. That reads the fusion's inputs and `folded`."""
+    """The layer on the inputs `core`, with the fusion as its epilogue, from `start` on. That reads `folded`."""
     inputs = {each.operand.name: each for each in (*folded, *fusion.inputs)}
     kinds = {name: "float32 " * each.operand.is_float32 + each.operand.kind for name, each in inputs.items()}
-    settings: dict[str, Any] = {"epilogue": text(term), "operands": kinds}
+    terms = (substituted(term, {CORE: start}) for term in fusion.terms)
+    settings: dict[str, Any] = {"epilogue": ", ".join(map(text, terms)), "operands": kinds}
     graph = blueprint._replace(settings=blueprint.settings | settings).graph(example_shape(core[0]))
     assert isinstance(graph, Fused)
     with fusion.last.graph.inserting_before(fusion.last):
-        operands = [
-            converted(_as_an_operand(inputs[operand.name], fusion), getattr(torch, tensor.dtype))
-            for operand, tensor in zip(graph.epilogue.operands, graph.operands)
-        ]
-    return Proposal(
-        blueprint._replace(settings=blueprint.settings | graph.anonymous.epilogue.arguments), core + operands, fusion
-    )
+        operands = as_operands([inputs[each.name] for each in graph.epilogue.operands], graph.operands, fusion)
+    blueprint = blueprint._replace(settings=blueprint.settings | graph.anonymous.epilogue.arguments)
+    return Proposal(blueprint, core + operands, fusion, tuple(node for node, _ in fusion.activations))
+
+
+def as_operands(inputs: Sequence[Input], tensors: Sequence[Tensor], fusion: Fusion) -> list[fx.Node]:
+    """Nodes with the shapes and the dtypes of these tensors."""
+    return [converted(_as_an_operand(each, fusion), getattr(torch, own.dtype)) for each, own in zip(inputs, tensors)]
 
 
 def _as_an_operand(given: Input, fusion: Fusion) -> fx.Node:

@@ -1,0 +1,70 @@
+"""The graph of a norm's backward pass."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from ...fusion.epilogue import Epilogue, Operand
+from ..fused import operand_tensors
+from ..norm.groups import Grouped
+from ..tensor import Tensor, packed
+
+DY = Operand("dy", "element")
+
+
+@dataclass(frozen=True, repr=False)
+class NormBackward(Grouped):
+    gradient: Epilogue  # that of the norm's result `y`, which is its core. `DY` is its first operand
+    keep_gradient: bool  # whether that is the last output
+    residual: bool  # whether the last input is added to dx
+
+    is_in_cudnn = False
+
+    @property
+    def op(self) -> str:  # type: ignore[override]
+        return f"{self.kind}_backward"
+
+    @cached_property
+    def core_inputs(self) -> tuple[Tensor, ...]:
+        return self.image(DY.name), self.image("x"), *self.statistics, *self.weights
+
+    @cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        """The tensor of each of the gradient's operands."""
+        dy, others = self.core_inputs[0], (*self.core_inputs, *self.residuals, *self.outputs)
+        return dy, *operand_tensors(self.gradient.operands[1:], others, dy, 1)
+
+    @property
+    def residuals(self) -> tuple[Tensor, ...]:
+        return (self.image("residual"),) * self.residual
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return *self.core_inputs, *self.operands[1:], *self.residuals
+
+    @cached_property
+    def weight_gradients(self) -> tuple[Tensor, ...]:
+        return tuple(packed(f"d{tensor.name}", tensor.shape, "float32") for tensor in self.weights)
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.image("dx"), *self.weight_gradients, *[self.image("gradient")] * self.keep_gradient
+
+    @property
+    def anonymous(self) -> Self:
+        names = [DY.name, *(f"a{place}" for place in range(1, len(self.gradient.operands)))]
+        return dataclasses.replace(self, gradient=self.gradient.renamed(names))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        settings = {
+            "gradient": self.gradient.text != DY.name and self.gradient.text,
+            "operands": {each.name: each.words for each in self.gradient.operands[1:]},
+            "keep_gradient": self.keep_gradient,
+            "residual": self.residual,
+        }
+        return self.arguments_with(settings, {})
+
+    def lower(self, cudnn: Any, pygraph: Any, inputs: dict[str, Any], deterministic: bool) -> list[Any]:
+        raise ValueError(f"only our own kernels run {self.op}")

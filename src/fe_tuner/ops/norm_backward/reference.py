@@ -1,0 +1,80 @@
+"""A sample of a norm's backward pass in float64: whole groups for the sums, and some of their pixels for dx."""
+
+from typing import Any
+
+import numpy as np
+
+from ...fusion.to_float64 import outputs_of
+from ..finished import read_operands
+from ..missing_data import Gap
+from ..norm.reference import MEANS
+from ..norm.sums import Indices, sampled
+from ..sampling import Expected, Memory, Region, tolerance, write_all
+from ..tensor import DTYPES
+from .graph import NormBackward
+
+_FLOAT32_ERROR = 2.0**-20  # of y, relative to its terms. Within that, a kernel may take either side of a step
+
+
+def fill_inputs(graph: NormBackward, memory: Memory, hard: bool) -> None:
+    """Each group's statistics are its own, and a little off. That, and dy's mean, give both sums a weight in dx."""
+    dy, x, mean, rstd, *affine = graph.core_inputs
+    memory.randomize(dy, mean=0.5)
+    memory.randomize(x, mean=MEANS[graph.dtype])
+    random = np.random.default_rng(0)
+    write_all(memory, mean, MEANS[graph.dtype] + random.uniform(-1, 1, mean.shape))
+    write_all(memory, rstd, random.uniform(0.5, 1.5, rstd.shape))
+    for tensor in (*affine, *graph.inputs[len(graph.core_inputs) :]):
+        memory.randomize(tensor)
+
+
+@np.errstate(all="ignore")
+def expected(graph: NormBackward, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
+    has_weights = graph.affine and not (region and len(region.axes) > 2)
+    (part, within), xp = sampled(graph, region, every_sample=has_weights), memory.xp
+    mean, rstd = (memory.read(tensor, *part.of_statistics) for tensor in graph.statistics)
+    allowed, smallest = tolerance(graph.dtype, graph.product_sizes[2]), DTYPES[graph.dtype].smallest_normal
+    for_sums = tolerance("float32", graph.samples * graph.pixels)
+
+    def weights(at: Indices) -> list[Any]:
+        return [memory.read(tensor, at[1]) for tensor in graph.weights] or [1.0, 0.0]
+
+    def gradient(at: Indices) -> tuple[Any, Any, Any]:
+        """The normalized input, the gradient, and how far that moves within the error of y."""
+        normal, (weight, bias) = (memory.read(graph.core_inputs[1], *at) - mean) * rstd, weights(at)
+        operands, y = read_operands(memory, graph.gradient, graph.operands, at, 1), normal * weight + bias
+        error = (abs(normal * weight) + abs(bias)) * _FLOAT32_ERROR
+        values, low, high = (outputs_of(graph.gradient, xp, y + shift, operands)[0] for shift in (0, -error, error))
+        return normal, values, abs(low - values) + abs(high - values)
+
+    def terms(at: Indices) -> list[Any]:
+        normal, values, doubt = gradient(at)
+        return [values * normal, values, (values * normal) ** 2, values**2, doubt * abs(normal), doubt]
+
+    *sums, first_squares, second_squares, first_doubt, second_doubt = part.over_pixels(terms)
+    squares, doubts, channels = (first_squares, second_squares), (first_doubt, second_doubt), part.indices()
+    found, weight = [], weights(channels)[0]
+    for tensor, *own in zip(graph.weight_gradients * has_weights, sums, squares, doubts):
+        total, square, doubt = (each.sum(0, keepdims=True) for each in own)
+        scale = abs(total) + square**0.5 + doubt * (1 / for_sums) + 1.0
+        found.append(Expected(tensor, channels[1:2], total, scale, for_sums))
+    means = [part.mean(each * weight) for each in sums]
+    sizes = [
+        part.mean((abs(total) + square**0.5 + doubt * (1 / allowed)) * abs(weight))
+        for total, square, doubt in zip(sums, squares, doubts)
+    ]
+
+    places = (part._replace(samples=region.axes[0]) if region and len(region.axes) > 2 else part).indices(*within)
+    (normal, values, doubt), weight = gradient(places), weights(places)[0]
+    # A gradient may be a difference of its operands, and kernels approximate functions.
+    scale = abs(values) + doubt * (1 / allowed) + (abs(memory.read(graph.core_inputs[0], *places)) + 1.0) / 8
+    residual = sum(memory.read(tensor, *places) for tensor in graph.residuals)
+    dx = (values * weight - normal * means[0] - means[1]) * rstd + residual
+    dx_scale = (scale * abs(weight) + abs(normal) * sizes[0] + sizes[1]) * rstd + abs(residual) + smallest
+    kept = [Expected(graph.outputs[-1], places, values, scale, allowed)] * graph.keep_gradient
+    return [Expected(graph.outputs[0], places, dx, dx_scale, allowed), *found, *kept]
+
+
+def gaps(graph: NormBackward, memory: Memory) -> list[Gap]:
+    """None, since no plan multiplies one group's values by another's zeros."""
+    return []

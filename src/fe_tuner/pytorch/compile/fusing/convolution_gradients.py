@@ -1,0 +1,72 @@
+"""A convolution's weight gradient, and its data gradient with an epilogue."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+
+from ....errors import ArgumentError
+from ...aten import convolution, gradient_builders
+from ..nodes import aten, emit, example_shape, items, uncopied, value
+from ..session import Blueprint
+from .convolution import peer_of, product_of
+from .growth import Fusion, Growth
+from .proposal import Context, Proposal
+
+TARGETS = (aten.convolution_backward.default,)
+
+
+def _blueprint(node: fx.Node, name: str) -> Blueprint:
+    """That of one pass, with nothing fused."""
+    dy, x, w, _, *geometry, _ = node.args
+    op, settings = convolution(example_shape(w), value(dy).dtype, "nhwc", *geometry)
+    op, settings = gradient_builders(op, settings, example_shape(x), example_shape(dy))[name]
+    return Blueprint(op, settings, peer_of(x), "fused: nothing")
+
+
+def weight_proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
+    (dy, x, *_), is_transposed = node.args, node.args[7]
+    if result := items(node)[1]:
+        factors = (dy, x) if is_transposed else (x, dy)
+        yield Proposal(_blueprint(node, "wgrad"), list(map(uncopied, factors)), Fusion(result))
+
+
+def data_proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
+    """Propose it with the pointwise work after it, as a forward pass of the opposite kind, and then bare."""
+    if not (result := items(node)[0]):
+        return
+    (dy, _, w, *_), bare = node.args, _blueprint(node, "dgrad")
+    fusion = Growth(value(result).dtype).fusions(result)[0]
+    if fusion.words and fusion.must_be_stored:
+        with contextlib.suppress(ArgumentError):  # a transposed convolution cannot have every padding
+            yield product_of(_as_a_forward_pass(bare), dy, w, None).proposal(fusion, context)
+    yield Proposal(bare, [uncopied(dy), w], Fusion(result))
+
+
+def _as_a_forward_pass(bare: Blueprint) -> Blueprint:
+    settings = {name: given for name, given in bare.settings.items() if name != "x"}
+    if bare.op == "conv":
+        return bare._replace(settings=settings, words="")
+    graph: Any = bare.graph(())
+    shortest = Blueprint("conv_transpose", settings, bare.peer, "")
+    sizes = zip(graph.image_shape[2:], shortest.graph(graph.response_shape).outputs[0].shape[2:])
+    return shortest._replace(settings=settings | {"output_padding": [wanted - own for wanted, own in sizes]})
+
+
+def take_out_bias_gradients(graph: fx.Graph) -> None:
+    """As sums of their own, which Inductor can fuse."""
+    for node in graph.find_nodes(op="call_function", target=TARGETS[0]):
+        if result := items(node)[2]:
+            dy = node.args[0]
+            with graph.inserting_before(node):
+                result.replace_all_uses_with(emit(aten.sum.dim_IntList, dy, [0, *range(2, value(dy).ndim)]))
+            graph.erase_node(result)
+
+
+def drop_unread_gradients(graph: fx.Graph) -> None:
+    """Keep PyTorch from computing those that layers have taken over."""
+    for node in graph.find_nodes(op="call_function", target=TARGETS[0]):
+        wanted = [result is not None for result in items(node)]
+        node.update_arg(len(node.args) - 1, wanted)
+        node.meta["val"] = tuple(each if is_wanted else None for each, is_wanted in zip(value(node), wanted))

@@ -1,0 +1,75 @@
+"""One operator for each pass of a norm in training, on every device, in the place of PyTorch's many.
+
+Both give float32, with their dimensions in `order` from the outermost in memory. With no `groups`, it is a batch norm.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import norms
+from ..switches import no_autocast
+from .nodes import inverse
+
+
+def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
+    return tensor.permute(order).contiguous().permute(inverse(order))
+
+
+def _forward(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> tuple[Tensor, ...]:
+    with no_autocast(x.device):
+        y, mean, rstd = norms.normalized(x, weight, bias, groups, eps)
+        return _in_order(y, order), mean.contiguous(), rstd.contiguous()
+
+
+def _backward(dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, groups: int, order: list[int]) -> Any:
+    with no_autocast(x.device):
+        dx, dweight, dbias = norms.gradients(dy, x, mean, rstd, weight, groups)
+        return _in_order(dx, order), dweight, dbias
+
+
+def _forward_shapes(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> Any:
+    return _results(x, order, (x.shape[0], groups) if groups else x.shape[1:2])
+
+
+def _backward_shapes(dy: Tensor, x: Tensor, mean: Any, rstd: Any, weight: Any, groups: int, order: list[int]) -> Any:
+    return _results(x, order, x.shape[1:2])
+
+
+def _results(x: Tensor, order: list[int], others: Any) -> tuple[Tensor, ...]:
+    first = torch.empty_permuted(x.shape, order, dtype=torch.float32, device=x.device)
+    return first, first.new_empty(others), first.new_empty(others)
+
+
+_library = torch.library.Library("fe_tuner", "FRAGMENT")
+
+
+def _defined(name: str, tensors: str, numbers: str, run: Any, shapes: Any) -> Any:
+    _library.define(f"{name}({tensors}, {numbers}, int[] order) -> (Tensor, Tensor, Tensor)")
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fe_tuner::{name}", shapes, lib=_library)
+    return getattr(torch.ops.fe_tuner, name).default
+
+
+NORM = _defined("norm", "Tensor x, Tensor? weight, Tensor? bias", "int groups, float eps", _forward, _forward_shapes)
+_SAVED = "Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor? weight"
+NORM_BACKWARD = _defined("norm_backward", _SAVED, "int groups", _backward, _backward_shapes)
+DECOMPOSITIONS = {NORM: _forward, NORM_BACKWARD: _backward}
+
+
+class Normalization(torch.autograd.Function):  # type: ignore[misc]
+    """NORM under autograd. A compiler traces through it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> Any:
+        y, mean, rstd = NORM(x, weight, bias, groups, eps, order)
+        ctx.settings = groups, order
+        ctx.save_for_backward(x, mean, rstd, weight)
+        ctx.mark_non_differentiable(mean, rstd)
+        return y, mean, rstd
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        gradients = NORM_BACKWARD(dy, *ctx.saved_tensors, *ctx.settings)
+        return *(each if is_needed else None for each, is_needed in zip(gradients, ctx.needs_input_grad)), *[None] * 3

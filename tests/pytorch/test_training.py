@@ -1,0 +1,111 @@
+"""The rewrite of both passes, with each graph's definition in the place of its plan."""
+
+import copy
+from random import Random
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from backend_cases import conv  # noqa: E402
+from by_definition import ByDefinition  # noqa: E402
+from model_checks import faults_of, own_faults  # noqa: E402
+from random_models import draw  # noqa: E402
+from torch import nn  # noqa: E402
+from training_cases import CASES, Case, has_layers, normed  # noqa: E402
+
+from fe_tuner.pytorch import summary  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+def graphs_if_right(drawn, **settings):
+    session = ByDefinition(**settings)
+    assert not faults_of(drawn, "cpu", lambda model: session.compile(model, dynamic=False))
+    return session.graphs
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_is_fused_and_right(name, without_inductor):
+    assert has_layers(graphs := graphs_if_right(CASES[name].drawn()), CASES[name].layers), graphs
+
+
+@pytest.mark.parametrize("name", ["residual blocks", "a diffusion block", "a vocoder"])
+def test_a_case_under_autocast_through_inductor(name):
+    graphs = graphs_if_right(CASES[name].drawn(autocast=torch.bfloat16))
+    assert has_layers(graphs, CASES[name].layers) and {graph.dtype for graph in graphs} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("loser", ["batch_norm", "batch_norm_backward", "conv_wgrad", "conv_dgrad", "conv", ""])
+def test_any_kind_of_graph_may_lose(loser, without_inductor):
+    graphs = graphs_if_right(CASES["residual blocks"].drawn(), wins=lambda graph: loser and graph.op != loser)
+    assert loser not in {graph.op for graph in graphs} and bool(graphs) == bool(loser)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        *(nn.ReLU(), nn.ReLU6(), nn.Hardtanh(-1, 0.5), nn.LeakyReLU(0.2), nn.LeakyReLU(0.2, True), nn.Hardswish()),
+        *(nn.Hardsigmoid(), nn.Sigmoid(), nn.Tanh(), nn.SiLU(True), nn.Mish(), nn.GELU()),
+    ],
+    ids=str,
+)
+def test_an_activations_gradient_is_computed_from_the_norms_input(activation, without_inductor):
+    def build():
+        (model := nn.Sequential(normed(), activation, conv(8, 8)))[0][1].weight.data.mul_(3)
+        return model
+
+    graphs = graphs_if_right(Case(build, []).drawn())
+    [forward], [backward] = ([each for each in graphs if each.op == op] for op in ("batch_norm", "batch_norm_backward"))
+    assert not forward.epilogue.is_empty and "y" in backward.gradient.text.replace("dy", "")
+    assert len(backward.operands) == 1
+
+
+def saved_bytes(model, x):
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.enable_grad():
+        model(x)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            model(x)
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("name", ["residual blocks", "a diffusion block", "a vocoder", "a checkpoint"])
+def test_no_more_is_saved_than_eager_saves(name, without_inductor):
+    model, [x, _], *_ = CASES[name].drawn()
+    assert saved_bytes(ByDefinition().compile(model.train()), x) <= 1.05 * saved_bytes(model, x)
+
+
+def test_an_overflow_reaches_the_weights_gradients(without_inductor):
+    model, [x, _], *_ = CASES["residual blocks"].drawn()
+    with torch.enable_grad():
+        with torch.autocast("cpu", torch.float16):
+            [y] = ByDefinition().compile(model.train())(x)
+        (y.float().square().sum() * 1e4).backward()
+    assert not any(weight.grad.isfinite().all() for weight in model.part[0].parameters())
+
+
+def test_sizes_that_vary_stay_with_inductor(without_inductor):
+    model, session = nn.Sequential(normed(), nn.ReLU()), ByDefinition()
+    twin, fast = copy.deepcopy(model), session.compile(model, dynamic=True)
+    with torch.enable_grad():
+        for x in (torch.randn(2, 8, 5, 5), torch.randn(3, 8, 6, 7)):
+            for side in (fast, twin):
+                side(x).square().sum().backward()
+    results = ([*each.state_dict().values(), each[0][0].weight.grad] for each in (model, twin))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert not session.graphs and all("symbolic" in row.reason for row in summary(model)) and summary(model)
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(12, 110) if draw(seed).mode != "inference"])
+def test_the_rewrite_of_a_random_model_is_right(seed, without_inductor, monkeypatch):
+    # On some CPUs, oneDNN leaves a dilated depthwise layer's weight gradient unwritten in bfloat16.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    drawn, share_won = draw(seed), (1, 0.6)[seed % 2]
+    session = ByDefinition(wins=lambda graph: Random(graph.key).random() < share_won)
+    assert not own_faults(drawn, "cpu", lambda model: session.compile(model, dynamic=drawn.dynamic))[0], drawn

@@ -1,0 +1,140 @@
+"""Small models, one for each thing that the backend fuses in training, and the graphs that it should make of them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from backend_cases import Net, conv, randomized
+from random_models import Drawn
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+class Case(NamedTuple):
+    build: Callable[[], nn.Module]
+    layers: list  # some of its graphs: the op, and arguments that it must have
+    shape: tuple = (3, 8, 9, 7)
+
+    def drawn(self, dtype=torch.float32, autocast=None, channels_last=False):
+        torch.manual_seed(0)
+        model = Net(lambda net, x: (net.part(x),), part=randomized(self.build()))
+        inputs = [torch.randn(self.shape) for _ in range(2)]
+        return Drawn(model, inputs, dtype, autocast, channels_last, "training", "changed", False, False)
+
+
+def has_layers(graphs, wanted):
+    def fits(graph, op, some):
+        return graph.op == op and {name: graph.arguments.get(name) for name in some} == some
+
+    return all(any(fits(graph, *layer) for graph in graphs) for layer in wanted)
+
+
+def normed(inputs=8, outputs=8, size=3, **settings):
+    return nn.Sequential(conv(inputs, outputs, size, bias=False, **settings), nn.BatchNorm2d(outputs))
+
+
+def _residual_block(net, x):
+    y = net.second(F.relu(net.first(x), inplace=True))
+    y += net.shortcut(x)
+    return F.relu(y, inplace=True)
+
+
+def residual_block(inputs=8, outputs=8, stride=1):
+    shortcut = nn.Identity() if (inputs, stride) == (outputs, 1) else normed(inputs, outputs, 1, stride=stride)
+    parts = {"first": normed(inputs, outputs, stride=stride), "second": normed(outputs, outputs)}
+    return Net(_residual_block, shortcut=shortcut, **parts)
+
+
+def _squeeze_and_excite(net, x):
+    y = F.hardswish(net.first(x))
+    return net.second(y * F.hardsigmoid(net.gate(y.mean((2, 3), keepdim=True))))
+
+
+def diffusion_block():
+    def forward(net, x):
+        y = net.stem(x)
+        return y + net.last(F.silu(net.norm(y)))
+
+    return Net(forward, stem=conv(8, 8), norm=nn.GroupNorm(2, 8), last=conv(8, 8))
+
+
+def _vocoder(net, x):
+    y = net.up(x)
+    y = y + net.second(F.leaky_relu(net.first(F.leaky_relu(y, 0.1)), 0.1))
+    return net.last(F.leaky_relu(y, 0.1))
+
+
+def _reads_its_statistics(net, x):
+    y = net.norm(net.conv(x))
+    return F.relu(y + x * net.norm.running_mean.clone()[:, None, None].sum().detach() * 0)
+
+
+def _frozen(model):
+    model[0].requires_grad_(False)
+    return model
+
+
+RELU = {"gradient": "where(y, dy, 0)"}
+CASES = {
+    "residual blocks": Case(
+        lambda: nn.Sequential(residual_block(8, 16, 2), residual_block(16, 16), conv(16, 8)),
+        [
+            ("batch_norm", {"activation": "relu"}),
+            ("batch_norm", {"epilogue": "relu(y + a1)"}),
+            ("batch_norm_backward", RELU),
+            ("batch_norm_backward", {"gradient": "where(a2, dy + a1, 0)", "keep_gradient": True}),
+            ("conv_dgrad", {"layout": "nhwc"}),
+        ],
+    ),
+    "squeeze and excite": Case(
+        lambda: Net(_squeeze_and_excite, first=normed(groups=8), gate=conv(8, 8, 1), second=conv(8, 8)),
+        [
+            ("batch_norm", {"activation": "hardswish"}),
+            ("batch_norm_backward", {"operands": {"a1": "sample", "a2": "sample"}}),
+        ],
+    ),
+    "a diffusion block": Case(
+        diffusion_block,
+        [("group_norm", {"activation": "silu", "stats": True}), ("group_norm_backward", {"residual": True})],
+    ),
+    "instance norm in 3-D": Case(
+        lambda: nn.Sequential(nn.Conv3d(4, 6, 3), nn.InstanceNorm3d(6), nn.LeakyReLU(), nn.Conv3d(6, 4, 1)),
+        [("group_norm_backward", {"groups": 6, "affine": False, "gradient": "dy * where(y, 1, 0.01)"})],
+        (2, 4, 5, 6, 7),
+    ),
+    "a vocoder": Case(
+        lambda: Net(
+            _vocoder,
+            up=nn.ConvTranspose1d(16, 8, 4, 2, 1),
+            **{name: nn.Conv1d(8, 8, 3, padding=2, dilation=2) for name in ("first", "second", "last")},
+        ),
+        [
+            ("conv_transpose", {"epilogue": "y + a1, leaky_relu(y + a1, 0.1)"}),
+            ("conv", {"activation": "leaky_relu"}),
+            ("conv_transpose", {"epilogue": "y * where(a1, 1, 0.1)"}),
+        ],
+        (2, 16, 21),
+    ),
+    "a strided layer after ReLU": Case(
+        lambda: nn.Sequential(conv(), nn.ReLU(), conv(16, 8, stride=2)),
+        [("conv_transpose", {"epilogue": "where(a1, y, 0)", "output_padding": [1, 0]})],
+        (3, 8, 10, 7),
+    ),
+    "a frozen part": Case(
+        lambda: _frozen(nn.Sequential(normed(), nn.ReLU(), normed())), [("batch_norm_backward", RELU)]
+    ),
+    "one norm twice": Case(
+        lambda: Net(lambda net, x: net.part(net.part(x).relu()), part=normed()), [("batch_norm_backward", RELU)]
+    ),
+    "a residual that depends on the running statistics": Case(
+        lambda: Net(_reads_its_statistics, conv=conv(8, 8), norm=nn.BatchNorm2d(8)), [("batch_norm_backward", {})]
+    ),
+    "an infinite gradient that ReLU drops": Case(
+        lambda: Net(lambda net, x: net.part(x).relu().sqrt(), part=normed()), [("batch_norm_backward", {})]
+    ),
+    "a checkpoint": Case(
+        lambda: Net(lambda net, x: checkpoint(net.part, x, use_reentrant=False).sin(), part=diffusion_block()),
+        [("group_norm", {"activation": "silu"}), ("group_norm_backward", {})],
+    ),
+}
