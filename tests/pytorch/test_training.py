@@ -12,6 +12,7 @@ from by_definition import ByDefinition  # noqa: E402
 from model_checks import faults_of, own_faults  # noqa: E402
 from random_models import draw  # noqa: E402
 from torch import nn  # noqa: E402
+from torch._dynamo.utils import counters  # noqa: E402
 from training_cases import CASES, Case, has_layers, normed  # noqa: E402
 
 from fe_tuner.pytorch import summary  # noqa: E402
@@ -34,6 +35,14 @@ def test_a_case_is_fused_and_right(name, without_inductor):
 def test_a_case_under_autocast_through_inductor(name):
     graphs = graphs_if_right(CASES[name].drawn(autocast=torch.bfloat16))
     assert has_layers(graphs, CASES[name].layers) and {graph.dtype for graph in graphs} == {"bfloat16"}
+
+
+def test_both_passes_of_a_second_compilation_come_from_inductors_cache():
+    drawn, session = Case(lambda: nn.Sequential(normed(), nn.ReLU()), []).drawn(), ByDefinition()
+    for _ in range(2):
+        counters.clear()
+        assert not faults_of(drawn, "cpu", session.compile)
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
 
 
 @pytest.mark.parametrize("loser", ["batch_norm", "batch_norm_backward", "conv_wgrad", "conv_dgrad", "conv", ""])

@@ -62,6 +62,10 @@ class Partitioner(private.partitioner()):  # type: ignore[misc]
         """Inductor copies its settings, of which this is one."""
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inductor pickles its settings too, for its cache's key."""
+        return str, (self.uuid(),)
+
     def uuid(self) -> str:
         """Inductor's cache sees the graphs that result, so they need no other key."""
         return "fe_tuner"
