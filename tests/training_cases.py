@@ -121,6 +121,14 @@ CASES = {
         [("conv_transpose", {"epilogue": "where(a1, y, 0)", "output_padding": [1, 0]})],
         (3, 8, 10, 7),
     ),
+    "upsampling": Case(
+        lambda: nn.Sequential(nn.Upsample(scale_factor=2), conv(), nn.ReLU(), conv(16, 8)),
+        [
+            ("conv_transpose", {"w": [8, 16, 4, 4], "activation": "relu"}),
+            ("conv_wgrad", {"w": [8, 16, 4, 4]}),
+            ("conv", {"w": [8, 16, 4, 4]}),
+        ],
+    ),
     "a frozen part": Case(
         lambda: _frozen(nn.Sequential(normed(), nn.ReLU(), normed())), [("batch_norm_backward", RELU)]
     ),

@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from backend_cases import conv  # noqa: E402
+from backend_cases import Net, conv  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
 from model_checks import faults_of, own_faults  # noqa: E402
 from random_models import draw  # noqa: E402
@@ -109,6 +109,33 @@ def test_sizes_that_vary_stay_with_inductor(without_inductor):
     results = ([*each.state_dict().values(), each[0][0].weight.grad] for each in (model, twin))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
     assert not session.graphs and all("symbolic" in row.reason for row in summary(model)) and summary(model)
+
+
+@pytest.mark.parametrize("bounds", [{}, {"min": 2, "max": 9}])
+def test_the_first_size_stays_fused_after_a_shorter_batch(bounds, without_inductor):
+    session, fused = ByDefinition(), []
+    fast = session.compile(nn.Sequential(normed(), nn.ReLU()))
+    counters.clear()
+    for batch in (8, 3, 8, 5, 8):
+        x, session.calls = torch.randn(batch, 8, 5, 5), 0
+        if bounds and batch != 8:
+            torch._dynamo.mark_dynamic(x, 0, **bounds)
+        with torch.enable_grad():
+            fast(x).square().sum().backward()
+        fused.append(bool(session.calls))
+    assert counters["stats"]["unique_graphs"] == 2 and (bounds or fused == [True, False, True, False, True])
+
+
+def test_upsampling_is_merged_only_where_that_is_the_same(without_inductor):
+    def forward(net, x):
+        first = nn.functional.interpolate(x := x * 2, scale_factor=2)
+        x.mul_(-1)
+        shared, same = net.up(x), net.same(net.up(x))
+        return net.conv(first) + net.conv(shared) + shared + same + net.up(net.strided(net.up(x)))
+
+    parts = {"conv": conv(8, 8), "strided": conv(8, 8, stride=2), "same": nn.Conv2d(8, 8, 2, padding="same")}
+    graphs = graphs_if_right(Case(lambda: Net(forward, up=nn.Upsample(scale_factor=2), **parts), []).drawn())
+    assert graphs and not has_layers(graphs, [("conv_wgrad", {"w": [8, 8, 4, 4]})])
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(12, 110) if draw(seed).mode != "inference"])

@@ -208,6 +208,11 @@ def source_of(placeholder: Any) -> Any:
     return getattr(placeholder, "_dynamo_source", None)
 
 
+def has_marked_range(tensor: Any) -> bool:
+    """Whether `mark_dynamic` has given one of its sizes bounds, within which Dynamo allows no guard."""
+    return any((each.min, each.max) != (None, None) for each in getattr(tensor, "_dynamo_dynamic_range", ()))
+
+
 def traced_modules() -> list[torch.nn.Module]:
     """The modules that Dynamo has met in the graph that it is compiling."""
     try:

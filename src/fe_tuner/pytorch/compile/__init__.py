@@ -18,7 +18,7 @@ from .. import private
 from ..eager.interception import current
 from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
-from . import norm_operators, prepare
+from . import norm_operators, prepare, prepare_training
 from .attention import route_varying
 from .batching import batch_preparations, batch_results
 from .caching import circumstances, past_the_cache, through_the_cache
@@ -103,7 +103,9 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     given = weights_among(module, inputs, session.constant_weights and not trains)
     others = {operator: function for operator, function in table.items() if operator not in kept}
     if trains:
-        prepare.expose_norms_of_training(module)
+        session.fixed_sizes.note_or_exclude(module, inputs)
+        prepare_training.expose_norms(module)
+        prepare_training.merge_upsampling(module)
         passes = _BothPasses(session, given, table, kept)
         own = config.get("custom_partitioner_fn", inductor.config.custom_partitioner_fn)
         config |= {"custom_partitioner_fn": Partitioner(passes.rewrite, own)}

@@ -140,6 +140,13 @@ def decompose(module: fx.GraphModule, targets: Collection[Any], table: Mapping[A
         graph.owning_module.recompile()
 
 
+def inlined(function: Callable[[torch.Tensor], torch.Tensor], x: fx.Node) -> fx.Node:
+    """Add the operators that a function of one tensor calls."""
+    result = _traced(call := emit(lambda tensor: function(tensor), x), {})
+    x.graph.erase_node(call)
+    return result
+
+
 def _traced(node: fx.Node, table: Mapping[Any, Callable[..., Any]]) -> Any:
     inputs = node.all_input_nodes
     fake_mode = next(value(each).fake_mode for each in (*inputs, node) if is_tensor(each))

@@ -9,14 +9,12 @@ from torch import fx
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from .. import private
-from ..aten import ATTENTION, has_symbolic_sizes
+from ..aten import ATTENTION
 from ..eager import compiled
-from ..switches import is_in_a_function, is_transformed, is_under_a_transform
-from ..tensors import example_size, order_of
+from ..switches import is_in_a_function, is_transformed
+from ..tensors import example_size
 from .fusing.upsampling import UPSAMPLE, upsampled
 from .nodes import always_equal
-from .norm_operators import Normalization
 
 
 def trains(module: fx.GraphModule) -> bool:
@@ -50,29 +48,26 @@ def expose_patterns(module: fx.GraphModule) -> None:
     """Replace norms and upsampling by forms that trace to the same ATen operators on every device."""
     restated: dict[Any, Any] = {functional.batch_norm: _restate_batch_norm}
     restated[functional.instance_norm] = _restate_instance_norm
-    restated[functional.interpolate] = _restate_interpolate
-    _restate(module, restated)
+    restated[functional.interpolate] = restate_interpolate
+    restate_calls(module, restated)
 
 
-def expose_norms_of_training(module: fx.GraphModule) -> None:
-    """Replace the norms that take their input's statistics by `trained_norm`."""
-    restated: dict[Any, Any] = {functional.group_norm: _group_norm_call, functional.instance_norm: _instance_norm_call}
+def restate_calls(module: fx.GraphModule, restated: dict[Any, Any]) -> None:
     for node in module.graph.nodes:
-        # A checkpoint runs twice, so a batch norm there stays PyTorch's, which updates its buffers only once.
-        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-            _restate(getattr(module, node.args[0].target), restated)
-    _restate(module, restated | {functional.batch_norm: _batch_norm_call})
-
-
-def _restate(module: fx.GraphModule, restated: dict[Any, Any]) -> None:
-    for node in module.graph.nodes:
-        restate = restated.get(node.target) if node.op == "call_function" else None
-        if restate and "example_value" in node.meta:
-            given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
-            given.apply_defaults()
-            if call := restate(example(node), **given.arguments):
-                node.target, node.args, node.kwargs = call[0], call[1:], {}
+        if (
+            node.op == "call_function"
+            and node.target in restated
+            and (call := restatement(node, restated[node.target]))
+        ):
+            node.target, node.args, node.kwargs = call[0], call[1:], {}
     module.recompile()
+
+
+def restatement(node: fx.Node, restate: Any) -> Any:
+    """A function and its arguments, to call in the node's place. Something false if it must stay."""
+    given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+    given.apply_defaults()
+    return "example_value" in node.meta and restate(example(node), **given.arguments)
 
 
 def example(node: Any) -> Any:
@@ -113,50 +108,7 @@ def instance_norm(x: Any, channels: int, weight: Any, bias: Any, eps: float) -> 
     return torch.group_norm(x.float().contiguous(), channels, weight, bias, eps).to(x.dtype)
 
 
-def _group_norm_call(result: torch.Tensor, input: fx.Node, num_groups: Any, **given: Any) -> Any:
-    return isinstance(num_groups, int) and _norm_call(result, input, num_groups, given)
-
-
-def _instance_norm_call(result: torch.Tensor, input: fx.Node, use_input_stats: Any, **given: Any) -> Any:
-    fits = use_input_stats is True and given["running_mean"] is None and given["running_var"] is None
-    return fits and _norm_call(result, input, result.shape[1], given)
-
-
-def _batch_norm_call(result: torch.Tensor, input: fx.Node, training: Any, momentum: Any, **given: Any) -> Any:
-    buffers = given["running_mean"], given["running_var"]
-    if training is not True or buffers.count(None) == 1 or (momentum := number(momentum)) is None:
-        return None
-    return (call := _norm_call(result, input, 0, given)) and (*call, *buffers, momentum)
-
-
-def _norm_call(result: torch.Tensor, x: fx.Node, groups: int, given: dict[str, Any]) -> Any:
-    if has_symbolic_sizes([result]) or not (3 <= result.ndim <= 5 and result.numel() and result.itemsize in (2, 4)):
-        return None
-    weight, bias, eps, order = given["weight"], given["bias"], number(given["eps"]), order_of(result.stride())
-    is_plain = type(result) is private.dynamo().FakeTensor and result.permute(order).is_contiguous()
-    if not is_plain or (weight is None) != (bias is None) or eps is None or _is_transformed(x.graph):
-        return None
-    return trained_norm, x, weight, bias, groups, eps, order, result.dtype
-
-
-def _is_transformed(graph: fx.Graph) -> bool:
-    """Whether vmap, jvp or the like may run round the graph or in it. Our operators have no rules for them."""
-    names = (getattr(node.target, "__name__", "") for node in graph.nodes)
-    return is_under_a_transform() or any(name.endswith(("_increment_nesting", "enter_dual_level")) for name in names)
-
-
-def trained_norm(x: Any, weight: Any, bias: Any, groups: int, eps: float, order: Any, dtype: Any, *running: Any) -> Any:
-    """A batch norm has no `groups`. `running` are then its buffers, or None twice, and the momentum."""
-    y, mean, rstd = Normalization.apply(x, weight, bias, groups, eps, order)
-    if running and running[0] is not None:
-        size = x.numel() // x.shape[1]
-        variance = (1 / (rstd * rstd) - eps).clamp_min(0) * (size / max(1, size - 1))
-        for buffer, new in zip(running, (mean, variance)):
-            buffer.copy_(buffer * (1 - running[2]) + new * running[2])
-    return y.to(dtype)
-
-
-def _restate_interpolate(result: torch.Tensor, input: fx.Node, mode: Any, scale_factor: Any, **given: Any) -> Any:
+def restate_interpolate(result: torch.Tensor, input: fx.Node, mode: Any, scale_factor: Any, **given: Any) -> Any:
     x = example(input)
     if mode not in ("nearest", "nearest-exact") or not x.is_floating_point():
         return None

@@ -16,6 +16,7 @@ from ..eager.router import Router
 from ..op import RUN, Layer, Run, layer_name, layers, quick_call
 from ..peers import Peer
 from ..tensors import in_order
+from .fixed_sizes import FixedSizes
 from .folded import constant_addresses
 
 
@@ -53,6 +54,7 @@ class Session:
         self.chooser, self.constant_weights, self.is_portable = chooser, constant_weights, is_portable
         self._at_run_time, self.cuda_graphs = at_run_time or chooser, cuda_graphs
         self.first_step: Counter[str] | None = None  # the calls of each graph, by key, in its first compiled code
+        self.fixed_sizes = FixedSizes()
         self.router = Router(chooser, os.urandom(8).hex() if is_portable else "", at_run_time)
 
     def takes(self, device: torch.device) -> bool:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import fx
 from torch.nn import functional
 
 from ...switches import no_autocast
-from ..nodes import aten, emit, is_beside, unconverted, value
+from ..nodes import inlined, is_beside, unconverted, value
 from ..session import Blueprint
 
 
@@ -34,8 +35,7 @@ def as_transposed(blueprint: Blueprint, x: fx.Node) -> tuple[Blueprint, fx.Node,
     if not is_beside(up, x):
         return None
     (source, factors), (filters, channels, *taps) = up.args, settings["w"]
-    padding = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(taps, settings["padding"])]
-    if {*settings["stride"], *settings["dilation"], settings["groups"]} != {1} or min(map(min, padding)) < 0:
+    if not (padding := transposed_padding(settings)):
         return None
     if value(source).dtype != value(x).dtype:
         if value(unconverted(source)).dtype != value(x).dtype:
@@ -47,15 +47,23 @@ def as_transposed(blueprint: Blueprint, x: fx.Node) -> tuple[Blueprint, fx.Node,
         blueprint.peer._replace(upsampling=tuple(factors)),
         ", ".join(filter(None, ("upsampling", blueprint.words))),
     )
-    return Blueprint("conv_transpose", settings, peer, words), source, functools.partial(_spread, factors)
+    arranged = functools.partial(inlined, functools.partial(spread, factors))
+    return Blueprint("conv_transpose", settings, peer, words), source, arranged
 
 
-def _spread(factors: list[int], filter: fx.Node) -> fx.Node:
+def transposed_padding(settings: dict[str, Any]) -> list[tuple[int, int]] | None:
+    """From a convolution's arguments. None if no transposed convolution can stand for it."""
+    pairs = zip(settings["w"][2:], settings["padding"])
+    padding = [(size - 1 - before, size - 1 - after) for size, (before, after) in pairs]
+    is_plain = {*settings["stride"], *settings["dilation"], settings["groups"]} == {1}
+    return padding if is_plain and min(map(min, padding)) >= 0 else None
+
+
+def spread(factors: list[int], filter: torch.Tensor) -> torch.Tensor:
     """The transposed convolution's filter: along each axis, the sum of `factor` shifts of the flipped filter."""
-    rank = len(factors)
-    filter = emit(torch.ops.prims.rev.default, filter, list(range(2, rank + 2)))
-    for axis, factor in enumerate(factors):
-        later = [0, 0] * (rank - 1 - axis)
-        shifts = [emit(aten.constant_pad_nd.default, filter, [*later, n, factor - 1 - n]) for n in range(factor)]
-        filter = functools.reduce(functools.partial(emit, aten.add.Tensor), shifts)
-    return emit(aten.permute.default, filter, [1, 0, *range(2, rank + 2)])
+    filter = filter.flip(list(range(2, filter.ndim)))
+    for axis, factor in enumerate(factors, 3):
+        later = [0, 0] * (filter.ndim - axis)
+        shifts = [functional.pad(filter, [*later, n, factor - 1 - n]) for n in range(factor)]
+        filter = functools.reduce(torch.add, shifts)
+    return filter.transpose(0, 1)

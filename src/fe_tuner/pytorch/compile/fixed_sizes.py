@@ -1,0 +1,35 @@
+"""Keeps training on its fused code after another size, such as an epoch's last batch, has been compiled.
+
+Dynamo compiles a second size for all sizes, and that code, which is not fused, would then take the first size too.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import private
+from ..tensors import example_size
+
+
+class FixedSizes:
+    """The sizes of the inputs of each graph that was compiled for one size. Their names tell graphs apart."""
+
+    def __init__(self) -> None:
+        self._seen = defaultdict[tuple[str, ...], set[tuple[int, ...]]](set)
+
+    def note_or_exclude(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        """Remember the graph's sizes if they are fixed. Otherwise, make its guards refuse those that were."""
+        given = {node.name: node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")}
+        tensors = {name: each for name, each in sorted(given.items()) if isinstance(each, torch.Tensor)}
+        sizes, seen = [size for each in tensors.values() for size in each.shape], self._seen[tuple(tensors)]
+        if all(isinstance(size, int) for size in sizes):
+            seen.add(tuple(sizes))
+        elif None not in (now := tuple(map(example_size, sizes))) and not any(map(private.has_marked_range, inputs)):
+            for old in (old for old in seen if old != now and len(old) == len(now)):
+                # Asking for the value adds the guard.
+                bool(functools.reduce(operator.or_, map(operator.ne, sizes, old)))
