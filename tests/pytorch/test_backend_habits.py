@@ -194,6 +194,32 @@ def test_a_model_on_the_meta_device_is_recorded_as_on_the_cpu(constant):
     assert traces[0] == traces[1] and len(trace.graphs) == 4
 
 
+def _attends_under_autocast(net, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        y = net.block(x)
+        y = net.last(y + torch.arange(y.shape[-1], device=y.device, dtype=y.dtype))
+        return F.scaled_dot_product_attention(*[y.flatten(2).transpose(1, 2).contiguous()[:, None]] * 3)
+
+
+@pytest.mark.parametrize("mode", ["training", "inference", "sizes that vary", "the model's own autocast"])
+def test_the_meta_device_follows_autocast_in_a_recording(mode):
+    traces = []
+    for device in ("cpu", "meta"):
+        torch.compiler.reset()
+        model = Net(_attends_under_autocast, block=CASES["bottleneck"].build(), last=conv(24, 16))
+        fast = torch.compile(model.train(mode == "training").to(device), backend=backend)
+        with (
+            fe_tuner.pytorch.recording() as trace,
+            torch.set_grad_enabled(mode == "training"),
+            torch.autocast("cpu", torch.bfloat16, enabled=mode != "the model's own autocast"),
+        ):
+            for batch in (2, 3, 4) if mode == "sizes that vary" else (2,):
+                assert fast(torch.zeros(batch, *IMAGE[1:], device=device)).device.type == device
+        traces.append(repr(trace))
+    assert traces[0] == traces[1] and len(trace.graphs) >= 5
+    assert {graph.dtype for graph in trace.graphs.values()} == {"bfloat16"}
+
+
 def _reshapes_a_padded_buffer(convolve, x, weight):
     """Inductor pads the buffer of `y` to decide how to view it, and then lays it out with no padding."""
     y = torch.ops._inductor_test.realize(x.view(3, 3, 1, 440).sin()).view(3, 3, 22, 20)

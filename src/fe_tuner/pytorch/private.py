@@ -69,6 +69,7 @@ def dynamo() -> Any:
         skip_module="_dynamo.trace_rules:add",
         FakeTensor="_subclasses.fake_tensor:FakeTensor",
         FunctionalTensor="_subclasses.functional_tensor:FunctionalTensor",
+        with_symbolic_sizes="_dispatch.python:enable_python_dispatcher",
     )
 
 

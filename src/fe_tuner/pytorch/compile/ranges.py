@@ -8,7 +8,7 @@ from torch import fx
 from .nodes import CONVERT, aten
 
 _LARGEST = torch.finfo(torch.float32).max
-_COPIES = (CONVERT, aten.clone.default)
+_COPIES = (CONVERT, aten.clone.default, torch.ops.prims.device_put.default)
 _KEEP_FINITE = (aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.sigmoid, aten.tanh, aten.sqrt, aten.cat)
 
 

@@ -15,7 +15,7 @@ from ..eager import compiled
 from ..eager.interception import current
 from ..op import RUN, Run, by_pytorch, run_layer
 from ..record.recorder import Recorder
-from . import prepare
+from . import meta_autocast, prepare
 from .attention import varying
 from .nodes import aten
 from .session import Blueprint, Session
@@ -33,6 +33,7 @@ class Rehearsal(Session):
     def __init__(self, chooser: Chooser, constant_weights: bool) -> None:
         super().__init__(chooser, constant_weights)
         self.accepted: list[Graph] = []
+        self.was_moved = False  # off the meta device, for autocast's sake
 
     def accept(self, blueprint: Blueprint, shape: tuple[int, ...], device: torch.device) -> str | None:
         name = super().accept(blueprint, shape, device)
@@ -61,6 +62,8 @@ class Rehearsal(Session):
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         for node in module.graph.find_nodes(op="call_function", target=RUN):
             node.target = run_layer  # on the meta device, the operator would only work out its result's shape
+        if self.was_moved:
+            meta_autocast.move_back(module.graph)
         return interpreted(module)
 
     def _run_on_plan(self, chooser: Chooser, blueprint: Blueprint, graph: Graph, device: torch.device) -> Run:
@@ -88,8 +91,11 @@ def _recorder() -> Recorder:
 def recorded(module: fx.GraphModule, session: Session, rewritten: Callable[[Session], Run]) -> Run:
     """A function that runs Dynamo's graph and records it, at each call. `rewritten` compiles it with a session."""
     trains, rehearsal = prepare.trains(module), Rehearsal(session.chooser, session.constant_weights)
-    calls, as_it_is = _calls_of_attention(module, trains), copy.deepcopy(module).forward if trains else None
+    _restore_intercepted_calls(module)
+    as_it_is = copy.deepcopy(module).forward
     with _recorder().paused():
+        rehearsal.was_moved = meta_autocast.move_to_autocast(module)
+        calls = _calls_of_attention(module, trains)
         run = rewritten(rehearsal)
 
     def run_and_record(*inputs: Any) -> Any:
@@ -99,17 +105,22 @@ def recorded(module: fx.GraphModule, session: Session, rewritten: Callable[[Sess
         for graph in rehearsal.accepted if trains else ():
             _recorder().add(graph, session.chooser.options_for(graph, False), _PASSES.get(graph.op, "forward"))
         with _recorder().paused():
-            return (as_it_is or run)(*inputs)
+            results = None if trains else run(*inputs)
+            # The code that follows was traced for the dtypes that the meta device gives.
+            return as_it_is(*inputs) if trains or rehearsal.was_moved else results
 
     return run_and_record
 
 
-def _calls_of_attention(module: fx.GraphModule, trains: bool) -> list[Call | str]:
-    """Describe the calls that `prepare.route_attention` would route, after restoring those that were intercepted."""
+def _restore_intercepted_calls(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if node.target is compiled.call:
             node.target, node.args = FUNCTIONS[node.args[1]].original, node.args[2:]
     module.recompile()
+
+
+def _calls_of_attention(module: fx.GraphModule, trains: bool) -> list[Call | str]:
+    """Describe the calls that `prepare.route_attention` would route."""
     calls = []
     for node in prepare.calls_of_attention(module):
         if trains or not varying(node):  # or else its layer records each size
