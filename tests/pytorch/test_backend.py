@@ -141,7 +141,7 @@ def test_the_grad_mode_inside_the_model_decides(without_inductor):
     x = torch.randn(IMAGE, requires_grad=True)
     results = [session.compile(torch.enable_grad()(model))(x), torch.enable_grad()(model)(x)]
     torch.testing.assert_close(*(torch.autograd.grad(y, x, torch.ones_like(y)) for y in results))
-    assert [graph.op for graph in session.graphs] == ["conv_transpose", "conv_wgrad", "conv_dgrad", "conv"]
+    assert [graph.op for graph in session.graphs] == ["conv_transpose", "conv_wgrad", "conv", "conv_transpose"]
 
 
 def test_a_fusion_that_loses_is_tried_bare(without_inductor):

@@ -157,10 +157,10 @@ def test_a_comparison_is_stored_for_the_switches_that_matter_to_its_graph():
     assert list(map(len, names)) == [4, 2, 1] and all(f"PyTorch {torch.__version__}" in found for found in names)
 
 
-def test_float32_attention_follows_the_switch_for_matrix_products_and_may_always_miss(monkeypatch):
+def test_float32_attention_follows_the_switch_for_matrix_products_and_may_always_miss(fresh_compiler):
     graph, chooser = sdpa((1, 2, 8, 8), dtype="float32"), Chooser(Options(), open_store(None), "error")
     for allowed in (False, True):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        torch.backends.cuda.matmul.allow_tf32 = allowed  # which the fixture puts back
         assert chooser.options_for(graph, False).tf32 == allowed
 
 
