@@ -226,8 +226,13 @@ def attention_of(graph, inputs):
     return o, stats
 
 
-def expected(graph, inputs):
+def expected(graph, inputs, rounds_first=False):
+    """With `rounds_first`, a product is rounded before its epilogue, as it is where that is a kernel of its own."""
     arguments, real = graph.arguments, _real({tensor.name: value for tensor, value in zip(graph.inputs, inputs)})
+
+    def rounded(y):
+        return y.to(getattr(torch, graph.dtype)).double() if rounds_first and "float8" not in graph.dtype else y
+
     # Autograd's own thread can abort a process that ends just after it has run (pytorch/pytorch#190489).
     with (
         torch.backends.cudnn.flags(enabled=False),
@@ -236,9 +241,9 @@ def expected(graph, inputs):
     ):
         if graph.op in ("conv", "conv_transpose"):
             y = convolution(arguments, prologue(graph, real), real["w"], graph.op != "conv")
-            return epilogue(graph.plain, y, real)
+            return epilogue(graph.plain, rounded(y), real)
         if graph.op == "matmul":
-            return epilogue(graph, real["a"] @ real["b"], real)
+            return epilogue(graph, rounded(real["a"] @ real["b"]), real)
         if graph.op.endswith("norm"):
             found = statistics(graph, real["x"], graph.eps)
             return epilogue(graph, normalized(graph, real, *found), real) + list(found) * graph.stats
@@ -262,9 +267,15 @@ def roundings(found, wanted, dtype):
 
 
 def error_of(graph, inputs, results):
+    """Against the closer of the two definitions, since a steep epilogue magnifies a rounding of its product."""
     results = results if isinstance(results, tuple | list) else [results]
+    ways = (False, True) if "epilogue" in graph.arguments and "norm" not in graph.op else (False,)
+    return min(_error(graph, inputs, results, expected(graph, inputs, rounds_first)) for rounds_first in ways)
+
+
+def _error(graph, inputs, results, references):
     named, errors = {tensor.name: value for tensor, value in zip(graph.inputs, inputs)}, []
-    for tensor, found, wanted in zip(graph.outputs, results, expected(graph, inputs), strict=True):
+    for tensor, found, wanted in zip(graph.outputs, results, references, strict=True):
         dtype = graph.dtype
         if f"scale_{tensor.name}" in named:
             wanted = (wanted * named[f"scale_{tensor.name}"]).clamp(

@@ -8,7 +8,7 @@ import pytest
 import fe_tuner
 from fe_tuner.candidates import implicit_gemm
 from fe_tuner.gpu.measure.bench import open_graph_bench, workbench
-from fe_tuner.gpu.measure.checker import ReferenceChecker
+from fe_tuner.gpu.measure.checker import ReferenceChecker, reads_past_its_workspace
 from fe_tuner.gpu.measure.kernels import GUARD_BYTES
 from fe_tuner.gpu.measure.memory import GpuMemory
 from fe_tuner.gpu.measure.watch import Watch
@@ -108,6 +108,21 @@ def test_nan_lies_before_and_after_each_input():
 def test_a_write_past_the_workspace():
     with rejected("overrun", "outside its workspace"):
         verify(GRAPH, lambda run, overwrite, _, end: (run(), overwrite(end, 0, 4)))
+
+
+@pytest.mark.parametrize(("offset", "is_outside"), [(-2, True), (256, True), (None, False)])
+def test_a_read_past_the_workspace(offset, is_outside):
+    device, runtime = open_device(), loader.cupy().cuda.runtime
+    program, _ = GraphPlanner(GRAPH, device, Restrictions(forms=False)).first_guess()
+
+    def launch(addresses, workspace, stream):
+        runtime.memsetAsync(addresses[-1], 0, Y.nbytes, stream)
+        if is_outside:
+            runtime.memcpyAsync(addresses[-1], workspace + offset, 2, runtime.memcpyDeviceToDevice, stream)
+
+    with workbench(device):
+        executable, memory = Executable(device, GRAPH, program, [launch], 256), GpuMemory(GRAPH.inputs + GRAPH.outputs)
+        assert reads_past_its_workspace(executable, memory, GRAPH.outputs, Watch()) == is_outside
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -194,7 +194,7 @@ def test_on_hopper_products_overlap_and_memory_moves_in_whole_pieces(kernel, gra
 
 def test_gluon_takes_every_function_and_kind_of_operand():
     calls = (
-        f"{name}({', '.join(['y', '0.5'][: len(row.parameters)])})"
+        f"{name}({', '.join(['y', '0.5', '2'][: len(row.parameters)])})"
         for name, row in FUNCTIONS.items()
         if name not in OPERATORS
     )

@@ -24,7 +24,7 @@ from ..runtime.executor import Executable
 from ..runtime.planner import Failure, GraphPlanner, Planner, UserPlanner, deserialize
 from ..runtime.step_kernels import kernel_launch
 from ..system.device import Device
-from .checker import AgreementChecker, Checker, MissingDataChecker, ReferenceChecker, Spread
+from .checker import AgreementChecker, Checker, MissingDataChecker, ReferenceChecker, Spread, reads_past_its_workspace
 from .early_reads import reads_early
 from .inputs import can_be_random
 from .memory import GpuMemory
@@ -207,6 +207,8 @@ class GraphBench(GpuBench):
 
     def _amend_if_needed(self, program: Program, executable: Executable, watch: Watch) -> None:
         graph, spread = self._planner.graph, "its filter gains zeros" * program.spreads_nonfinite
+        if reads_past_its_workspace(executable, self._own_memory, graph.outputs, watch):
+            raise Failure("wrong", "its result depends on what lies round its workspace")
         try:
             self._missing_data.verify(executable, watch)
         except Spread as found:

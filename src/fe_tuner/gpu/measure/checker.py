@@ -16,18 +16,24 @@ from ...ops.sampling import SAMPLE_ELEMENTS, Expected, sample, tolerance
 from ...ops.tensor import DTYPES, Tensor
 from ..runtime.executor import Executable
 from ..runtime.planner import Failure
+from .kernels import GUARD_BYTES
 from .memory import GpuMemory, Guarded
 from .watch import Watch
 
 
-def guarded_run(executable: Executable, memory: GpuMemory, outputs: Sequence[Tensor], watch: Watch) -> list[int]:
-    """Run once on outputs and a workspace full of NaN. Returns how many elements of each output are not finite."""
+def guarded_run(
+    executable: Executable, memory: GpuMemory, outputs: Sequence[Tensor], watch: Watch, margin: int = 0
+) -> list[int]:
+    """Run once on outputs and a workspace full of NaN. Returns how many elements of each output are not finite.
+
+    `margin` more bytes of NaN lie on each side of the workspace, before its guard bands, which are finite.
+    """
     xp = memory.xp
-    workspace = Guarded(executable.workspace_bytes)
+    workspace = Guarded(executable.workspace_bytes + 2 * margin)
     watched = [*((memory.buffers[tensor.name], tensor) for tensor in outputs), (workspace, None)]
     for buffer, _ in watched:
         buffer.poison()
-    _run(executable, memory, workspace.ptr, watch)
+    _run(executable, memory, workspace.ptr + margin, watch)
     counters = xp.zeros((len(watched), 2), dtype=np.uint64)
     for row, (buffer, tensor) in enumerate(watched):
         buffer.scan(tensor, counters.data.ptr + 16 * row)
@@ -39,6 +45,14 @@ def guarded_run(executable: Executable, memory: GpuMemory, outputs: Sequence[Ten
         if written := buffer.written_gaps():
             raise Failure("overrun", f"it wrote {written} elements in the gaps of {name}")
     return [bad for _, bad in counts[:-1]]
+
+
+def reads_past_its_workspace(
+    executable: Executable, memory: GpuMemory, outputs: Sequence[Tensor], watch: Watch
+) -> bool:
+    """Whether NaN round the workspace reaches the outputs, as it would if the plan multiplied what it found by zero."""
+    bad = executable.workspace_bytes and sum(guarded_run(executable, memory, outputs, watch, GUARD_BYTES))
+    return bad > 0 and bad > sum(guarded_run(executable, memory, outputs, watch))
 
 
 def _run(executable: Executable, memory: GpuMemory, workspace: int, watch: Watch) -> None:
