@@ -67,7 +67,7 @@ def _vocoder(net, x):
 
 def _reads_its_statistics(net, x):
     y = net.norm(net.conv(x))
-    return F.relu(y + x * net.norm.running_mean.clone()[:, None, None].sum().detach() * 0)
+    return F.relu(y + (x * net.norm.running_mean.clone().sum() * 0).to(y.dtype))
 
 
 def _frozen(model):
