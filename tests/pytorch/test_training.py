@@ -13,9 +13,11 @@ from model_checks import faults_of, own_faults  # noqa: E402
 from random_models import draw  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 from training_cases import CASES, Case, has_layers, normed  # noqa: E402
 
 from fe_tuner.pytorch import summary  # noqa: E402
+from fe_tuner.pytorch.op import Layer  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -67,7 +69,8 @@ def test_an_activations_gradient_is_computed_from_the_norms_input(activation, wi
     graphs = graphs_if_right(Case(build, []).drawn())
     [forward], [backward] = ([each for each in graphs if each.op == op] for op in ("batch_norm", "batch_norm_backward"))
     assert not forward.epilogue.is_empty and "y" in backward.gradient.text.replace("dy", "")
-    assert len(backward.operands) == 1
+    reads_ones = torch.__version__ < "2.10" and isinstance(activation, nn.SiLU | nn.Mish)  # a tensor, in its formula
+    assert len(backward.operands) == 1 + reads_ones
 
 
 def saved_bytes(model, x):
@@ -88,6 +91,58 @@ def saved_bytes(model, x):
 def test_no_more_is_saved_than_eager_saves(name, without_inductor):
     model, [x, _], *_ = CASES[name].drawn()
     assert saved_bytes(ByDefinition().compile(model.train()), x) <= 1.05 * saved_bytes(model, x)
+
+
+def operands_of_layers(model, x, monkeypatch):
+    """The tensors that a step's layers have read, and those that they have written."""
+    read, written, call = [], [], Layer.__call__
+
+    def watched(layer, *tensors):
+        read.append((layer.graph.op, tensors))
+        results = call(layer, *tensors)
+        written.append(results[0] if isinstance(results, tuple) else results)
+        return results
+
+    monkeypatch.setattr(Layer, "__call__", watched)
+    # Inductor must not write into a buffer again, as it does once it is done with one.
+    with torch._inductor.config.patch(allow_buffer_reuse=False, inplace_buffers=False), torch.enable_grad():
+        ByDefinition().compile(model)(x).square().sum().backward()
+    return read, written
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_channels_first_model_saves_the_layers_own_buffers(rank, monkeypatch):
+    Conv, Norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"BatchNorm{rank}d")
+    model = nn.Sequential(Conv(4, 6, 2), Norm(6), nn.ReLU(), Conv(6, 8, 2), Norm(8), nn.ReLU(), Conv(8, 2, 2))
+    read, written = operands_of_layers(model, torch.randn(2, 4, *[7] * rank), monkeypatch)
+    inner = [each for _, tensors in read for each in tensors if each.shape[:2] in ((2, 6), (2, 8))]
+    inner = [each for each in inner if each.shape[2:] != (2,) * rank]  # and no filter
+    assert len(inner) == 13 and {each.data_ptr() for each in inner} <= {each.data_ptr() for each in written}
+
+
+def test_both_gradients_of_a_layer_share_one_copy_of_a_slice(monkeypatch):
+    model = Net(
+        lambda net, x: net.last(torch.cat([net.first(x * net.scale), x], 1)), first=conv(8, 6), last=conv(14, 4)
+    )
+    model.scale = nn.Parameter(torch.ones(1))
+    read, _ = operands_of_layers(model, torch.randn(3, 8, 9, 7), monkeypatch)
+    slices = [each for _, tensors in read for each in tensors if each.shape == (3, 6, 9, 7)]
+    assert len(slices) == 2 and slices[0].data_ptr() == slices[1].data_ptr()
+
+
+@pytest.mark.parametrize("loser", ["", "conv_wgrad"])
+def test_a_backward_pass_reads_a_saved_tensor_by_its_traced_strides(loser):
+    def windows(y, scale):
+        return (y.sin().as_strided((3, 8, 60, 4), (504, 63, 1, 1)) * scale).cos()
+
+    def forward(net, x):
+        y = net.first(x)
+        return net.last(y).sum() + checkpoint(windows, y, net.scale, use_reentrant=False)
+
+    def build():
+        return Net(forward, first=conv(8, 8), last=conv(8, 8), scale=nn.Parameter(torch.ones(1)))
+
+    assert graphs_if_right(Case(build, []).drawn(), wins=lambda graph: graph.op != loser)
 
 
 def test_an_overflow_reaches_the_weights_gradients(without_inductor):
@@ -142,6 +197,8 @@ def test_upsampling_is_merged_only_where_that_is_the_same(without_inductor):
 def test_the_rewrite_of_a_random_model_is_right(seed, without_inductor, monkeypatch):
     # On some CPUs, oneDNN leaves a dilated depthwise layer's weight gradient unwritten in bfloat16.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    # As on a GPU. On the CPU, PyTorch 2.14 traces a group norm with other strides than it then gives.
+    monkeypatch.setattr(torch, "group_norm", lambda *given, own=torch.group_norm: own(*given).contiguous())
     drawn, share_won = draw(seed), (1, 0.6)[seed % 2]
     session = ByDefinition(wins=lambda graph: Random(graph.key).random() < share_won)
     assert not own_faults(drawn, "cpu", lambda model: session.compile(model, dynamic=drawn.dynamic))[0], drawn

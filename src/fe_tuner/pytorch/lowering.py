@@ -23,13 +23,20 @@ _library.impl("run.single", lambda *arguments: RUN(*arguments)[0], "CompositeExp
 torch.library.register_fake("fe_tuner::run.single", lambda *arguments: RUN(*arguments)[0], lib=_library)
 _RUN_SINGLE = torch.ops.fe_tuner.run.single
 
+# Gives x's node other strides, and its buffer too if it `moves`. It is a view, since Inductor may make no copy.
+_library.define("restride(Tensor(a) x, int[] strides, bool moves) -> Tensor(a)")
+_library.impl("restride", lambda x, strides, moves: torch.ops.aten.alias(x), "CompositeExplicitAutograd")
+torch.library.register_fake("fe_tuner::restride", lambda x, strides, _: x.as_strided(x.shape, strides, 0), lib=_library)
+RESTRIDE = torch.ops.fe_tuner.restride.default
+
 
 @functools.cache
 def register() -> None:
-    """Tell Inductor how to compile the operator."""
+    """Tell Inductor how to compile the operators."""
     if inductor := private.inductor():
         inductor.extern_kernels.fe_tuner = layers.__getitem__
         inductor.register(RUN, type_promotion_kind=None)(_lower)
+        inductor.register(RESTRIDE, type_promotion_kind=None)(_lower_restride)
         inductor.on_pattern(inductor.Call(RUN), pass_dict=inductor.last_passes[-1])(_forbid_padding)
 
 
@@ -65,6 +72,10 @@ def _lower(name: str, inputs: list[Any], orders: list[int]) -> Any:
         return [inductor.box(call)]
     call.outputs = [inductor.MultiOutput(layout, call, [(tuple, place)]) for place, layout in enumerate(layouts)]
     return list(map(inductor.box, call.outputs))
+
+
+def _lower_restride(x: Any, strides: list[int], moves: bool) -> Any:
+    return private.inductor().require_strides(x, strides) if moves else x
 
 
 def _expressions(sizes: Sequence[Any]) -> list[Any]:

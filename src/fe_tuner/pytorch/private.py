@@ -91,6 +91,7 @@ def compiler() -> Any:
         is_a_modules_own="_dynamo.source:is_from_unspecialized_param_buffer_source",
         tracer="_dynamo.symbolic_convert:InstructionTranslator.current_tx",
         partition="_functorch.partitioners:min_cut_rematerialization_partition",
+        context="_guards:TracingContext.get",
         borrowed_storage="_C:_construct_storage_from_data_pointer",
         are_at_addresses="_C:_tensors_data_ptrs_at_indices_equal",
     )
@@ -105,7 +106,6 @@ def replaying() -> Any:
         copy_each="_C:_VariableFunctions._foreach_copy_",
         extension="_C",
         seeds="_inductor.inductor_prims:seeds",
-        context="_guards:TracingContext.get",
     )
 
 
@@ -116,7 +116,7 @@ def schema_of(operator: Any) -> Any:
 
 def returned_by_forward() -> int:
     """How many outputs of the forward pass that is being compiled go to its caller. The rest are only saved."""
-    return replaying().context().fw_metadata.num_forward
+    return compiler().context().fw_metadata.num_forward
 
 
 @contextlib.contextmanager

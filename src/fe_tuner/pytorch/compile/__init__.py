@@ -31,7 +31,8 @@ from .fusing import group_norm
 from .fusing.pointwise import DERIVATIVES, KEPT_WHOLE
 from .fusing.proposal import Context
 from .fusing.upsampling import UPSAMPLE, upsampled
-from .nodes import decompose, value
+from .layouts import restore_traced_strides, store_as_layers_do
+from .nodes import decompose, has_streams, value
 from .options import session_for
 from .outputs import keep_strides_of_slices
 from .randomness import keep_eagers_order_for_random_numbers
@@ -179,17 +180,27 @@ class _BothPasses:
         if settings.get("is_inference"):  # as a reentrant checkpoint's first pass is
             self.rewrite(module)
         if self._has_layers:
-            keep_strides_of_slices(module.graph)
-            if private.compiler().config.fallback_random:
-                keep_eagers_order_for_random_numbers(module.graph)
-            if self._session.prepares_weights:
-                with torch.no_grad():
-                    batch_preparations(
-                        module.graph, Weights(module.graph, [] if settings.get("is_backward") else self._given)
-                    )
-                    batch_results(module.graph)
+            self._lay_out(module.graph, inputs, _returned(settings), settings.get("is_backward", False))
         config = {"force_layout_optimization": True} if self._has_layers else {}
         return _finish(self._session, [], None, config, module, inputs, **settings)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _lay_out(self, graph: fx.Graph, inputs: Sequence[Any], returned: int | None, is_backward: bool) -> None:
+        keep_strides_of_slices(graph, returned)
+        if private.compiler().config.fallback_random:
+            keep_eagers_order_for_random_numbers(graph)
+        if self._session.prepares_weights:
+            batch_preparations(graph, Weights(graph, [] if is_backward else self._given))
+            batch_results(graph)
+            if private.inductor():
+                if not has_streams(graph):
+                    store_as_layers_do(graph, returned)
+                restore_traced_strides(graph, inputs)
+
+
+def _returned(settings: Mapping[str, Any]) -> int | None:
+    """How many outputs go to the caller, if the graph is a forward pass that saves the rest."""
+    return None if settings.get("is_backward") or settings.get("is_inference") else private.returned_by_forward()
 
 
 def _finish(
@@ -206,8 +217,7 @@ def _finish(
     # Inductor can only cache a graph that is compiled with its own table of decompositions.
     settings.pop("get_decomp_fn", None)
     if private.replaying():
-        is_backward = settings.get("is_backward", False)
-        returned = None if is_backward or settings.get("is_inference") else private.returned_by_forward()
+        returned, is_backward = _returned(settings), settings.get("is_backward", False)
         region = region_of(module.graph, settings.get("static_input_idxs") or (), returned, is_backward)
         inputs = [*inputs, *map(value, module.graph.find_nodes(op="placeholder")[len(inputs) :])]
     module.recompile()

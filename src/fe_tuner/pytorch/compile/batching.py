@@ -5,7 +5,7 @@ from torch import fx
 
 from ..aten import has_symbolic_sizes
 from .fusing.growth import is_stored
-from .nodes import CONVERT, annotations, aten, emit, is_layer, is_tensor, item, value
+from .nodes import CONVERT, aten, emit, has_streams, is_layer, is_tensor, item, value
 from .weights import Weights
 
 _LARGEST = 2**22  # elements. A larger operand gains nothing, and would be kept in memory for longer
@@ -21,7 +21,7 @@ def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
     ]
     if len(small) < _FEWEST or len({value(node).device for node in small}) > 1:
         return
-    if any("stream" in annotations(node) for node in graph.nodes):  # a layer's stream would not wait for that kernel
+    if has_streams(graph):  # a layer's stream would not wait for that kernel
         return
     first = next(node for node in graph.nodes if node.op != "placeholder" and not weights.decide(node))
     for node in [node for node in graph.nodes if node.op != "placeholder" and weights.decide(node)]:
@@ -39,7 +39,7 @@ def _is_cast_for_a_product(node: fx.Node) -> bool:
 
 def batch_results(graph: fx.Graph) -> None:
     """In training, those are the buffers' new values, and the weights' gradients as they are cast."""
-    if any("stream" in annotations(node) for node in graph.nodes):
+    if has_streams(graph):
         return
     batch: list[fx.Node] = []
     for node in [*filter(_is_a_small_result, graph.nodes), None]:

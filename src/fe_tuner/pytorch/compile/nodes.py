@@ -32,6 +32,10 @@ def is_layer(node: fx.Node) -> bool:
     return IS_LAYER in node.meta
 
 
+def is_view(node: Any) -> bool:
+    return is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+
+
 def argument(node: fx.Node, place: int, name: str, default: Any = None) -> Any:
     return node.args[place] if place < len(node.args) else node.kwargs.get(name, default)
 
@@ -57,6 +61,11 @@ def always_equal(first: Any, second: Any) -> bool:
 def annotations(node: fx.Node) -> dict[str, Any]:
     """The model's annotations of a node, such as the stream that runs it."""
     return node.meta.get("custom", {})
+
+
+def has_streams(graph: fx.Graph) -> bool:
+    """Whether the model chooses the stream of any node."""
+    return any("stream" in annotations(node) for node in graph.nodes)
 
 
 def is_beside(first: fx.Node, second: fx.Node) -> bool:

@@ -11,7 +11,7 @@ from torch import fx
 from ... import private
 from ...aten import has_symbolic_sizes
 from ...op import RUN
-from ..nodes import annotations, aten, is_tensor, value
+from ..nodes import aten, has_streams, is_tensor, value
 
 # Any other operator may do things on the host, which a replay would leave out.
 _NAMESPACES = {"aten", "prims", "inductor", "fe_tuner"}
@@ -85,9 +85,9 @@ def _name(given: list[fx.Node], returned: int | None, is_backward: bool) -> str:
 
 
 def _obstacles(graph: fx.Graph) -> Iterator[str]:
+    if has_streams(graph):
+        yield "it chooses its own streams"
     for node in graph.nodes:
-        if "stream" in annotations(node):
-            yield "it chooses its own streams"
         if node.op == "call_function":
             yield from _obstacles_of_call(node)
         elif (

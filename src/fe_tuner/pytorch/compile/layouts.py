@@ -1,0 +1,66 @@
+"""Keeps training's buffers in the layers' layout, while the nodes of its graphs keep eager's strides.
+
+Left alone, Inductor would copy each saved tensor to its node's strides, and copy an operand anew for each layer.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...ops.tensor import Tensor
+from ..aten import has_symbolic_sizes
+from ..lowering import RESTRIDE
+from ..op import layers
+from .nodes import aten, emit, is_layer, is_tensor, is_view, value
+
+
+def store_as_layers_do(graph: fx.Graph, returned: int | None) -> None:
+    """Store a tensor once for all its layers, and for the backward pass. The outputs from `returned` on are saved."""
+    output = graph.output_node()
+    results = list(output.args[0])
+    saved = set() if returned is None else {*results[returned:]} - {*results[:returned]}
+    by_shape, stored = {own.shape: own for own in _layers_tensors(graph) if len(own.shape) > 2}, {}
+    for node in [node for node in graph.nodes if is_tensor(node) and not has_symbolic_sizes([value(node)])]:
+        wanted, readers = by_shape.get(tuple(value(node).shape)), list(filter(is_layer, node.users))
+        # A saved input or view costs nothing as it is, unless a layer needs a copy of it anyway.
+        is_saved = node in saved and node.op != "placeholder" and (readers or not is_view(node))
+        if wanted and (is_saved or len(readers) > 1) and _can_move(node, wanted):
+            with graph.inserting_before(_next_call(node)):
+                moved = emit(RESTRIDE, node, list(wanted.strides), True)
+            for layer in readers:
+                layer.replace_input_with(node, moved)
+            stored[node] = moved if is_saved else node
+    output.update_arg(0, tuple(stored.get(each, each) for each in results))
+
+
+def restore_traced_strides(graph: fx.Graph, inputs: Sequence[Any]) -> None:
+    """Where a backward pass gets a saved tensor in another layout, keep the strides that its views were traced with."""
+    for node, given in zip(graph.find_nodes(op="placeholder"), inputs):
+        if is_tensor(node) and not has_symbolic_sizes([given, value(node)]) and given.stride() != value(node).stride():
+            readers = list(node.users)
+            with graph.inserting_before(_next_call(node)):
+                traced = emit(RESTRIDE, node, list(value(node).stride()), False)
+            for reader in readers:
+                reader.replace_input_with(node, traced)
+
+
+def _layers_tensors(graph: fx.Graph) -> Iterator[Tensor]:
+    for layer in filter(is_layer, graph.nodes):
+        own = layers[layer.args[0]].graph
+        yield from own.inputs + own.outputs
+
+
+def _can_move(node: fx.Node, wanted: Tensor) -> bool:
+    """`as_strided` may read outside a tensor, and one that repeats its elements has no room for other strides."""
+    tensor: torch.Tensor = value(node)
+    has_room = tensor.untyped_storage().nbytes() >= tensor.nbytes
+    reads_outside = any(user.target is aten.as_strided.default for user in node.users)
+    return has_room and not reads_outside and not wanted.has_strides(tensor.stride())
+
+
+def _next_call(node: fx.Node) -> fx.Node:
+    while (node := node.next).op == "placeholder":
+        pass
+    return node
