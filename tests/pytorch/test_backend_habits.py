@@ -85,6 +85,18 @@ def test_fallback_random_gives_eagers_random_numbers():
     assert session.calls == 1
 
 
+def test_fallback_random_takes_slices_and_expanded_tensors(without_inductor):
+    def forward(net, x):
+        y = net.conv(x)
+        return torch.rand_like(y[:, 2:5]).sum(1, keepdim=True) + torch.bernoulli(y[:1].sigmoid().expand_as(y))
+
+    model, x, results = Net(forward, conv=conv(8, 8)), torch.randn(IMAGE), []
+    for side in (ByDefinition().compile(model, options={"fallback_random": True}), model):
+        torch.manual_seed(0)
+        results.append(side(x))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_cudnn_may_be_switched_off_after_compiling(trains):
     model, session = randomized(CASES["diffusion block"].build()), ByDefinition()

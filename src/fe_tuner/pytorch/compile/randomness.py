@@ -13,9 +13,11 @@ def keep_eagers_order_for_random_numbers(graph: fx.Graph) -> None:
     for node in graph.nodes:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if is_random and node.args and is_tensor(given := node.args[0]):
-            strides = list(map(example_size, value(given).stride()))
-            if None not in strides:
+            shape, strides = ([*map(example_size, sizes)] for sizes in (value(given).shape, value(given).stride()))
+            if None not in shape + strides:
+                # The operator takes no strides with gaps or repeats, as a slice or an expanded tensor has.
+                dense = list(torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride())
                 with graph.inserting_before(node):
-                    ordered = graph.call_function(private.compiler().force_stride_order, (given, strides))
+                    ordered = graph.call_function(private.compiler().force_stride_order, (given, dense))
                 ordered.meta |= {"val": value(given), "custom": annotations(node)}
                 node.update_arg(0, ordered)
