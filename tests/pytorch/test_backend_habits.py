@@ -88,7 +88,7 @@ def test_fallback_random_gives_eagers_random_numbers():
 def test_fallback_random_takes_slices_and_expanded_tensors(without_inductor):
     def forward(net, x):
         y = net.conv(x)
-        return torch.rand_like(y[:, 2:5]).sum(1, keepdim=True) + torch.bernoulli(y[:1].sigmoid().expand_as(y))
+        return torch.poisson(y.exp()[:, 2:3]) + torch.poisson(y[:1].exp().expand_as(y))
 
     model, x, results = Net(forward, conv=conv(8, 8)), torch.randn(IMAGE), []
     for side in (ByDefinition().compile(model, options={"fallback_random": True}), model):
