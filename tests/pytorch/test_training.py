@@ -145,6 +145,16 @@ def test_a_backward_pass_reads_a_saved_tensor_by_its_traced_strides(loser):
     assert graphs_if_right(Case(build, []).drawn(), wins=lambda graph: graph.op != loser)
 
 
+def test_a_kernel_that_inductor_only_calls_gets_saved_tensors_as_in_eager():
+    def forward(net, x):
+        y = net.first(x)
+        pooled = nn.functional.adaptive_max_pool2d(y, (4, 3))
+        return net.last(y).sum() + net.padded(y).sum() + net.last(pooled)
+
+    parts = {"first": conv(8, 8), "last": conv(8, 8), "padded": conv(8, 8, padding_mode="replicate")}
+    assert graphs_if_right(Case(lambda: Net(forward, **parts), []).drawn())
+
+
 def test_an_overflow_reaches_the_weights_gradients(without_inductor):
     model, [x, _], *_ = CASES["residual blocks"].drawn()
     with torch.enable_grad():

@@ -114,6 +114,11 @@ def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+def is_lowered(operator: Any) -> bool:
+    """Whether Inductor has code of its own for the operator, and does not just call it."""
+    return operator in compiler().lowerings and operator not in compiler().fallbacks
+
+
 def returned_by_forward() -> int:
     """How many outputs of the forward pass that is being compiled go to its caller. The rest are only saved."""
     return compiler().context().fw_metadata.num_forward

@@ -82,10 +82,9 @@ def _only_inputs_need_checks(graph: fx.Graph, inputs: list[fx.Node]) -> bool:
 
     Inductor also checks the result of each kernel that it leaves to PyTorch or to a library, whose strides it predicts.
     """
-    inductor = private.compiler()
     targets = {node.target for node in graph.nodes if node.op == "call_function"} - {RUN, operator.getitem}
     own = {target for target in targets if getattr(target, "namespace", None) in ("aten", "prims")}
-    compiled = (own & inductor.lowerings.keys()) - {*inductor.fallbacks, aten.convolution.default}
+    compiled = set(filter(private.is_lowered, own)) - {aten.convolution.default}
     are_tensors = all(is_tensor(node) and value(node).layout == torch.strided for node in inputs)
     return targets == compiled and are_tensors and not has_symbolic_sizes(map(value, inputs))
 

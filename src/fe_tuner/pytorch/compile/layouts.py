@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from ...ops.tensor import Tensor
+from .. import private
 from ..aten import has_symbolic_sizes
 from ..lowering import RESTRIDE
 from ..op import layers
@@ -36,14 +37,19 @@ def store_as_layers_do(graph: fx.Graph, returned: int | None) -> None:
 
 
 def restore_traced_strides(graph: fx.Graph, inputs: Sequence[Any]) -> None:
-    """Where a backward pass gets a saved tensor in another layout, keep the strides that its views were traced with."""
+    """Where a backward pass gets a saved tensor in another layout, keep the strides that it was traced with."""
     for node, given in zip(graph.find_nodes(op="placeholder"), inputs):
         if is_tensor(node) and not has_symbolic_sizes([given, value(node)]) and given.stride() != value(node).stride():
-            readers = list(node.users)
-            with graph.inserting_before(_next_call(node)):
-                traced = emit(RESTRIDE, node, list(value(node).stride()), False)
-            for reader in readers:
+            for reader in [reader for reader in node.users if reader.op != "output"]:
+                with graph.inserting_before(reader):
+                    traced = emit(RESTRIDE, node, list(value(node).stride()), _may_assume_strides(reader))
                 reader.replace_input_with(node, traced)
+
+
+def _may_assume_strides(reader: fx.Node) -> bool:
+    """A kernel that Inductor only calls may count on the layout that its forward pass had. Max pooling's does not."""
+    is_called = private.schema_of(reader.target) is not None and not private.is_lowered(reader.target)
+    return is_called and reader.target is not aten.max_pool3d_with_indices_backward.default
 
 
 def _layers_tensors(graph: fx.Graph) -> Iterator[Tensor]:

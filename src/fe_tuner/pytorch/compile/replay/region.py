@@ -118,7 +118,7 @@ def _obstacles_of_call(node: fx.Node) -> Iterator[str]:
         yield f"{target} waits for a value from the GPU"
     elif schema.is_mutable and target is not aten.copy_.default:
         yield f"{target} changes a tensor's storage or state"
-    elif not (target is RUN or _is_compiled(target) or _CAPTURED_WELL.search(target.__name__)):
+    elif not (target is RUN or private.is_lowered(target) or _CAPTURED_WELL.search(target.__name__)):
         yield f"{target} is not known to work in a CUDA graph"
 
 
@@ -128,11 +128,6 @@ def _reads_values(target: Any, named: dict[str, Any]) -> bool:
     # Indexing must count a mask's elements, unless it only fills them with one number.
     fills = len(indices) == 1 and "values" in named and not value(named["values"]).ndim
     return not fills and any(is_tensor(each) and value(each).dtype in (torch.bool, torch.uint8) for each in indices)
-
-
-def _is_compiled(target: Any) -> bool:
-    inductor = private.compiler()
-    return target in inductor.lowerings and target not in inductor.fallbacks
 
 
 def _is_a_setting(node: fx.Node) -> bool:
