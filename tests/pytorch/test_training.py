@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 
 from backend_cases import Net, conv  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
-from model_checks import faults_of, own_faults  # noqa: E402
+from model_checks import Side, faults_of, own_faults  # noqa: E402
 from random_models import draw  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
@@ -153,6 +153,28 @@ def test_a_kernel_that_inductor_only_calls_gets_saved_tensors_as_in_eager():
 
     parts = {"first": conv(8, 8), "last": conv(8, 8), "padded": conv(8, 8, padding_mode="replicate")}
     assert graphs_if_right(Case(lambda: Net(forward, **parts), []).drawn())
+
+
+@pytest.mark.parametrize(
+    ("after", "is_zero"),
+    [
+        (lambda net, y: net.batch(y), True),
+        (lambda net, y: nn.functional.instance_norm(y), True),
+        (lambda net, y: nn.functional.group_norm(y, 4), False),
+        (lambda net, y: net.batch(y) + y, False),
+        (lambda net, y: net.batch(y.relu()), False),
+        (lambda net, y: nn.functional.batch_norm(y, y.new_zeros(8), y.new_ones(8)), False),
+    ],
+)
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_a_bias_that_a_norm_takes_away_has_a_gradient_of_zero(after, is_zero, autocast, without_inductor):
+    def build():
+        return Net(lambda net, x: after(net, net.conv(x)).sin(), conv=conv(8, 8), batch=nn.BatchNorm2d(8))
+
+    drawn = Case(build, []).drawn(autocast=autocast)
+    assert graphs_if_right(drawn)
+    seen = Side(drawn, "cpu", ByDefinition().compile).step(drawn.inputs[0])
+    assert bool(seen["gradient of part.conv.bias"].any()) != is_zero
 
 
 def test_an_overflow_reaches_the_weights_gradients(without_inductor):

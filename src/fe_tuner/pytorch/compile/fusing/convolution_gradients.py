@@ -1,6 +1,7 @@
 """A convolution's weight gradient, and its data gradient with an epilogue."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import fx
 
 from ....errors import ArgumentError
 from ...aten import convolution, gradient_builders
-from ..nodes import aten, emit, example_shape, items, uncopied, value
+from ..nodes import aten, converted, emit, example_shape, filled, items, unconverted, uncopied, value
+from ..norm_operators import NORM_BACKWARD
 from ..session import Blueprint
 from .convolution import peer_of, product_of
 from .growth import Fusion, Growth
@@ -55,13 +57,23 @@ def _as_a_forward_pass(bare: Blueprint) -> Blueprint:
 
 
 def take_out_bias_gradients(graph: fx.Graph) -> None:
-    """As sums of their own, which Inductor can fuse."""
+    """As sums of their own, which Inductor can fuse, or as zeros where a norm takes the bias away again."""
     for node in graph.find_nodes(op="call_function", target=TARGETS[0]):
         if result := items(node)[2]:
             dy = node.args[0]
             with graph.inserting_before(node):
-                result.replace_all_uses_with(emit(aten.sum.dim_IntList, dy, [0, *range(2, value(dy).ndim)]))
+                if _sums_to_zero(unconverted(dy)):
+                    gradient = converted(filled(dy, value(dy).shape[1], 0.0), value(result).dtype)
+                else:
+                    gradient = emit(aten.sum.dim_IntList, dy, [0, *range(2, value(dy).ndim)])
+            result.replace_all_uses_with(gradient)
             graph.erase_node(result)
+
+
+def _sums_to_zero(dy: fx.Node) -> bool:
+    """Whether it comes straight from a norm that subtracts each channel's own mean."""
+    norm = dy.args[0] if dy.target is operator.getitem and dy.args[1] == 0 else dy
+    return norm.target is NORM_BACKWARD and norm.args[5] in (0, value(dy).shape[1])
 
 
 def drop_unread_gradients(graph: fx.Graph) -> None:
