@@ -64,12 +64,17 @@ class Normalization(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> Any:
         y, mean, rstd = NORM(x, weight, bias, groups, eps, order)
-        ctx.settings = groups, order
+        ctx.settings = groups, eps, order
         ctx.save_for_backward(x, mean, rstd, weight)
         ctx.mark_non_differentiable(mean, rstd)
         return y, mean, rstd
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        gradients = NORM_BACKWARD(dy, *ctx.saved_tensors, *ctx.settings)
+        (x, mean, rstd, weight), (groups, eps, order) = ctx.saved_tensors, ctx.settings
+        if torch.is_grad_enabled():  # a second derivative will follow, also through the statistics
+            _, mean, rstd = _forward(x, None, None, groups, eps, order)
+            gradients = _backward(dy, x, mean, rstd, weight, groups, order)
+        else:
+            gradients = NORM_BACKWARD(dy, x, mean, rstd, weight, groups, order)
         return *(each if is_needed else None for each, is_needed in zip(gradients, ctx.needs_input_grad)), *[None] * 3
