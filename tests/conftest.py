@@ -65,6 +65,16 @@ def without_inductor(monkeypatch):
 
 
 @pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
 def conv2d_has_plans(monkeypatch):
     """On the CPU, each pass of conv2d gets a stand-in for a plan. Gives the list of the graphs that those have run."""
     from torch_cases import with_stand_in_plans

@@ -154,14 +154,6 @@ def test_attention_on_a_plan_is_no_fused_layer_and_moves_no_norm_to_channels_las
     assert session.passes == 1
 
 
-@pytest.fixture
-def process_group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 @pytest.mark.parametrize("constant", [False, True])
 def test_weights_are_recognised_in_ddps_buckets(constant, process_group, without_inductor):
     class Counting(ByDefinition):

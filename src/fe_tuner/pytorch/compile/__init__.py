@@ -31,7 +31,7 @@ from .fusing import group_norm
 from .fusing.pointwise import DERIVATIVES, KEPT_WHOLE
 from .fusing.proposal import Context
 from .fusing.upsampling import UPSAMPLE, upsampled
-from .layouts import restore_traced_strides, store_as_layers_do
+from .layouts import Moved, expecting, moved_inputs, restore_traced_strides, store_as_layers_do
 from .nodes import decompose, has_streams, value
 from .options import session_for
 from .outputs import keep_strides_of_slices
@@ -179,13 +179,15 @@ class _BothPasses:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Compiled:
         if settings.get("is_inference"):  # as a reentrant checkpoint's first pass is
             self.rewrite(module)
-        if self._has_layers:
-            self._lay_out(module.graph, inputs, _returned(settings), settings.get("is_backward", False))
-        config = {"force_layout_optimization": True} if self._has_layers else {}
-        return _finish(self._session, [], None, config, module, inputs, **settings)
+        if not self._has_layers:
+            return _finish(self._session, [], None, {}, module, inputs, **settings)
+        is_backward = settings.get("is_backward", False)
+        moved = moved_inputs(module.graph, inputs) if is_backward else {}
+        self._lay_out(module.graph, moved, _returned(settings), is_backward)
+        return _finish(self._session, [], None, {"force_layout_optimization": True}, module, inputs, moved, **settings)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def _lay_out(self, graph: fx.Graph, inputs: Sequence[Any], returned: int | None, is_backward: bool) -> None:
+    def _lay_out(self, graph: fx.Graph, moved: Moved, returned: int | None, is_backward: bool) -> None:
         keep_strides_of_slices(graph, returned)
         if private.compiler().config.fallback_random:
             keep_eagers_order_for_random_numbers(graph)
@@ -195,7 +197,7 @@ class _BothPasses:
             if private.inductor():
                 if not has_streams(graph):
                     store_as_layers_do(graph, returned)
-                restore_traced_strides(graph, inputs)
+                restore_traced_strides(graph, moved)
 
 
 def _returned(settings: Mapping[str, Any]) -> int | None:
@@ -210,6 +212,7 @@ def _finish(
     config: dict[str, Any],
     module: fx.GraphModule,
     inputs: Sequence[Any],
+    moved: Moved | None = None,
     **settings: Any,
 ) -> Compiled:
     """Compile one of AOTAutograd's graphs with Inductor, to be replayed where that pays."""
@@ -224,4 +227,4 @@ def _finish(
     # Bundling turns Inductor's own cache off, which must still serve the graphs that AOTAutograd cannot store.
     with inductor.config.patch(config), inductor.autograd_config.patch(bundled_autograd_cache=session.is_portable):
         compiled = session.compile_rest(module, inputs, **settings)
-    return Code(compiled, hoisted, region, decisions, session)
+    return Code(expecting(moved, compiled) if moved else compiled, hoisted, region, decisions, session)

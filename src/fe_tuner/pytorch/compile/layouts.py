@@ -14,7 +14,10 @@ from .. import private
 from ..aten import has_symbolic_sizes
 from ..lowering import RESTRIDE
 from ..op import layers
+from .constants import Boxed
 from .nodes import aten, emit, is_layer, is_tensor, is_view, value
+
+Moved = dict[int, tuple[int, ...]]  # strides, by an input's place
 
 
 def store_as_layers_do(graph: fx.Graph, returned: int | None) -> None:
@@ -36,14 +39,35 @@ def store_as_layers_do(graph: fx.Graph, returned: int | None) -> None:
     output.update_arg(0, tuple(stored.get(each, each) for each in results))
 
 
-def restore_traced_strides(graph: fx.Graph, inputs: Sequence[Any]) -> None:
-    """Where a backward pass gets a saved tensor in another layout, keep the strides that it was traced with."""
-    for node, given in zip(graph.find_nodes(op="placeholder"), inputs):
-        if is_tensor(node) and not has_symbolic_sizes([given, value(node)]) and given.stride() != value(node).stride():
+def moved_inputs(graph: fx.Graph, inputs: Sequence[Any]) -> Moved:
+    """The saved tensors that a backward pass gets in another layout than the traced one."""
+    return {
+        place: given.stride()
+        for place, (node, given) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs))
+        if is_tensor(node) and not has_symbolic_sizes([given, value(node)]) and given.stride() != value(node).stride()
+    }
+
+
+def restore_traced_strides(graph: fx.Graph, moved: Moved) -> None:
+    """Let the readers of those inputs see the strides that they were traced with."""
+    for place, node in enumerate(graph.find_nodes(op="placeholder")):
+        if place in moved:
             for reader in [reader for reader in node.users if reader.op != "output"]:
                 with graph.inserting_before(reader):
                     traced = emit(RESTRIDE, node, list(value(node).stride()), _may_assume_strides(reader))
                 reader.replace_input_with(node, traced)
+
+
+def expecting(moved: Moved, code: Boxed) -> Boxed:
+    """The code, for saved tensors that a hook may have made contiguous, as `save_on_cpu` does."""
+
+    def run(inputs: list[Any]) -> Any:
+        for place, strides in moved.items():
+            if inputs[place].stride() != strides:
+                inputs[place] = inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place])
+        return code(inputs)
+
+    return run
 
 
 def _may_assume_strides(reader: fx.Node) -> bool:
