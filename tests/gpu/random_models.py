@@ -130,7 +130,7 @@ def run(seeds, processes):
             own, shared, winners, replays = ([repr(error)], [], [], 0) if error else future.result()
             counts.update(models=1, failed=bool(own), shared=bool(shared), replayed=bool(replays))
             sources.update(winners)
-            for fault in own[:3]:
+            for fault in own:
                 print(f"seed {seed}, FAILED: {fault}", flush=True)
             for fault in shared[:1]:
                 print(f"seed {seed}, as under plain torch.compile: {fault}", flush=True)
