@@ -72,7 +72,6 @@ def attention(dropout):
         (lambda x: aten._linalg_eigh(x), [GPU], "not known to work"),
         (lambda x: aten.cumsum(aten.sort(x)[0], 0), [GPU], ""),
         (lambda x: aten.index(x, [aten.argmax(x, 0)]), [GPU], ""),
-        (lambda x: aten.index(x, [aten.gt(x, 0)]), [GPU], "waits for a value"),
         (lambda x: aten.index_put(x, [aten.gt(x, 0)], aten.sum(x)), [GPU], ""),
         (lambda x: aten.index_put(x, [aten.gt(x, 0)], aten.view(x, [-1])), [GPU], "waits for a value"),
         (lambda x: on_the_host(x), [GPU], "may do work on the host"),
@@ -84,6 +83,13 @@ def attention(dropout):
 def test_what_stands_in_the_way_of_a_capture(function, devices, obstacle):
     found = region_of(traced(function, *devices), [], None, False).obstacle
     assert obstacle in found and bool(found) == bool(obstacle)
+
+
+def test_indexing_by_a_mask_is_not_captured():
+    graph = traced(lambda x: (aten.gt(x, 0), aten.index(x, [aten.argmax(x, 0)])), GPU)
+    mask, indexed = graph.output_node().args[0]
+    indexed.update_arg(1, [mask])  # some builds need a GPU to trace this
+    assert "waits for a value" in region_of(graph, [], None, False).obstacle
 
 
 def handed_over(outputs, inputs, callers=None, **region):

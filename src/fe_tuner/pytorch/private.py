@@ -93,8 +93,14 @@ def compiler() -> Any:
         partition="_functorch.partitioners:min_cut_rematerialization_partition",
         context="_guards:TracingContext.get",
         borrowed_storage="_C:_construct_storage_from_data_pointer",
-        are_at_addresses="_C:_tensors_data_ptrs_at_indices_equal",
     )
+
+
+def addresses() -> Any:
+    """Compares many tensors' addresses in one call. Only PyTorch's builds for a GPU have that."""
+    if not torch.backends.cuda.is_built():
+        return None
+    return find("calls cost the host more", are_at="_C:_tensors_data_ptrs_at_indices_equal")
 
 
 @functools.cache

@@ -20,11 +20,15 @@ def borrowed(address: int, count: int, dtype: torch.dtype, device: torch.device)
         return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
+def _are_at(inputs: list[Any], by_place: list[int], places: list[int]) -> bool:
+    return all(inputs[place].data_ptr() == by_place[place] for place in places)
+
+
 class Addresses:
     """The addresses of the tensors at some places among a call's inputs."""
 
     def __init__(self, places: Sequence[int]) -> None:
-        self._places, self._are_at = list(places), private.compiler().are_at_addresses
+        self._places, self._are_at = list(places), getattr(private.addresses(), "are_at", _are_at)
         self._last: tuple[list[int], tuple[int, ...]] | None = None
 
     def of(self, inputs: list[Any]) -> tuple[int, ...]:
