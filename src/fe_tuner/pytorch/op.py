@@ -17,7 +17,7 @@ from ..ops.tensor import Tensor, packed_strides
 from ..plans.plan import GraphPlan, unchecked_call
 from . import native
 from .switches import no_autocast, numerics
-from .tensors import copied, laid_out
+from .tensors import copied, laid_out, with_strides
 
 Run = Callable[..., Any]  # takes a graph's inputs, and returns its output, or a tuple of several
 Choose = Callable[[tuple[int, ...], torch.device], tuple[Run | None, bool]]
@@ -136,10 +136,7 @@ def run_layer(name: str, inputs: list[torch.Tensor], orders: list[int]) -> list[
     graph = (layer := layers[name]).graph
     with torch.no_grad():
         results = _as_list(layer(*inputs if layer.keeps_strides else _in_layout(graph, inputs, graph.inputs)))
-        return [
-            result if result.stride() == strides else result.new_empty_strided(result.shape, strides).copy_(result)
-            for result, strides in zip(results, _result_strides(graph, [each.shape for each in results], orders))
-        ]
+        return list(map(with_strides, results, _result_strides(graph, [each.shape for each in results], orders)))
 
 
 def _fake(name: str, inputs: list[torch.Tensor], orders: list[int]) -> list[torch.Tensor]:

@@ -27,6 +27,11 @@ def laid_out(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
     return tensor if strides == wanted.strides or wanted.has_strides(strides) else copied(tensor, wanted)
 
 
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor or a copy, with exactly these strides, also where a size is 1."""
+    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """The tensor or a copy, with no gaps and with its dimensions in this order, from the outermost in memory."""
     if tensor.permute(order).is_contiguous():

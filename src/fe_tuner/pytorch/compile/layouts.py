@@ -14,6 +14,7 @@ from .. import private
 from ..aten import has_symbolic_sizes
 from ..lowering import RESTRIDE
 from ..op import layers
+from ..tensors import with_strides
 from .constants import Boxed
 from .nodes import aten, emit, is_layer, is_tensor, is_view, value
 
@@ -63,8 +64,7 @@ def expecting(moved: Moved, code: Boxed) -> Boxed:
 
     def run(inputs: list[Any]) -> Any:
         for place, strides in moved.items():
-            if inputs[place].stride() != strides:
-                inputs[place] = inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place])
+            inputs[place] = with_strides(inputs[place], strides)
         return code(inputs)
 
     return run
