@@ -128,7 +128,7 @@ class Drawing:
             *[nn.Upsample(scale_factor=tuple(map(float, self.per_axis(2, 2, 2, 1, 4))))] * 3,
             Net(lambda net, x: F.interpolate(x, [2 * size for size in x.shape[2:]], mode="nearest-exact")),
             nn.Upsample(scale_factor=2, mode=smooth),
-            self.named("MaxPool", 2),
+            self.named("MaxPool", *[(2,), (3, 1, 1), (3, 2, 1)][self.channels % 3]),
             *[[nn.AvgPool1d(2, 1)], [nn.AvgPool2d(2, 1), nn.PixelShuffle(2)], []][self.rank - 1],
         ]
         return _of_the_last(self.random.choice(steps))

@@ -65,6 +65,11 @@ def _vocoder(net, x):
     return net.last(F.leaky_relu(y, 0.1))
 
 
+def _convnext(net, x):
+    y = net.narrow(F.gelu(net.widen(net.depthwise(x).permute(0, 2, 3, 1))))
+    return x + y.permute(0, 3, 1, 2)
+
+
 def _reads_its_statistics(net, x):
     y = net.norm(net.conv(x))
     return F.relu(y + (x * net.norm.running_mean.clone().sum() * 0).to(y.dtype))
@@ -128,6 +133,21 @@ CASES = {
             ("conv_wgrad", {"w": [8, 16, 4, 4]}),
             ("conv", {"w": [8, 16, 4, 4]}),
         ],
+    ),
+    "linear layers round GELU": Case(
+        lambda: Net(_convnext, depthwise=conv(8, 8, groups=8), widen=nn.Linear(8, 32), narrow=nn.Linear(32, 8)),
+        [
+            ("matmul", {"epilogue": "y + a1, gelu(y + a1)"}),
+            ("matmul", {"b": [8, 32], "operands": {"a1": "element"}, "layout": "nt"}),
+        ],
+    ),
+    "linear layers round ReLU": Case(
+        lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)),
+        [("matmul", {"activation": "relu"}), ("matmul", {"epilogue": "where(a1, y, 0)", "layout": "nn"})],
+        (3, 5, 16),
+    ),
+    "max pooling after a norm": Case(
+        lambda: nn.Sequential(normed(), nn.SiLU(), nn.MaxPool2d(3, 2, 1), conv(8, 8)), [("batch_norm_backward", {})]
     ),
     "a frozen part": Case(
         lambda: _frozen(nn.Sequential(normed(), nn.ReLU(), normed())), [("batch_norm_backward", RELU)]

@@ -17,6 +17,7 @@ from torch import nn  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
 from fe_tuner.gpu.runtime import compiler  # noqa: E402
+from fe_tuner.gpu.runtime.branches import Branch  # noqa: E402
 from fe_tuner.workers import ahead  # noqa: E402
 from fe_tuner.workers.pool import ProcessPool  # noqa: E402
 
@@ -168,7 +169,8 @@ def test_a_gradient_passes_through_buffers_that_inductor_would_pad(way):
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(training_cases.CASES)))
-def test_training_runs_on_fused_plans(number, name):
+def test_training_runs_on_fused_plans(number, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)  # or float32 linear layers are left alone
     case, made = training_cases.CASES[name], []
     drawn = case.drawn(autocast=(torch.bfloat16, torch.float16, None)[number % 3], channels_last=number % 2)
     with forced_replay() as replays:
@@ -286,3 +288,29 @@ def test_a_models_candidates_are_compiled_ahead_in_other_processes(monkeypatch):
     assert_as_right_as_eager(compiled(model, limit=3), model, x)
     assert len(on_plans(model)) == 6 and not handed_over[0] and any(handed_over)
     assert not compiler.handed_over  # the last search took all its kernels
+
+
+@torch.enable_grad()
+def test_weight_gradients_run_beside_the_rest_in_the_callers_graph(monkeypatch):
+    def gradients():
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = fast(x).float().square().mean()
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    branches, launch = [], Branch.launch
+    monkeypatch.setattr(Branch, "launch", lambda *given: branches.append(launch(*given)))
+    model = nn.Sequential(*(training_cases.residual_block(32, 32) for _ in range(4))).cuda()
+    fast, x = compiled(model, cuda_graphs=False), torch.randn(16, 32, 48, 48, device="cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        gradients()
+        assert not branches
+        with torch.cuda.graph(graph, stream=stream):
+            found = gradients()
+        assert len(branches) == 7
+        for _ in range(20):
+            x.normal_()
+            graph.replay()
+            for ours, launched in zip(found, gradients()):
+                assert (ours - launched).norm() <= 0.01 * launched.norm()

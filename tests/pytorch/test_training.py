@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from training_cases import CASES, Case, has_layers, normed  # noqa: E402
 
 from fe_tuner.pytorch import summary  # noqa: E402
+from fe_tuner.pytorch.compile.rehearsal import interpreted  # noqa: E402
 from fe_tuner.pytorch.op import Layer  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -33,7 +34,7 @@ def test_a_case_is_fused_and_right(name, without_inductor):
     assert has_layers(graphs := graphs_if_right(CASES[name].drawn()), CASES[name].layers), graphs
 
 
-@pytest.mark.parametrize("name", ["residual blocks", "a diffusion block", "a vocoder"])
+@pytest.mark.parametrize("name", ["residual blocks", "a diffusion block", "a vocoder", "linear layers round GELU"])
 def test_a_case_under_autocast_through_inductor(name):
     graphs = graphs_if_right(CASES[name].drawn(autocast=torch.bfloat16))
     assert has_layers(graphs, CASES[name].layers) and {graph.dtype for graph in graphs} == {"bfloat16"}
@@ -91,6 +92,61 @@ def saved_bytes(model, x):
 def test_no_more_is_saved_than_eager_saves(name, without_inductor):
     model, [x, _], *_ = CASES[name].drawn()
     assert saved_bytes(ByDefinition().compile(model.train()), x) <= 1.05 * saved_bytes(model, x)
+
+
+POOLS = [
+    *(nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2), nn.MaxPool2d(3, 2, ceil_mode=True), nn.MaxPool2d(2, 3, 1)),
+    *(nn.MaxPool2d((3, 2), (1, 2), (1, 0)), nn.MaxPool2d(5, 1, 2), nn.MaxPool2d(4, 3, 2, ceil_mode=True)),
+    *(nn.MaxPool1d(3, 2, 1), nn.MaxPool3d(2), nn.MaxPool3d((2, 3, 3), (1, 2, 2), 1), nn.MaxPool2d(2, dilation=2)),
+]
+
+
+@pytest.mark.parametrize("pool", POOLS, ids=str)
+def test_max_poolings_gradient_is_eagers_and_needs_no_input(pool, without_inductor):
+    def gradient(model):
+        with torch.enable_grad():
+            y = model(leaf := x.clone().requires_grad_())
+        dy = torch.arange(y.numel()).view(y.shape).float()
+        dy[1, 1] = torch.inf
+        return torch.autograd.grad(y, leaf, dy)
+
+    x = torch.randn(2, 3, *[7, 10, 9][-int(type(pool).__name__[-2]) :]).round()  # with ties
+    torch.testing.assert_close(gradient(fast := ByDefinition().compile(pool)), gradient(pool), rtol=0, atol=0)
+    assert pool.dilation != 1 or saved_bytes(fast, x.requires_grad_()) == pool(x).numel()
+
+
+@pytest.mark.parametrize("name", ["residual blocks", "a vocoder", "one norm twice", "upsampling"])
+def test_a_weight_gradient_may_read_its_operands_until_its_end(name, monkeypatch):
+    def begin(layer, *tensors):
+        return layer, tensors, session.calls
+
+    def end(layer, begun, *tensors):
+        meanwhile.append(session.calls - begun[2])
+        return begun[0](*begun[1])
+
+    monkeypatch.setattr(Layer, "begin", begin)
+    monkeypatch.setattr(Layer, "end", end)
+    session, meanwhile = ByDefinition(), []
+    assert not faults_of(CASES[name].drawn(), "cpu", lambda model: session.compile(model, dynamic=False))
+    assert sum(meanwhile) >= len(meanwhile) / 2 > 0
+
+
+def test_a_filter_may_be_a_layers_result():
+    def forward(net, x):
+        return net.last(nn.functional.conv2d(net.first(x), net.maker(net.code)))
+
+    parts = {"first": conv(8, 8), "maker": conv(8, 8), "last": conv(8, 8)}
+    assert graphs_if_right(Case(lambda: Net(forward, code=nn.Parameter(torch.randn(8, 8, 3, 3)), **parts), []).drawn())
+
+
+def test_autocast_casts_the_weights_of_linear_layers_in_one_kernel(monkeypatch):
+    session, modules = ByDefinition(), []
+    monkeypatch.setattr(session, "compile_rest", lambda module, *_, **__: modules.append(module) or interpreted(module))
+    model = nn.Sequential(*(part for _ in range(3) for part in (nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))))
+    with torch.enable_grad(), torch.autocast("cpu"):
+        session.compile(model)(torch.randn(5, 8))
+    [batch] = modules[0].graph.find_nodes(op="call_function", target=torch.ops.aten._foreach_mul.Scalar)
+    assert len(batch.args[0]) == 12 and all([*cast.users] == [batch] for cast in batch.args[0])
 
 
 def operands_of_layers(model, x, monkeypatch):

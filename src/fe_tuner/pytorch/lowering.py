@@ -29,6 +29,15 @@ _library.impl("restride", lambda x, strides, moves: torch.ops.aten.alias(x), "Co
 torch.library.register_fake("fe_tuner::restride", lambda x, strides, _: x.as_strided(x.shape, strides, 0), lib=_library)
 RESTRIDE = torch.ops.fe_tuner.restride.default
 
+# RUN in two halves, between which other nodes may run at the same time. Unless Inductor lowers them, END does it all.
+_library.define("begin(str name, Tensor[] inputs) -> Tensor[]")
+_library.define("end(str name, Tensor[] inputs, int[] orders, Tensor[] begun) -> Tensor[]")
+for _name, _function in {"begin": lambda *_: [], "end": lambda *arguments: RUN(*arguments[:3])}.items():
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fe_tuner::{_name}", _function, lib=_library)
+BEGIN, END = torch.ops.fe_tuner.begin.default, torch.ops.fe_tuner.end.default
+_BEGUN = "fe_tuner_begun"  # a key of a node's meta, from its lowering to that of its END
+
 
 @functools.cache
 def register() -> None:
@@ -36,6 +45,8 @@ def register() -> None:
     if inductor := private.inductor():
         inductor.extern_kernels.fe_tuner = layers.__getitem__
         inductor.register(RUN, type_promotion_kind=None)(_lower)
+        inductor.register(BEGIN, type_promotion_kind=None)(_lower_begin)
+        inductor.register(END, type_promotion_kind=None)(_lower_end)
         inductor.register(RESTRIDE, type_promotion_kind=None)(_lower_restride)
         inductor.on_pattern(inductor.Call(RUN), pass_dict=inductor.last_passes[-1])(_forbid_padding)
 
@@ -46,30 +57,64 @@ def _lower(name: str, inputs: list[Any], orders: list[int]) -> Any:
     `orders` holds only for the FX graph, where it keeps views and `as_strided` right. Inductor makes the node's readers
     follow the buffer, as it does after its own convolutions.
     """
-    inductor, graph = private.inductor(), layers[name].graph
-    if any(getattr(inductor.state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper")):
-        if len(graph.outputs) == 1:
-            return [inductor.fallback(_RUN_SINGLE, add_to_fallback_set=False)(name, inputs, orders)]
-        return inductor.fallback(RUN, add_to_fallback_set=False)(name, inputs, orders)
-    node = inductor.state.graph.current_node
+    inductor = private.inductor()
+    if _calls_python():
+        return _call(name, "", _operands(name, inputs))
+    if len(layers[name].graph.outputs) == 1:
+        return [inductor.fallback(_RUN_SINGLE, add_to_fallback_set=False)(name, inputs, orders)]
+    return inductor.fallback(RUN, add_to_fallback_set=False)(name, inputs, orders)
 
-    def strides(wanted: Tensor, traced: torch.Tensor) -> Sequence[Any]:
-        if layers[name].keeps_strides:
-            return _expressions(traced.stride())
-        return strides_at(graph, wanted, _expressions(traced.shape))
 
+def _lower_begin(name: str, inputs: list[Any]) -> list[Any]:
+    if _calls_python():
+        inductor, operands = private.inductor(), _operands(name, inputs)
+        begun = _kernel(name, ".begin", inductor.MultiOutputLayout(device=operands[0].get_device()), operands)
+        inductor.state.graph.current_node.meta[_BEGUN] = [begun, *operands]
+    return []
+
+
+def _lower_end(name: str, inputs: list[Any], orders: list[int], begun: list[Any]) -> Any:
+    if not _calls_python():
+        return _lower(name, inputs, orders)
+    return _call(name, ".end", private.inductor().state.graph.current_node.args[3].meta.pop(_BEGUN))
+
+
+def _calls_python() -> bool:
+    """Whether the code that Inductor is writing can call a layer itself."""
+    return not any(getattr(private.inductor().state.graph, other, True) for other in ("cpp_wrapper", "fx_wrapper"))
+
+
+def _strides(name: str, wanted: Tensor, traced: torch.Tensor) -> Sequence[Any]:
+    if layers[name].keeps_strides:
+        return _expressions(traced.stride())
+    return strides_at(layers[name].graph, wanted, _expressions(traced.shape))
+
+
+def _operands(name: str, inputs: list[Any]) -> list[Any]:
+    inductor = private.inductor()
+    nodes = inductor.state.graph.current_node.args[1]
+    return [
+        inductor.realize(inductor.require_strides(box, _strides(name, wanted, given.meta["val"])))
+        for box, wanted, given in zip(inputs, layers[name].graph.inputs, nodes, strict=True)
+    ]
+
+
+def _kernel(name: str, method: str, layout: Any, arguments: list[Any]) -> Any:
+    function = f"extern_kernels.fe_tuner({name!r}){method}"
+    return private.inductor().ExternKernelAlloc(layout, arguments, python_kernel_name=function)
+
+
+def _call(name: str, method: str, arguments: list[Any]) -> list[Any]:
+    """The buffers of the layer's outputs."""
+    inductor = private.inductor()
+    results = inductor.state.graph.current_node.meta["val"]
     layouts = [
-        inductor.FixedLayout(result.device, result.dtype, _expressions(result.shape), strides(output, result))
-        for result, output in zip(node.meta["val"], graph.outputs, strict=True)
+        inductor.FixedLayout(result.device, result.dtype, _expressions(result.shape), _strides(name, output, result))
+        for result, output in zip(results, layers[name].graph.outputs, strict=True)
     ]
-    operands = [
-        inductor.realize(inductor.require_strides(box, strides(wanted, given.meta["val"])))
-        for box, wanted, given in zip(inputs, graph.inputs, node.args[1], strict=True)
-    ]
-    layout = layouts[0] if len(layouts) == 1 else inductor.MultiOutputLayout(device=layouts[0].device)
-    call = inductor.ExternKernelAlloc(layout, operands, python_kernel_name=f"extern_kernels.fe_tuner({name!r})")
     if len(layouts) == 1:
-        return [inductor.box(call)]
+        return [inductor.box(_kernel(name, method, layouts[0], arguments))]
+    call = _kernel(name, method, inductor.MultiOutputLayout(device=layouts[0].device), arguments)
     call.outputs = [inductor.MultiOutput(layout, call, [(tuple, place)]) for place, layout in enumerate(layouts)]
     return list(map(inductor.box, call.outputs))
 

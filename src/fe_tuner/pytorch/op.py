@@ -10,6 +10,7 @@ import torch
 
 from ..errors import ArgumentError
 from ..gpu.runtime.arrays import torch_library
+from ..gpu.runtime.branches import Branch, offered
 from ..gpu.runtime.calls import Constants
 from ..ops import Graph
 from ..ops.graph import digest
@@ -53,6 +54,22 @@ class Layer:
                 raise
         warn_of_low_memory()
         return by_pytorch(self.graph, *tensors)
+
+    def begin(self, *tensors: torch.Tensor) -> tuple[Any, Branch]:
+        """A call that, in a CUDA graph, runs beside all that is launched until `end`."""
+        token = offered.set(branch := Branch([tensor.data_ptr() for tensor in tensors]))
+        try:
+            return self(*tensors), branch
+        except BaseException:
+            branch.join()
+            raise
+        finally:
+            offered.reset(token)
+
+    def end(self, begun: tuple[Any, Branch], *tensors: torch.Tensor) -> Any:
+        """The call's result. It takes the tensors again, so that compiled code does not reuse them any sooner."""
+        begun[1].join()
+        return begun[0]
 
 
 layers: dict[str, Layer] = {}  # never emptied, since compiled code calls them by name

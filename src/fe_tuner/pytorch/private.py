@@ -115,6 +115,14 @@ def replaying() -> Any:
     )
 
 
+def pooling() -> Any:
+    """The operator by which Inductor makes max pooling's indices of the tap that each window chose."""
+    return find(
+        "max pooling's gradient is Inductor's",
+        indices="_inductor.inductor_prims:_low_memory_max_pool_offsets_to_indices",
+    )
+
+
 def schema_of(operator: Any) -> Any:
     """None for anything but one of the dispatcher's operators."""
     return getattr(operator, "_schema", None)

@@ -10,6 +10,7 @@ from ...ops import Graph
 from ...ops.host_values import HOST_ROLES, host_bytes
 from ...ops.tensor import ALIGNMENT, Tensor
 from .arrays import NOT_AN_ARRAY, Library, checked_address, library_of
+from .branches import offered
 from .checks import require_apart
 from .executor import Executable
 from .launcher import Launcher, needs_launcher
@@ -48,7 +49,7 @@ class Runner:
 
     def run(self, library: Library, addresses: list[Any], weights: int = 0) -> None:
         executable, stream, workspace = self.executable, library.current_stream(self.device.ordinal), 0
-        capturing = stream and self._runtime.streamIsCapturing(stream)
+        capturing, memory = stream and self._runtime.streamIsCapturing(stream), None
         if executable.workspace_bytes:
             memory = library.scratch(executable.workspace_bytes)
             workspace = library.scratch_address(memory)
@@ -56,6 +57,9 @@ class Runner:
                 self._captured.append(memory)  # every launch of the caller's graph will use it
         if (launcher := self._prepared_launcher if weights else self.launcher) and not capturing:
             launcher.run(library, (*addresses, workspace, weights), stream)
+        elif capturing and (branch := offered.get()) and branch.is_for(addresses):
+            work = functools.partial(executable.run, addresses, workspace, weights=weights)
+            branch.launch(self.device, stream, work, memory)
         else:
             executable.run(addresses, workspace, stream, weights)
 

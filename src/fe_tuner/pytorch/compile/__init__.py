@@ -18,9 +18,10 @@ from .. import private
 from ..eager.interception import current
 from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
-from . import norm_operators, prepare, prepare_training
+from . import norm_operators, pooling, prepare, prepare_training
 from .attention import route_varying
 from .batching import batch_preparations, batch_results
+from .branching import run_weight_gradients_aside
 from .caching import circumstances, past_the_cache, through_the_cache
 from .code import Code
 from .constants import Hoisted, hoist_constants
@@ -99,7 +100,8 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     prepare.route_attention(module, session.router.name)
     with inductor.config.patch(config):  # the table follows fallback_random
         table = inductor.decompositions() | {UPSAMPLE: upsampled} | norm_operators.DECOMPOSITIONS
-    whole = (*DERIVATIVES, *norm_operators.DECOMPOSITIONS) if trains else (*group_norm.TARGETS, UPSAMPLE)
+    in_training = (*DERIVATIVES, *norm_operators.DECOMPOSITIONS, *pooling.TARGETS)
+    whole = in_training if trains else (*group_norm.TARGETS, UPSAMPLE)
     kept = {operator for operator in (*KEPT_WHOLE, *whole) if operator in table}
     given = weights_among(module, inputs, session.constant_weights and not trains)
     others = {operator: function for operator, function in table.items() if operator not in kept}
@@ -179,12 +181,16 @@ class _BothPasses:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Compiled:
         if settings.get("is_inference"):  # as a reentrant checkpoint's first pass is
             self.rewrite(module)
+        pooling.expand_gradients(module)
         if not self._has_layers:
             return _finish(self._session, [], None, {}, module, inputs, **settings)
         is_backward = settings.get("is_backward", False)
         moved = moved_inputs(module.graph, inputs) if is_backward else {}
         self._lay_out(module.graph, moved, _returned(settings), is_backward)
-        return _finish(self._session, [], None, {"force_layout_optimization": True}, module, inputs, moved, **settings)
+        config = {"force_layout_optimization": True}
+        if is_backward and self._session.prepares_weights and run_weight_gradients_aside(module.graph):
+            config["reorder_for_peak_memory"] = False  # which would put each end next to its beginning
+        return _finish(self._session, [], None, config, module, inputs, moved, **settings)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def _lay_out(self, graph: fx.Graph, moved: Moved, returned: int | None, is_backward: bool) -> None:

@@ -5,7 +5,7 @@ from torch import fx
 
 from ..aten import has_symbolic_sizes
 from .fusing.growth import is_stored
-from .nodes import CONVERT, aten, emit, has_streams, is_layer, is_tensor, item, value
+from .nodes import CONVERT, aten, emit, has_streams, is_layer, is_tensor, is_view, item, value
 from .weights import Weights
 
 _LARGEST = 2**22  # elements. A larger operand gains nothing, and would be kept in memory for longer
@@ -15,7 +15,8 @@ _FEWEST = 4
 def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
     """With live weights, those are the layers' folded operands, and the weights that autocast casts for products."""
     operands = dict.fromkeys(operand for layer in filter(is_layer, graph.nodes) for operand in layer.args[1][1:])
-    operands |= {node: None for node in graph.nodes if _is_cast_for_a_product(node)}
+    casts = dict.fromkeys(filter(_is_cast_for_a_product, graph.nodes))
+    operands = {node: None for node in operands if not (is_view(node) and node.args[0] in casts)} | casts
     small = [
         node for node in operands if weights.decide(node) and _is_computed(node) and value(node).numel() <= _LARGEST
     ]
@@ -24,9 +25,14 @@ def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
     if has_streams(graph):  # a layer's stream would not wait for that kernel
         return
     first = next(node for node in graph.nodes if node.op != "placeholder" and not weights.decide(node))
-    for node in [node for node in graph.nodes if node.op != "placeholder" and weights.decide(node)]:
+    needed = set(small)
+    for node in reversed(graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    # Their other readers must come after the batch, to read its results.
+    early = [node for node in graph.nodes if node.op != "placeholder" and (node in needed or node < first)]
+    for node in sorted(early, key=lambda node: node not in needed):
         first.prepend(node)
-    _batch(small, first)
+    _batch(small, next((node for node in early if node not in needed), first))
 
 
 def _is_cast_for_a_product(node: fx.Node) -> bool:

@@ -1,7 +1,7 @@
 """Reads and adds the nodes of a graph of ATen's operators, each of which carries a fake tensor."""
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,6 +53,11 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=lambda place: order[place] % len(order))
 
 
+def packed_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """`tensors.in_order` with no mutation, for tracing into a graph that may have none."""
+    return tensor.permute(order).contiguous().permute(inverse(order))
+
+
 def always_equal(first: Any, second: Any) -> bool:
     """Whether two shapes, or two sets of strides, are the same in every call."""
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second))
@@ -76,6 +81,16 @@ def is_beside(first: fx.Node, second: fx.Node) -> bool:
 def uncopied(node: fx.Node) -> fx.Node:
     """The node before any copies that only change the layout."""
     return uncopied(node.args[0]) if node.target is aten.clone.default and is_beside(node.args[0], node) else node
+
+
+def readers_before(nodes: Iterable[fx.Node], place: fx.Node) -> set[fx.Node]:
+    """The nodes that depend on these, directly or not, and lie before `place`."""
+    found, waiting = set[fx.Node](), list(nodes)
+    while waiting:
+        new = [user for user in waiting.pop().users if user < place and user not in found]
+        found.update(new)
+        waiting += new
+    return found
 
 
 def unconverted(node: fx.Node) -> fx.Node:

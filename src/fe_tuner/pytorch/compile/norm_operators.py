@@ -10,23 +10,19 @@ from torch import Tensor
 
 from .. import norms
 from ..switches import no_autocast
-from .nodes import inverse
-
-
-def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
-    return tensor.permute(order).contiguous().permute(inverse(order))
+from .nodes import packed_in_order
 
 
 def _forward(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> tuple[Tensor, ...]:
     with no_autocast(x.device):
         y, mean, rstd = norms.normalized(x, weight, bias, groups, eps)
-        return _in_order(y, order), mean.contiguous(), rstd.contiguous()
+        return packed_in_order(y, order), mean.contiguous(), rstd.contiguous()
 
 
 def _backward(dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, groups: int, order: list[int]) -> Any:
     with no_autocast(x.device):
         dx, dweight, dbias = norms.gradients(dy, x, mean, rstd, weight, groups)
-        return _in_order(dx, order), dweight, dbias
+        return packed_in_order(dx, order), dweight, dbias
 
 
 def _forward_shapes(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> Any:

@@ -17,7 +17,7 @@ from ..tensors import order_of
 from .decisions import Decision, Outlook, Proposed, Remark
 from .fusing import convolution, group_norm, linear
 from .fusing.proposal import Context, Proposal
-from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, value
+from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, readers_before, value
 from .session import Blueprint, Session
 from .weights import Weights
 
@@ -117,22 +117,12 @@ def _replace_layers(
 
 def _apply_first_to_win(proposals: Iterator[Proposal], accept: Accept) -> None:
     for proposal in proposals:
-        x, early = proposal.operands[0], _early_readers(proposal)
+        x, early = proposal.operands[0], readers_before(filter(None, proposal.others), proposal.fusion.last)
         blueprint = proposal.blueprint._replace(varies=has_symbolic_sizes([value(x)]))
         if early.isdisjoint(proposal.operands) and (name := accept(blueprint, example_shape(x), value(x).device)):
             return _apply(proposal, name, sorted(early))
         for operand in dict.fromkeys(proposal.operands):
             _erase_unused(operand)
-
-
-def _early_readers(proposal: Proposal) -> set[fx.Node]:
-    """The nodes that depend on the layer's further outputs, and lie before the place where it will run."""
-    found, waiting = set[fx.Node](), list(filter(None, proposal.others))
-    while waiting:
-        new = [user for user in waiting.pop().users if user < proposal.fusion.last and user not in found]
-        found.update(new)
-        waiting += new
-    return found
 
 
 def _apply(proposal: Proposal, name: str, early: list[fx.Node]) -> None:
@@ -142,11 +132,11 @@ def _apply(proposal: Proposal, name: str, early: list[fx.Node]) -> None:
         order_of(value(node).stride() if node else own.strides) for node, own in zip(replaced, outputs, strict=True)
     ]
     with last.graph.inserting_before(last):
-        layer = emit(RUN, name, proposal.operands, [0, 1] if views else list(itertools.chain(*orders)))
+        layer = emit(RUN, name, proposal.operands, [0, 1] * len(outputs) if views else list(itertools.chain(*orders)))
         layer.meta[IS_LAYER] = True
         results = {node: item(layer, place) for place, node in enumerate(replaced) if node}
         for view in views:
-            results[last] = emit(view.target, results[last], *view.args[1:])
+            results = {node: emit(view.target, result, *view.args[1:]) for node, result in results.items()}
     for node in early:
         last.prepend(node)
     for node, result in results.items():

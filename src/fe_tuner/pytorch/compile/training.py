@@ -6,7 +6,8 @@ from typing import Any
 from torch import fx
 
 from .. import private
-from .fusing import convolution, convolution_gradients, norm, norm_gradient
+from . import pooling
+from .fusing import convolution, convolution_gradients, linear, norm, norm_gradient
 from .fusing.proposal import Context
 from .nodes import aten, is_layer
 from .rewrite import Kind, keep_the_layout, rewrite
@@ -22,6 +23,7 @@ _KINDS = (
     _DATA_GRADIENTS,
     Kind(norm.TARGETS, norm.proposals),
     Kind(convolution.TARGETS, convolution.proposals),
+    Kind(linear.TARGETS, linear.proposals),
 )
 
 
@@ -31,6 +33,7 @@ def rewrite_both_passes(graph: fx.Graph, session: Session) -> bool:
     context = Context(Weights(graph, []), constant_weights=False, channels_last=has_convolutions, trains=True)
     convolution_gradients.take_out_bias_gradients(graph)
     _take_signs_from_results(graph)
+    pooling.restate_gradients(graph)
     rewrite(graph, session, context, _KINDS, [])
     if has_layers := any(map(is_layer, graph.nodes)):
         keep_the_layout(graph, session, context, (_WEIGHT_GRADIENTS, _DATA_GRADIENTS))

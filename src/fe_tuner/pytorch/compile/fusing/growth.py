@@ -82,7 +82,7 @@ class Fusion(NamedTuple):
     @property
     def must_be_stored(self) -> bool:
         """Whether Inductor would spend a pass over the result on these nodes, and not do them on a reader's way in."""
-        return _must_be_stored(self.last)
+        return _must_be_stored(self.activations[0][0] if self.activations else self.last)
 
 
 def _must_be_stored(node: fx.Node) -> bool:
@@ -137,7 +137,10 @@ class Growth(NamedTuple):
             with contextlib.suppress(ArgumentError):
                 first = self._to_the_next_join(fusion, [reader])
                 for each in reversed([first, *self._grown(first)]):
-                    is_a_function = each.inputs == fusion.inputs and each.term != fusion.term
+                    is_a_function = (each.inputs, each.views) == (
+                        fusion.inputs,
+                        fusion.views,
+                    ) and each.term != fusion.term
                     if is_a_function and self._can_end(each) and each.must_be_stored:
                         return fusion._replace(activations=((each.last, each.term),))
         return None
