@@ -101,18 +101,34 @@ POOLS = [
 ]
 
 
-@pytest.mark.parametrize("pool", POOLS, ids=str)
-def test_max_poolings_gradient_is_eagers_and_needs_no_input(pool, without_inductor):
+def assert_has_eagers_gradient(fast, eager, x):
     def gradient(model):
         with torch.enable_grad():
             y = model(leaf := x.clone().requires_grad_())
         dy = torch.arange(y.numel()).view(y.shape).float()
-        dy[1, 1] = torch.inf
+        dy[1, 1, ..., 0] = torch.inf
         return torch.autograd.grad(y, leaf, dy)
 
+    torch.testing.assert_close(gradient(fast), gradient(eager), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("pool", POOLS, ids=str)
+def test_max_poolings_gradient_is_eagers_and_needs_no_input(pool, without_inductor):
     x = torch.randn(2, 3, *[7, 10, 9][-int(type(pool).__name__[-2]) :]).round()  # with ties
-    torch.testing.assert_close(gradient(fast := ByDefinition().compile(pool)), gradient(pool), rtol=0, atol=0)
+    assert_has_eagers_gradient(fast := ByDefinition().compile(pool), pool, x)
     assert pool.dilation != 1 or saved_bytes(fast, x.requires_grad_()) == pool(x).numel()
+
+
+@pytest.mark.parametrize(
+    "padding", [(1, 1), (0, 0), (8, 7), (-1, 2), (2, 0, 1, 3), (3, 3, 3, 3), (8, 8, 9, 9), (1, 2, 2, 0, 1, 1)], ids=str
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reflected_paddings_gradient_is_eagers(padding, dynamic, without_inductor):
+    def pad(x):
+        return nn.functional.pad(x.flatten().view(x.shape), padding, "reflect")
+
+    x = torch.randn(2, 3, *[7, 10, 9][-len(padding) // 2 :])
+    assert_has_eagers_gradient(ByDefinition().compile(pad, dynamic=dynamic), pad, x)
 
 
 @pytest.mark.parametrize("name", ["residual blocks", "a vocoder", "one norm twice", "upsampling"])
@@ -131,6 +147,20 @@ def test_a_weight_gradient_may_read_its_operands_until_its_end(name, monkeypatch
     assert sum(meanwhile) >= len(meanwhile) / 2 > 0
 
 
+def compiling_to_modules(monkeypatch):
+    """A session, and the list of the modules that it would give to Inductor."""
+    session, modules = ByDefinition(), []
+    monkeypatch.setattr(session, "compile_rest", lambda module, *_, **__: modules.append(module) or interpreted(module))
+    return session, modules
+
+
+def test_reflected_paddings_gradient_needs_no_masked_load(monkeypatch):
+    session, modules = compiling_to_modules(monkeypatch)
+    with torch.enable_grad():
+        session.compile(nn.ReflectionPad2d(2))(torch.randn(2, 3, 7, 9, requires_grad=True)).sum().backward()
+    assert "where" in modules[1].code and "masked_index" not in modules[1].code
+
+
 def test_a_filter_may_be_a_layers_result():
     def forward(net, x):
         return net.last(nn.functional.conv2d(net.first(x), net.maker(net.code)))
@@ -140,8 +170,7 @@ def test_a_filter_may_be_a_layers_result():
 
 
 def test_autocast_casts_the_weights_of_linear_layers_in_one_kernel(monkeypatch):
-    session, modules = ByDefinition(), []
-    monkeypatch.setattr(session, "compile_rest", lambda module, *_, **__: modules.append(module) or interpreted(module))
+    session, modules = compiling_to_modules(monkeypatch)
     model = nn.Sequential(*(part for _ in range(3) for part in (nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))))
     with torch.enable_grad(), torch.autocast("cpu"):
         session.compile(model)(torch.randn(5, 8))

@@ -18,7 +18,7 @@ from .. import private
 from ..eager.interception import current
 from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
-from . import norm_operators, pooling, prepare, prepare_training
+from . import norm_operators, pooling, prepare, prepare_training, reflecting
 from .attention import route_varying
 from .batching import batch_preparations, batch_results
 from .branching import run_weight_gradients_aside
@@ -100,6 +100,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     prepare.route_attention(module, session.router.name)
     with inductor.config.patch(config):  # the table follows fallback_random
         table = inductor.decompositions() | {UPSAMPLE: upsampled} | norm_operators.DECOMPOSITIONS
+    table |= reflecting.decompositions(table)
     in_training = (*DERIVATIVES, *norm_operators.DECOMPOSITIONS, *pooling.TARGETS)
     whole = in_training if trains else (*group_norm.TARGETS, UPSAMPLE)
     kept = {operator for operator in (*KEPT_WHOLE, *whole) if operator in table}
