@@ -121,6 +121,17 @@ def test_a_bundle_merges_into_the_cache_and_leaves_its_entry_alone(kept, added, 
     assert before.items() <= snapshot(cache).items()
 
 
+def test_the_plans_of_a_saved_model_open_and_merge_into_the_cache():
+    store = open_store(file := ROOT / "tests" / "saved_model_1" / "model.zip")
+    rows = cli_json("cache", "list", "--cache", file)
+    assert sorted(row["op"] for row in rows) == sorted(["conv", "conv_transpose", "group_norm", "sdpa"] * 2)
+    for row in rows:
+        [stored] = store.entries(row["key"])
+        assert rebuild(stored.problem).key == row["key"] and all(stored.result.built.blobs)
+        assert not stored.result.withdrawn and stored.comparisons
+    assert cli_json("cache", "import", file) == {"added": 8, "already_present": 0}
+
+
 def test_a_label_of_format_1_gives_the_choices_that_its_source_makes_today():
     random, gpu, programs = Random(0), Gpu("H100", "9.0", 132), []
     for _ in range(12):
