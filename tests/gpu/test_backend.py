@@ -131,10 +131,11 @@ def test_a_real_architecture(build, constant):
     assert on_plans(model)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, 279])  # in the last, a residual comes from the kernel before
+# In 102, attention's gradient is transposed. In 279, a residual comes from the kernel before. 314 reflects its padding.
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 102, 279, 314])
 def test_a_random_model(seed, cache):
-    own, _, winners, _ = outcome(cache, seed)
-    assert winners and not own
+    own, shared, winners, _ = outcome(cache, seed)
+    assert winners and not own and not any("is off" in fault for fault in shared)
 
 
 def test_upsampling_picks_the_right_pixels_at_every_length():

@@ -8,10 +8,12 @@ from attention_cases import STRIDED, VARYING, viewed  # noqa: E402
 from backend_cases import assert_like_eager  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from fe_tuner.pytorch import recording  # noqa: E402
 from fe_tuner.pytorch.aten import ATTENTION  # noqa: E402
 from fe_tuner.pytorch.compile import backend  # noqa: E402
+from fe_tuner.pytorch.compile.eager_orders import keep_eagers_order_for_attentions_gradient  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -86,3 +88,18 @@ def test_a_recording_has_each_size():
             torch.compile(model, backend=backend)(torch.randn(size))
     assert list(recorded.graphs.values()) == session.attended[:3] and not recorded.skipped
     assert list(recorded.counts.values()) == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("strides", "wanted"),
+    [((96, 48, 1, 6), [96, 8, 16, 1]), ((0, 0, 0, 0), [96, 8, 16, 1]), ((96, 48, 8, 1), [96, 48, 8, 1])],
+)
+def test_cudnns_backward_pass_gets_its_gradient_in_the_order_that_eager_gives_it(strides, wanted):
+    def backward(gradient, q):
+        others = q, q, q, q, q[..., :1], q, q, None, None, None
+        return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(gradient, *others, 6, 6, 0.0, False)
+
+    operands = [torch.empty_strided((3, 2, 6, 8), each) for each in (strides, (96, 8, 16, 1))]
+    keep_eagers_order_for_attentions_gradient(graph := make_fx(backward, tracing_mode="fake")(*operands).graph)
+    [call] = (node for node in graph.nodes if "attention" in str(node.target))
+    assert call.args[0].args[1] == wanted == list(call.args[0].meta["val"].stride())

@@ -27,6 +27,7 @@ from .code import Code
 from .constants import Hoisted, hoist_constants
 from .decisions import Decision, journal
 from .deferring import deferred, lacks_no_grad
+from .eager_orders import keep_eagers_order_for_attentions_gradient, keep_eagers_order_for_random_numbers
 from .folded import forget_constants
 from .fusing import group_norm
 from .fusing.pointwise import DERIVATIVES, KEPT_WHOLE
@@ -36,7 +37,6 @@ from .layouts import Moved, expecting, moved_inputs, restore_traced_strides, sto
 from .nodes import decompose, has_streams, value
 from .options import session_for
 from .outputs import keep_strides_of_slices
-from .randomness import keep_eagers_order_for_random_numbers
 from .rehearsal import recorded
 from .replay.region import region_of
 from .rewrite import INFERENCE, rewrite
@@ -183,6 +183,7 @@ class _BothPasses:
         if settings.get("is_inference"):  # as a reentrant checkpoint's first pass is
             self.rewrite(module)
         pooling.expand_gradients(module)
+        keep_eagers_order_for_attentions_gradient(module.graph)
         if not self._has_layers:
             return _finish(self._session, [], None, {}, module, inputs, **settings)
         is_backward = settings.get("is_backward", False)
