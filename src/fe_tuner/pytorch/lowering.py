@@ -11,31 +11,27 @@ import torch
 
 from ..ops.tensor import Tensor
 from . import private
-from .op import RUN, layers, strides_at
+from .op import RUN, define, layers, strides_at
 
 # Inductor may view a buffer whose strides it has padded, and then lay it out unpadded. The view reads wrong elements.
 NO_PADDING = {"comprehensive_padding": False}
 
 # Inductor's C++ wrapper crashes on an operator that returns a list of one tensor, so there this overload stands in.
-_library = torch.library.Library("fe_tuner", "FRAGMENT")
-_library.define("run.single(str name, Tensor[] inputs, int[] orders) -> Tensor")
-_library.impl("run.single", lambda *arguments: RUN(*arguments)[0], "CompositeExplicitAutograd")
-torch.library.register_fake("fe_tuner::run.single", lambda *arguments: RUN(*arguments)[0], lib=_library)
-_RUN_SINGLE = torch.ops.fe_tuner.run.single
+_RUN_SINGLE = define("run.single", "(str name, Tensor[] inputs, int[] orders) -> Tensor", lambda *given: RUN(*given)[0])
 
 # Gives x's node other strides, and its buffer too if it `moves`. It is a view, since Inductor may make no copy.
-_library.define("restride(Tensor(a) x, int[] strides, bool moves) -> Tensor(a)")
-_library.impl("restride", lambda x, strides, moves: torch.ops.aten.alias(x), "CompositeExplicitAutograd")
-torch.library.register_fake("fe_tuner::restride", lambda x, strides, _: x.as_strided(x.shape, strides, 0), lib=_library)
-RESTRIDE = torch.ops.fe_tuner.restride.default
+RESTRIDE = define(
+    "restride",
+    "(Tensor(a) x, int[] strides, bool moves) -> Tensor(a)",
+    lambda x, strides, moves: torch.ops.aten.alias(x),
+    lambda x, strides, moves: x.as_strided(x.shape, strides, 0),
+)
 
 # RUN in two halves, between which other nodes may run at the same time. Unless Inductor lowers them, END does it all.
-_library.define("begin(str name, Tensor[] inputs) -> Tensor[]")
-_library.define("end(str name, Tensor[] inputs, int[] orders, Tensor[] begun) -> Tensor[]")
-for _name, _function in {"begin": lambda *_: [], "end": lambda *arguments: RUN(*arguments[:3])}.items():
-    _library.impl(_name, _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fe_tuner::{_name}", _function, lib=_library)
-BEGIN, END = torch.ops.fe_tuner.begin.default, torch.ops.fe_tuner.end.default
+BEGIN = define("begin", "(str name, Tensor[] inputs) -> Tensor[]", lambda *_: [])
+END = define(
+    "end", "(str name, Tensor[] inputs, int[] orders, Tensor[] begun) -> Tensor[]", lambda *given: RUN(*given[:3])
+)
 _BEGUN = "fe_tuner_begun"  # a key of a node's meta, from its lowering to that of its END
 
 

@@ -168,10 +168,16 @@ def _fake(name: str, inputs: list[torch.Tensor], orders: list[int]) -> list[torc
 
 
 _library = torch.library.Library("fe_tuner", "FRAGMENT")
-_library.define(
-    "run(str name, Tensor[] inputs, int[] orders) -> Tensor[]",
-    tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
-)
-_library.impl("run", run_layer, "CompositeExplicitAutograd")
-torch.library.register_fake("fe_tuner::run", _fake, lib=_library)
-RUN = torch.ops.fe_tuner.run.default
+
+
+def define(name: str, signature: str, run: Run, fake: Run | None = None, tags: Sequence[torch.Tag] = ()) -> Any:
+    """A new operator of ours, for every device. `fake` takes the place of `run` on tensors that have no data."""
+    _library.define(name + signature, tags=tags)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fe_tuner::{name}", fake or run, lib=_library)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.fe_tuner, packet), overload or "default")
+
+
+_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+RUN = define("run", "(str name, Tensor[] inputs, int[] orders) -> Tensor[]", run_layer, _fake, _TAGS)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import norms
+from ..op import define
 from ..switches import no_autocast
 from .nodes import packed_in_order
 
@@ -38,14 +39,8 @@ def _results(x: Tensor, order: list[int], others: Any) -> tuple[Tensor, ...]:
     return first, first.new_empty(others), first.new_empty(others)
 
 
-_library = torch.library.Library("fe_tuner", "FRAGMENT")
-
-
 def _defined(name: str, tensors: str, numbers: str, run: Any, shapes: Any) -> Any:
-    _library.define(f"{name}({tensors}, {numbers}, int[] order) -> (Tensor, Tensor, Tensor)")
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fe_tuner::{name}", shapes, lib=_library)
-    return getattr(torch.ops.fe_tuner, name).default
+    return define(name, f"({tensors}, {numbers}, int[] order) -> (Tensor, Tensor, Tensor)", run, shapes)
 
 
 NORM = _defined("norm", "Tensor x, Tensor? weight, Tensor? bias", "int groups, float eps", _forward, _forward_shapes)

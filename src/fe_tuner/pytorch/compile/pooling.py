@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from .. import private
 from ..aten import has_symbolic_sizes
+from ..op import define
 from ..tensors import order_of
 from .nodes import aten, decompose, emit, packed_in_order, value
 
@@ -76,9 +77,5 @@ def _gradient(
     return packed_in_order(functools.reduce(torch.add, terms).to(dy.dtype), order)
 
 
-_library = torch.library.Library("fe_tuner", "FRAGMENT")
 _GEOMETRY = "int[] sizes, int[] taps, int[] strides, int[] padding, int[] order"
-_library.define(f"max_pool_gradient(Tensor dy, Tensor choices, {_GEOMETRY}) -> Tensor")
-_library.impl("max_pool_gradient", _gradient, "CompositeExplicitAutograd")
-torch.library.register_fake("fe_tuner::max_pool_gradient", _gradient, lib=_library)
-_GRADIENT = torch.ops.fe_tuner.max_pool_gradient.default
+_GRADIENT = define("max_pool_gradient", f"(Tensor dy, Tensor choices, {_GEOMETRY}) -> Tensor", _gradient)

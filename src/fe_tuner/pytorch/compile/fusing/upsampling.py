@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from ...op import define
 from ...switches import no_autocast
 from ..nodes import inlined, is_beside, unconverted, value
 from ..session import Blueprint
@@ -20,11 +21,7 @@ def upsampled(x: torch.Tensor, factors: list[int]) -> torch.Tensor:
 
 
 # PyTorch takes its own operator apart before any graph holds it, so `prepare` puts this one in its place.
-_library = torch.library.Library("fe_tuner", "FRAGMENT")
-_library.define("upsample(Tensor x, int[] factors) -> Tensor")
-_library.impl("upsample", upsampled, "CompositeExplicitAutograd")
-torch.library.register_fake("fe_tuner::upsample", upsampled, lib=_library)
-UPSAMPLE = torch.ops.fe_tuner.upsample.default
+UPSAMPLE = define("upsample", "(Tensor x, int[] factors) -> Tensor", upsampled)
 
 
 def as_transposed(blueprint: Blueprint, x: fx.Node) -> tuple[Blueprint, fx.Node, Callable[[fx.Node], fx.Node]] | None:
