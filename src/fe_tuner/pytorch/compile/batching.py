@@ -24,15 +24,15 @@ def batch_preparations(graph: fx.Graph, weights: Weights) -> None:
         return
     if has_streams(graph):  # a layer's stream would not wait for that kernel
         return
-    first = next(node for node in graph.nodes if node.op != "placeholder" and not weights.decide(node))
     needed = set(small)
     for node in reversed(graph.nodes):
         needed.update(node.all_input_nodes if node in needed else ())
-    # Their other readers must come after the batch, to read its results.
-    early = [node for node in graph.nodes if node.op != "placeholder" and (node in needed or node < first)]
-    for node in sorted(early, key=lambda node: node not in needed):
+    # All else must come after the batch, to read its results.
+    calls = [node for node in graph.nodes if node.op != "placeholder"]
+    first = next(node for node in calls if node not in needed)
+    for node in filter(needed.__contains__, calls):
         first.prepend(node)
-    _batch(small, next((node for node in early if node not in needed), first))
+    _batch(small, first)
 
 
 def _is_cast_for_a_product(node: fx.Node) -> bool:

@@ -137,10 +137,8 @@ class Growth(NamedTuple):
             with contextlib.suppress(ArgumentError):
                 first = self._to_the_next_join(fusion, [reader])
                 for each in reversed([first, *self._grown(first)]):
-                    is_a_function = (each.inputs, each.views) == (
-                        fusion.inputs,
-                        fusion.views,
-                    ) and each.term != fusion.term
+                    adds_nothing = each.inputs == fusion.inputs and each.views == fusion.views
+                    is_a_function = adds_nothing and each.term != fusion.term
                     if is_a_function and self._can_end(each) and each.must_be_stored:
                         return fusion._replace(activations=((each.last, each.term),))
         return None
