@@ -244,11 +244,13 @@ def test_threads_call_one_model_while_others_wait_for_the_gpu_and_draw_numbers(o
     with ThreadPoolExecutor(5) as threads:
         disturbing = threads.submit(disturb)
         try:
-            list(threads.map(serve, [60] * 4))
+            for _ in range(2):  # the first time, the others may be done before one has captured
+                replays.clear()
+                list(threads.map(serve, [60] * 4))
         finally:
             done.set()
         disturbing.result()
-    assert replays  # how many depends on the host, since a thread launches rather than wait long for another
+    assert len(replays) > 60
 
 
 @torch.no_grad()
