@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 
 from backend_cases import IMAGE, Attending, Net, conv, randomized  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
+from mode_cases import MODES, modes_now  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
@@ -162,3 +163,16 @@ def test_plain_training_is_not_deferred_and_gets_no_warning(reason, caplog):
     session, pairs = sides(model)
     pairs[0][0](x * 2)
     assert "conv_wgrad" in {graph.op for graph in session.graphs} and not warnings_of(caplog)
+
+
+@pytest.mark.parametrize("name", MODES)
+def test_a_model_that_switches_a_mode_gets_its_gradients_and_leaves_the_mode_as_it_was(name, without_inductor):
+    def program(call, module):
+        for _ in range(3):
+            (loss := call(X).float().square().mean()).backward()
+        return loss, modes_now()
+
+    before = modes_now()
+    session, pairs = sides(Net(lambda net, x: MODES[name](net.conv, x), conv=conv()).eval())
+    assert_alike(program, pairs, atol=0.01, rtol=0.01)
+    assert session.calls and modes_now() == before

@@ -96,6 +96,29 @@ def compiler() -> Any:
     )
 
 
+def retracing() -> Any:
+    """What compiling one of Dynamo's graphs a second time needs."""
+    return find(
+        "training is fused only at a function's first size, and inference only under no_grad",
+        Steps="_dynamo.mutation_guard:GenerationTracker",
+        first_step="_dynamo.mutation_guard:GenerationTracker.generation",
+        CompileError="_dynamo.exc:TorchDynamoException",
+        LimitError="_dynamo.exc:FailOnRecompileLimitHit",
+        frames="_dynamo.eval_frame",
+        first_stance="_dynamo.eval_frame:_stance.stance",
+    )
+
+
+def stance() -> str:
+    """What `torch.compiler.set_stance` has set."""
+    return retracing().frames._stance.stance
+
+
+def take_back_a_step() -> None:
+    """Undo in advance what calling a compiled function does to the count by which `reduce-overhead` tells steps."""
+    retracing().Steps.generation -= 1
+
+
 def addresses() -> Any:
     """Compares many tensors' addresses in one call. Only PyTorch's builds for a GPU have that."""
     if not torch.backends.cuda.is_built():

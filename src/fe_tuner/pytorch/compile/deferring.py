@@ -8,7 +8,7 @@ import copy
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,9 @@ from torch import fx
 from .. import private
 from ..switches import autocast_dtype, is_checkpointed, is_transformed, random_state, restore_random_state
 from .prepare import example
+from .retracing import Backend, Compiled, can_be_retraced, new_function, retraced
 
 log = logging.getLogger("fe_tuner")
-
-Compiled = Callable[..., Any]
-Backend = Callable[[fx.GraphModule, Sequence[Any]], Compiled]
 
 _ABOUT_AUTOGRAD = {"_set_grad_enabled", "requires_grad_", "retain_grad", "register_hook", "backward", "grad"}
 
@@ -41,7 +39,7 @@ def deferred(module: fx.GraphModule, inputs: Sequence[Any], backend: Backend) ->
     if obstacle := _obstacle(module):
         _warn(obstacle)
         return backend(module, inputs)
-    original, outputs = copy.deepcopy(module.graph), module.graph.output_node().args[0]
+    original, outputs = copy.deepcopy(module), module.graph.output_node().args[0]
     has_gradient = [getattr(example(node), "requires_grad", False) for node in outputs]
     for node in module.graph.nodes:
         if node.op != "placeholder" and isinstance(traced := example(node), torch.Tensor):
@@ -69,9 +67,9 @@ def _is_special() -> bool:
 
 def _obstacle(module: fx.GraphModule) -> str | None:
     """Why the graph could not be run a second time, or its outputs could not come from one autograd.Function."""
-    for node in module.graph.nodes:
-        if node.op in ("get_attr", "call_module") or getattr(node.target, "__name__", node.target) in _ABOUT_AUTOGRAD:
-            return "it has autograd functions, hooks or modes of its own"
+    names = {getattr(node.target, "__name__", node.target) for node in module.graph.nodes}
+    if names & _ABOUT_AUTOGRAD or module.graph.find_nodes(op="get_attr") or not can_be_retraced(module):
+        return "it has autograd functions, hooks or modes of its own"
     given, returned = (
         [traced for traced in map(example, nodes) if isinstance(traced, torch.Tensor)]
         for nodes in (module.graph.find_nodes(op="placeholder"), module.graph.output_node().all_input_nodes)
@@ -94,18 +92,19 @@ def _warn(obstacle: str) -> None:
 class _Evaluation:
     """The compiled graph: inference under autograd, until it turns out to be training."""
 
-    def __init__(self, inference: Compiled, original: fx.Graph, has_gradient: list[bool], backend: Backend) -> None:
-        self.inference, self._graph, self.has_gradient, self._backend = inference, original, has_gradient, backend
+    def __init__(
+        self, inference: Compiled, original: fx.GraphModule, has_gradient: list[bool], backend: Backend
+    ) -> None:
+        self.inference, self._module, self.has_gradient, self._backend = inference, original, has_gradient, backend
         self.trains, self._is_repeatable = False, False
 
     @functools.cached_property
     def original(self) -> Compiled:
-        """Dynamo's graph as a function. Dynamo would never trace one that was made while it compiled."""
-        return fx.GraphModule({}, self._graph).forward
+        return new_function(self._module)
 
     @functools.cached_property
     def _training(self) -> Compiled:
-        return torch.compile(self.original, backend=self._backend)
+        return retraced(self._module, self._backend)
 
     def __call__(self, *inputs: Any) -> Any:
         if self.trains or _is_special():

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,18 +10,28 @@ from torch import fx
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ..aten import ATTENTION
+from ..aten import ATTENTION, FUNCTIONS
 from ..eager import compiled
 from ..switches import is_in_a_function, is_transformed
 from ..tensors import example_size
 from .fusing.upsampling import UPSAMPLE, upsampled
 from .nodes import always_equal
 
+CONVOLUTIONS = {each.original: each for each in FUNCTIONS.values() if each.op == "conv"}
+
+
+def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those of its subgraphs too."""
+    return (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
+
+
+def is_a_checkpoint(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
 
 def trains(module: fx.GraphModule) -> bool:
     """Whether the graph is part of training: autograd records a call, or a reentrant checkpoint may rerun it."""
-    calls = (node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes)
-    results = [example(node) for node in calls if node.op != "placeholder"]
+    results = [example(node) for node in all_nodes(module) if node.op != "placeholder"]
     return is_in_a_function() or any(getattr(result, "grad_fn", None) is not None for result in results)
 
 

@@ -13,9 +13,7 @@ from ..tensors import in_order, order_of
 from .fusing.upsampling import spread, transposed_padding
 from .nodes import is_beside
 from .norm_operators import Normalization
-from .prepare import example, number, restate_calls, restate_interpolate, restatement
-
-_CONVOLUTIONS = {each.original: each for each in FUNCTIONS.values() if each.op == "conv"}
+from .prepare import CONVOLUTIONS, example, is_a_checkpoint, number, restate_calls, restate_interpolate, restatement
 
 
 def expose_norms(module: fx.GraphModule) -> None:
@@ -23,7 +21,7 @@ def expose_norms(module: fx.GraphModule) -> None:
     restated: dict[Any, Any] = {functional.group_norm: _group_norm_call, functional.instance_norm: _instance_norm_call}
     for node in module.graph.nodes:
         # A checkpoint runs twice, so a batch norm there stays PyTorch's, which updates its buffers only once.
-        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+        if is_a_checkpoint(node):
             restate_calls(getattr(module, node.args[0].target), restated)
     restate_calls(module, restated | {functional.batch_norm: _batch_norm_call})
 
@@ -57,7 +55,7 @@ def _is_plain(result: Any, graph: fx.Graph) -> bool:
     """Whether it has a fixed size and no subclass, and no vmap, jvp or the like may run round the graph or in it."""
     if type(result) is not private.dynamo().FakeTensor or has_symbolic_sizes([result]) or is_under_a_transform():
         return False
-    names = (getattr(node.target, "__name__", "") for node in graph.nodes)
+    names = {getattr(node.target, "__name__", "") for node in graph.nodes} - {"autocast_increment_nesting"}
     return not any(name.endswith(("_increment_nesting", "enter_dual_level")) for name in names)
 
 
@@ -78,7 +76,7 @@ def merge_upsampling(module: fx.GraphModule) -> None:
         node = up.next
         if (
             [*up.users] == [node]
-            and node.target in _CONVOLUTIONS
+            and node.target in CONVOLUTIONS
             and is_beside(up, node)
             and (call := _merged(up, node))
         ):
@@ -88,7 +86,7 @@ def merge_upsampling(module: fx.GraphModule) -> None:
 
 
 def _merged(up: fx.Node, node: fx.Node) -> tuple[Any, ...] | None:
-    function, result = _CONVOLUTIONS[node.target], example(node)
+    function, result = CONVOLUTIONS[node.target], example(node)
     (x, weight, *bias), (others, named) = split(function, node.args, node.kwargs)
     given = dict(zip(function.parameters[function.operands :], others)) | named
     if x is not up or {*node.all_input_nodes} != {x, weight, *bias} or isinstance(given.get("padding"), str):
