@@ -315,3 +315,18 @@ def test_weight_gradients_run_beside_the_rest_in_the_callers_graph(monkeypatch):
             graph.replay()
             for ours, launched in zip(found, gradients()):
                 assert (ours - launched).norm() <= 0.01 * launched.norm()
+
+
+def test_blocks_that_are_compiled_one_by_one_train_on_plans_at_each_ones_size():
+    def by_block(model):
+        for block in model.part:
+            block.compile(backend="fe_tuner", options={"limit": 2})
+        made.append(model)
+        return model
+
+    case = training_cases.Case(lambda: nn.Sequential(*(training_cases.residual_block(stride=2) for _ in range(2))), [])
+    drawn, made = case.drawn(autocast=torch.bfloat16), []
+    with forced_replay() as replays:
+        faults = faults_of(drawn, "cuda", by_block, fill_free_memory, 5)
+    assert not faults and {each.is_backward for each in replays} == {False, True}
+    assert any(graph.startswith("conv_wgrad") and "3, 8, 3, 2" in graph for graph in on_plans(made[0]))

@@ -115,6 +115,10 @@ def _is_in_a_backward_pass() -> bool:
     return bool(_modes) and _modes.backward_pass() != -1
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_watched() -> bool:
     """Whether something may be recording PyTorch's operators, and would miss a plan."""
     return bool(not _modes or _modes.dispatch_modes() or _modes.tracing_state())

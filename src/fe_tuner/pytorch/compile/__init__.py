@@ -2,7 +2,7 @@
 
 `prepare` works on Dynamo's graph. AOTAutograd then makes that a graph of ATen's operators with no mutation, in which
 `rewrite` replaces the fusions that win, `constants` takes out what need run only once, and Inductor compiles the rest.
-In training, `training` rewrites both passes at once.
+In training, `training` rewrites both passes at once, and `specializing` finds the sizes to do that for.
 `replay` runs the result as one CUDA graph where it would wait for the host.
 """
 
@@ -41,6 +41,7 @@ from .rehearsal import recorded
 from .replay.region import region_of
 from .rewrite import INFERENCE, rewrite
 from .session import Session
+from .specializing import specialized
 from .training import Partitioner, rewrite_both_passes
 from .weights import Kind, Weights, weights_among
 
@@ -58,9 +59,10 @@ def compile_in(module: fx.GraphModule, inputs: Sequence[Any], session: Session, 
     """The backend, with a session and Inductor's settings in the place of its options."""
     as_it_is = functools.partial(compile_or_record, session=session, config=config)
     devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
-    if (_is_recording() or any(map(session.takes, devices))) and prepare.trains(module) and lacks_no_grad(inputs):
-        return deferred(module, inputs, as_it_is)
-    return as_it_is(module, inputs)
+    if not ((_is_recording() or any(map(session.takes, devices))) and prepare.trains(module)):
+        return as_it_is(module, inputs)
+    in_training = functools.partial(specialized, session=session, backend=as_it_is)
+    return deferred(module, inputs, in_training) if lacks_no_grad(inputs) else in_training(module, inputs)
 
 
 def _is_recording() -> bool:

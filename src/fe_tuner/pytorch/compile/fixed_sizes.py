@@ -5,6 +5,7 @@ Dynamo compiles a second size for all sizes, and that code, which is not fused, 
 
 import functools
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ class FixedSizes:
 
     def __init__(self) -> None:
         self._seen = defaultdict[tuple[str, ...], set[tuple[int, ...]]](set)
+        self._first = weakref.WeakKeyDictionary[torch.UntypedStorage, set[torch.Size]]()
 
     def note_or_exclude(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         """Remember the graph's sizes if they are fixed. Otherwise, make its guards refuse those that were."""
@@ -29,7 +31,17 @@ class FixedSizes:
         sizes, seen = [size for each in tensors.values() for size in each.shape], self._seen[tuple(tensors)]
         if all(isinstance(size, int) for size in sizes):
             seen.add(tuple(sizes))
+            self.first_shapes(inputs)
         elif None not in (now := tuple(map(example_size, sizes))) and not any(map(private.has_marked_range, inputs)):
             for old in (old for old in seen if old != now and len(old) == len(now)):
                 # Asking for the value adds the guard.
                 bool(functools.reduce(operator.or_, map(operator.ne, sizes, old)))
+
+    def first_shapes(self, inputs: Sequence[Any]) -> set[torch.Size]:
+        """Those of a block's inputs in its first call. Blocks that share a graph differ in their first parameter."""
+        owner = next((each.untyped_storage() for each in inputs if type(each) is torch.nn.Parameter), None)
+        if owner is None:
+            return set()
+        if owner not in self._first:
+            self._first[owner] = {each.shape for each in inputs if isinstance(each, torch.Tensor)}
+        return self._first[owner]

@@ -16,7 +16,7 @@ from .. import private
 from ..aten import SYMBOLIC, Call, Function, describe, has_symbolic_sizes, is_nvidia_gpu, is_plain, split
 from ..choose import Choice, Chooser, pays_for_autograd
 from ..op import warn_of_low_memory
-from ..switches import autocast_dtype, is_watched
+from ..switches import autocast_dtype, is_capturing, is_watched
 from .interception import intercepted
 from .routes import Route, add_layers
 from .signatures import Passes, Signature
@@ -68,7 +68,7 @@ class Router:
     def forward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `run`, and route the convolutions and attention that it calls."""
         seen: list[Signature] = []
-        handler: Any = partial(self._handle, _is_capturing(), False, [], seen)
+        handler: Any = partial(self._handle, is_capturing(), False, [], seen)
         handler.router = self
         result = intercepted(handler, run, args, kwargs)
         if seen:
@@ -78,7 +78,7 @@ class Router:
 
     def call(self, function: Function, args: Any, kwargs: Any) -> torch.Tensor:
         """Run one call from inside compiled code."""
-        return self._handle(_is_capturing(), True, [], [], function, args, kwargs)
+        return self._handle(is_capturing(), True, [], [], function, args, kwargs)
 
     def _handle(
         self,
@@ -198,10 +198,6 @@ class Router:
         if call.needs_grad and eager and not capturing and not pays_for_autograd(choices.values()):
             return {name: Choice(None, _SAVES_TOO_LITTLE) if c.plan else c for name, c in choices.items()}
         return choices
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def router_of(method: object) -> Router | None:
