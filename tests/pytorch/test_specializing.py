@@ -103,6 +103,13 @@ def test_a_last_batch_is_not_tuned(compile, without_inductor):
     assert fused_calls(blocks(), compile, [FIRST, OTHER, FIRST, THIRD]) == [ALL_LAYERS, 0, ALL_LAYERS, 0]
 
 
+def test_each_block_keeps_its_own_float(without_inductor):
+    model = blocks()
+    for number, block in enumerate(model):
+        block.layers[1].eps, block.layers[1].momentum = 0.1 * (1 + number), 0.2 * (1 + number)
+    assert all(fused_calls(model, by_block, [FIRST] * 2))
+
+
 def test_a_function_needs_no_more_of_dynamos_compilations_than_before(without_inductor):
     model = by_block(session := ByDefinition(), nn.Sequential(*(Block() for _ in range(4))))
     for _ in range(2):
@@ -190,6 +197,7 @@ WAYS = {
     "a checkpoint": (lambda layers, x: layers[1:](checkpoint(layers[0], x, use_reentrant=False)), True),
     "arithmetic on sizes": (lambda layers, x: F.interpolate(layers(x), x.shape[2] // 2) / len(x), True),
     "a sum of sizes": (lambda layers, x: layers(x) / torch.sym_sum([x.shape[0], x.shape[2], 1 + len(x)]), True),
+    "a float from sizes": (lambda layers, x: layers(x[..., : int(x.shape[2] * 0.75)]) / x.shape[2] ** 0.5, True),
     "an autograd function": (lambda layers, x: Doubled.apply(layers(x)), False),
 }
 

@@ -42,8 +42,8 @@ def _can_be_specialized(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     # DDP's buckets are compiled on fake tensors, and no guard checks the strides that one hands to the next.
     if any(isinstance(each, private.dynamo().FakeTensor) for each in inputs):
         return False
-    has_floats = any(isinstance(example(node), torch.SymFloat) for node in all_nodes(module))  # no part of `Sizes`
-    return can_be_retraced(module) and not has_floats
+    # A float that varies comes in as a tensor, and a second trace would take its value for data.
+    return can_be_retraced(module) and not any(node.target == "item" and node.users for node in all_nodes(module))
 
 
 class _BySize:
