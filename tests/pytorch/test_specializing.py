@@ -98,6 +98,27 @@ def each_in_turn(blocks, x):
     return x
 
 
+def test_a_block_is_fused_after_code_for_all_sizes_that_has_marked_its_result(without_inductor):
+    def compile(session, model):
+        for block in model:
+            block.register_forward_pre_hook(lambda _, inputs: between(*inputs))
+            block.forward = session.compile(block.forward)
+        return model
+
+    between = ByDefinition().compile(lambda x: x * 1)
+    assert fused_calls(blocks(), compile, [FIRST] * 2) == [ALL_LAYERS] * 2
+
+
+def test_a_frequent_size_is_fused_though_the_program_marks_it(without_inductor):
+    def call(model, x):
+        torch._dynamo.mark_dynamic(x, 2)
+        y = model(x)
+        assert x._dynamo_dynamic_indices == {2}
+        return y
+
+    assert fused_calls(blocks(), whole, [FIRST, *[OTHER] * (REPEATS + 2)], call)[-2:] == [ALL_LAYERS] * 2
+
+
 @pytest.mark.parametrize("compile", [whole, by_block])
 def test_a_last_batch_is_not_tuned(compile, without_inductor):
     assert fused_calls(blocks(), compile, [FIRST, OTHER, FIRST, THIRD]) == [ALL_LAYERS, 0, ALL_LAYERS, 0]

@@ -295,7 +295,7 @@ def test_the_first_size_stays_fused_after_a_shorter_batch(bounds, without_induct
         with torch.enable_grad():
             fast(x).square().sum().backward()
         fused.append(bool(session.calls))
-    assert counters["stats"]["unique_graphs"] == 2 and (bounds or fused == [True, False, True, False, True])
+    assert counters["stats"]["unique_graphs"] == 2 + bool(bounds) and fused == [True, False, True, False, True]
 
 
 def test_upsampling_is_merged_only_where_that_is_the_same(without_inductor):

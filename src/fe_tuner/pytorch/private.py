@@ -4,7 +4,8 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ DISLIKES_PADDING = "dislike_padding"  # a key of a node's meta, which Inductor r
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 GUARDS, AOT_GUARDS = "_guards", "_aotautograd_guards"  # fields of the state of Dynamo's guards
 _DEVICE_WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
+_MARK = re.compile(r"^_dynamo_.*(dynamic|unbacked)|^_has_dynamo_dim_marking")  # in the name of a tensor's attribute
 
 version = operator.attrgetter("_version")  # how often PyTorch has changed a tensor in place
 
@@ -254,6 +256,18 @@ def source_of(placeholder: Any) -> Any:
 def has_marked_range(tensor: Any) -> bool:
     """Whether `mark_dynamic` has given one of its sizes bounds, within which Dynamo allows no guard."""
     return any((each.min, each.max) != (None, None) for each in getattr(tensor, "_dynamo_dynamic_range", ()))
+
+
+@contextlib.contextmanager
+def unmarked(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Hide the marks by which a program, or code for all sizes, asks Dynamo to let these tensors' sizes vary."""
+    attributes = [vars(tensor) for tensor in tensors]
+    marks = [(own, {name: own.pop(name) for name in [*own] if _MARK.search(name)}) for own in attributes]
+    try:
+        yield
+    finally:
+        for own, hidden in marks:
+            own.update(hidden)
 
 
 def traced_modules() -> list[torch.nn.Module]:

@@ -59,9 +59,11 @@ class _BySize:
 
     def __call__(self, *inputs: Any) -> Any:
         sizes, first = tuple(inputs[place] for place in self._symbols), self._session.fixed_sizes.first_shapes(inputs)
-        if (first and all(inputs[place].shape in first for place in self._varying)) or self._is_frequent(sizes):
+        varying = [inputs[place] for place in self._varying]
+        if (first and all(each.shape in first for each in varying)) or self._is_frequent(sizes):
             try:
-                return self._code_for(sizes)(*inputs)
+                with private.unmarked(varying):  # marks would win over dynamic=False
+                    return self._code_for(sizes)(*inputs)
             except (private.retracing().CompileError, private.retracing().LimitError) as error:
                 reason = first_line(getattr(error, "inner_exception", error))
                 self._session.note(f"training at the sizes {list(sizes)}", reason)
