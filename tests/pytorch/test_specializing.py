@@ -131,7 +131,7 @@ def test_each_block_keeps_its_own_float(without_inductor):
     assert all(fused_calls(model, by_block, [FIRST] * 2))
 
 
-def test_a_function_needs_no_more_of_dynamos_compilations_than_before(without_inductor):
+def test_a_function_needs_no_more_of_dynamos_compilations_than_under_inductor(without_inductor):
     model = by_block(session := ByDefinition(), nn.Sequential(*(Block() for _ in range(4))))
     for _ in range(2):
         torch.compiler.reset()

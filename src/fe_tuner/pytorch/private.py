@@ -98,6 +98,7 @@ def compiler() -> Any:
     )
 
 
+@functools.cache
 def retracing() -> Any:
     """What compiling one of Dynamo's graphs a second time needs."""
     return find(

@@ -7,7 +7,7 @@ In training, `training` rewrites both passes at once, and `specializing` finds t
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,13 +39,12 @@ from .options import session_for
 from .outputs import keep_strides_of_slices
 from .rehearsal import recorded
 from .replay.region import region_of
+from .retracing import Compiled
 from .rewrite import INFERENCE, rewrite
 from .session import Session
 from .specializing import specialized
 from .training import Partitioner, rewrite_both_passes
 from .weights import Kind, Weights, weights_among
-
-Compiled = Callable[..., Any]
 
 
 def backend(

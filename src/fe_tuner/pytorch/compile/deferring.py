@@ -16,6 +16,7 @@ from torch import fx
 
 from .. import private
 from ..switches import autocast_dtype, is_checkpointed, is_transformed, random_state, restore_random_state
+from .nodes import name_of
 from .prepare import example
 from .retracing import Backend, Compiled, can_be_retraced, new_function, retraced
 
@@ -67,7 +68,7 @@ def _is_special() -> bool:
 
 def _obstacle(module: fx.GraphModule) -> str | None:
     """Why the graph could not be run a second time, or its outputs could not come from one autograd.Function."""
-    names = {getattr(node.target, "__name__", node.target) for node in module.graph.nodes}
+    names = {*map(name_of, module.graph.nodes)}
     if names & _ABOUT_AUTOGRAD or module.graph.find_nodes(op="get_attr") or not can_be_retraced(module):
         return "it has autograd functions, hooks or modes of its own"
     given, returned = (

@@ -31,7 +31,7 @@ class FixedSizes:
         sizes, seen = [size for each in tensors.values() for size in each.shape], self._seen[tuple(tensors)]
         if all(isinstance(size, int) for size in sizes):
             seen.add(tuple(sizes))
-            self.first_shapes(inputs)
+            self.first_shapes(inputs)  # which remembers them
         elif None not in (now := tuple(map(example_size, sizes))) and not any(map(private.has_marked_range, inputs)):
             for old in (old for old in seen if old != now and len(old) == len(now)):
                 # Asking for the value adds the guard.

@@ -9,13 +9,14 @@ import torch
 from torch import fx
 
 from .. import private
+from .nodes import name_of
 from .prepare import example
 
 
 def move_to_autocast(module: fx.GraphModule) -> bool:
     """Begin the graph with a copy of each meta input to the device that autocast is on for. Returns whether it did."""
     graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
-    entered = [node.args[0] for node in graph.nodes if getattr(node.target, "__name__", "") == "_enter_autocast"]
+    entered = [node.args[0] for node in graph.nodes if name_of(node) == "_enter_autocast"]
     device = next((kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind) or kind in entered), None)
     on_meta = [node for node in placeholders if getattr(example(node), "is_meta", False)]
     if not (device and on_meta):

@@ -23,6 +23,11 @@ def value(node: fx.Node) -> Any:
     return node.meta["val"]
 
 
+def name_of(node: fx.Node) -> str:
+    """That of the function or the method that it calls."""
+    return getattr(node.target, "__name__", str(node.target))
+
+
 def is_tensor(node: Any) -> bool:
     return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
 

@@ -15,7 +15,7 @@ from ..eager import compiled
 from ..switches import is_in_a_function, is_transformed
 from ..tensors import example_size
 from .fusing.upsampling import UPSAMPLE, upsampled
-from .nodes import always_equal
+from .nodes import always_equal, name_of
 
 CONVOLUTIONS = {each.original: each for each in FUNCTIONS.values() if each.op == "conv"}
 
@@ -26,7 +26,7 @@ def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def is_a_checkpoint(node: fx.Node) -> bool:
-    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+    return name_of(node) == "tag_activation_checkpoint"
 
 
 def trains(module: fx.GraphModule) -> bool:

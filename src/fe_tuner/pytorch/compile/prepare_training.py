@@ -11,7 +11,7 @@ from ..aten import FUNCTIONS, convolution, has_symbolic_sizes, split
 from ..switches import is_under_a_transform
 from ..tensors import in_order, order_of
 from .fusing.upsampling import spread, transposed_padding
-from .nodes import is_beside
+from .nodes import is_beside, name_of
 from .norm_operators import Normalization
 from .prepare import CONVOLUTIONS, example, is_a_checkpoint, number, restate_calls, restate_interpolate, restatement
 
@@ -55,7 +55,7 @@ def _is_plain(result: Any, graph: fx.Graph) -> bool:
     """Whether it has a fixed size and no subclass, and no vmap, jvp or the like may run round the graph or in it."""
     if type(result) is not private.dynamo().FakeTensor or has_symbolic_sizes([result]) or is_under_a_transform():
         return False
-    names = {getattr(node.target, "__name__", "") for node in graph.nodes} - {"autocast_increment_nesting"}
+    names = {*map(name_of, graph.nodes)} - {"autocast_increment_nesting"}
     return not any(name.endswith(("_increment_nesting", "enter_dual_level")) for name in names)
 
 

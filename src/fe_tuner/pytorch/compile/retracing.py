@@ -9,7 +9,7 @@ from torch import fx
 
 from ...gpu.system.versions import release
 from .. import private
-from .nodes import annotations
+from .nodes import annotations, name_of
 from .prepare import all_nodes, example, is_a_checkpoint
 
 Compiled = Callable[..., Any]
@@ -34,7 +34,7 @@ def _survives(node: fx.Node) -> bool:
         return all(map(is_a_checkpoint, node.users))
     is_a_switch = node.op == "call_function" and all(example(each) is None for each in (node, *node.all_input_nodes))
     if is_a_switch:
-        return getattr(node.target, "__name__", "") in _KNOWN_SWITCHES
+        return name_of(node) in _KNOWN_SWITCHES
     return node.op != "call_module" and not annotations(node)
 
 
