@@ -1,5 +1,6 @@
 """The parts of replay that need no GPU: what is read from a graph, how outputs are handed over, and the decisions."""
 
+import ctypes
 import gc
 import weakref
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from fe_tuner.pytorch import private  # noqa: E402
 from fe_tuner.pytorch.compile.addresses import Addresses  # noqa: E402
 from fe_tuner.pytorch.compile.options import checked  # noqa: E402
 from fe_tuner.pytorch.compile.replay import arena, captures, trial  # noqa: E402
+from fe_tuner.pytorch.compile.replay.copies import Copier  # noqa: E402
 from fe_tuner.pytorch.compile.replay.region import Region, region_of  # noqa: E402
 from fe_tuner.pytorch.compile.replay.results import Results  # noqa: E402
 
@@ -93,7 +95,7 @@ def test_indexing_by_a_mask_is_not_captured():
 
 
 def handed_over(outputs, inputs, callers=None, **region):
-    results = Results(Region("", CPU, **region), inputs, outputs, region.get("copied", ()))
+    results = Results(Region("", CPU, **region), inputs, outputs, region.get("copied", ()), ctypes.memmove)
     return results.take(callers or inputs, results.allocate(torch._C._dynamo.guards._empty_strided_cpu))
 
 
@@ -126,6 +128,15 @@ def test_outputs_are_copied_with_their_aliases_and_strides():
     assert found[-2] is callers and found[-1].data_ptr() == callers[2:].data_ptr() and found[-1].dtype == torch.int32
     found[0].zero_()
     assert not found[1].any() and not found[2].any()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_inputs_are_staged_with_all_that_lies_between_their_elements(count):
+    memories = [torch.randn(20).to(dtype) for dtype in (torch.half, torch.float) * count]
+    staged = [memory.new_zeros(10) for memory in memories]
+    inputs = [memory[3:].as_strided((2, 3), (5, 2)) for memory in memories]
+    Copier([torch.empty(0), *staged], ctypes.memmove).fill_from([torch.empty(0, 2), *inputs])
+    torch.testing.assert_close(staged, [memory[3:13] for memory in memories], atol=0, rtol=0)
 
 
 def test_what_is_only_saved_is_lent_until_the_last_of_it_dies():

@@ -141,6 +141,13 @@ def replaying() -> Any:
     )
 
 
+@functools.cache
+def allocator() -> Any:
+    """What `torch.cuda.caching_allocator_alloc` and its `delete` call. Only PyTorch's builds for a GPU have them."""
+    prefix = "_C:_cuda_cudaCachingAllocator_raw"
+    return find("no compiled code is replayed as a CUDA graph", allocate=f"{prefix}_alloc", free=f"{prefix}_delete")
+
+
 def pooling() -> Any:
     """The operator by which Inductor makes max pooling's indices of the tap that each window chose."""
     return find(

@@ -1,5 +1,6 @@
 """Replays a compiled region that waits for the host as one CUDA graph, with no change that its caller could see.
 
 `region` reads what is needed from the FX graph, and `trial` times a size. `capture` is one graph, `captures` are a
-region's, and `arena` is the memory that they share. `results` makes the outputs the caller's. `replayer` runs a call.
+region's, and `arena` is the memory that they share. `results` makes the outputs the caller's, and `copies` moves them
+and the inputs. `replayer` runs a call.
 """

@@ -7,6 +7,7 @@ If memory has run short meanwhile, or the program has called `empty_cache`, they
 
 import bisect
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -14,18 +15,35 @@ from typing import Any
 
 import torch
 
-from ....gpu.runtime.arrays import torch_library
 from ....gpu.runtime.cuda_graphs import allocation_of
 from ....gpu.system.device import Device, open_device
+from ... import private
 
 _LARGEST_SMALL = 2**20  # the allocator serves requests up to this size from segments of their own
 _MOST_LENDERS = 64  # for one stream
 _LARGE_SHARE = 1 / 8  # of all reserved memory, from which on an arena is worth sharing with calls that do not replay
 
-Held = list[torch.Tensor]
 Ranges = list[tuple[int, int]]  # the first address of each, and the one after its last
 
 lent_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+class Held(list[int]):
+    """The addresses of blocks from PyTorch's allocator, which `clear` gives back. Tensors would cost the host more."""
+
+    def __init__(self, sizes: list[int], stream: int) -> None:
+        allocator = private.allocator()
+        self._free = allocator.free
+        try:
+            self.extend(map(allocator.allocate, sizes, itertools.repeat(stream)))
+        except torch.OutOfMemoryError:
+            self.clear()
+
+    def clear(self) -> None:
+        while self:
+            self._free(self.pop())
+
+    __del__ = clear
 
 
 class Arena:
@@ -33,13 +51,14 @@ class Arena:
 
     def __init__(self, device: Device, caller: torch.cuda.Stream) -> None:
         self.device, self.caller, self.lock = device, caller, threading.Lock()
+        self.caller_address = caller.cuda_stream
         self._own_stream = device.cupy.cuda.Stream(non_blocking=True)  # PyTorch's come from a pool, which all share
         self.stream = torch.cuda.ExternalStream(self._own_stream.ptr, device.ordinal)
         self.generation = 0  # a graph holds for as long as this stays the same
         self.is_lent = self.is_large = self._is_expandable = False
         self.most_input_bytes = 0.0  # of a call that may run here without a graph
         self.nbytes = 0
-        self._allocate = torch_library().scratch
+        self._runtime = device.cupy.cuda.runtime
         self._sizes: list[int] = []
         self._addresses: list[int] = []
         self._allocations: dict[int, int | None] = {}  # the driver's number for each segment, by its address
@@ -53,21 +72,9 @@ class Arena:
         # A quick look first, or memory that has been given back would be allocated again.
         if not self._allocations or allocation_of(first := next(iter(self._allocations))) != self._allocations[first]:
             return None
-        try:
-            held = self._take()
-        except torch.OutOfMemoryError:
+        if (held := Held(self._sizes, self._own_stream.ptr)) != self._addresses:
             return None
-        is_the_same = [*map(torch.Tensor.data_ptr, held)] == self._addresses
-        return (
-            held if is_the_same and [*map(allocation_of, self._allocations)] == [*self._allocations.values()] else None
-        )
-
-    def _take(self) -> Held:
-        torch.cuda.set_stream(self.stream)
-        try:
-            return [*map(self._allocate, self._sizes)]
-        finally:
-            torch.cuda.set_stream(self.caller)
+        return held if [*map(allocation_of, self._allocations)] == [*self._allocations.values()] else None
 
     def survey(self) -> Held | None:
         """Learn which blocks are free, and take them. If any that a graph may use is not, the generation ends."""
@@ -79,11 +86,7 @@ class Arena:
         self._sizes = sorted(
             (piece for size, _, is_small in blocks for piece in _requests(size, is_small)), reverse=True
         )
-        try:
-            held = self._take()
-        except torch.OutOfMemoryError:
-            held = []
-        self._addresses = [*map(torch.Tensor.data_ptr, held)]
+        self._addresses = list(held := Held(self._sizes, self._own_stream.ptr))
         allocations = {segment["address"]: allocation_of(segment["address"]) for segment in segments}
         if not _covers([(address, address + size) for address, size in zip(self._addresses, self._sizes)], free):
             free, allocations = [], {}
@@ -111,6 +114,10 @@ class Arena:
         finally:
             self.caller.wait_stream(self.stream)
 
+    def move(self, target: int, source: int, nbytes: int) -> None:
+        """Copy memory on the caller's stream."""
+        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDeviceToDevice, self.caller_address)
+
     def lend(self, held: list[Any], storage: torch.UntypedStorage) -> None:
         """Keep the memory held, and the arena from any other call, until the storage dies."""
         self.is_lent = True
@@ -119,7 +126,7 @@ class Arena:
 
     def release(self, held: list[Any]) -> None:
         # Before it unmaps expandable memory, the allocator waits only for the stream that allocated it.
-        if self._is_expandable and not self.device.cupy.cuda.runtime.streamIsCapturing(self.caller.cuda_stream):
+        if self._is_expandable and not self._runtime.streamIsCapturing(self.caller_address):
             self.stream.wait_stream(self.caller)
         held.clear()
         self.is_lent = False
@@ -163,7 +170,7 @@ def empty_cache_but_for(locked: Arena) -> None:
                     continue
                 stack.callback(arena.lock.release)
             if arena.nbytes and not arena.is_lent:
-                with torch.cuda.stream(arena.caller):
+                with torch.cuda.device(arena.device.ordinal):
                     stack.callback((arena.hold() or []).clear)
         torch.cuda.empty_cache()
 

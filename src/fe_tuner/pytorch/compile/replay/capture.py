@@ -13,8 +13,9 @@ from ... import private
 from ..addresses import borrowed, span
 from ..constants import Boxed
 from .arena import Arena
+from .copies import Copier
 from .region import Region
-from .results import Results, copy_all
+from .results import Results
 
 _LONGEST_WAIT_S = 0.02  # for another thread, which may be finding plans for a new size
 _capturing = threading.RLock()
@@ -35,16 +36,17 @@ class Capture:
         self._generation = arena.generation
 
     def _record(self, region: Region, code: Boxed, inputs: list[Any]) -> None:
-        self._staged: list[torch.Tensor] = []
+        staged: list[torch.Tensor] = []
         torch_library().scratch(1)  # so that the arena has some memory, even if the code needs none
         for place in region.copied:
             given = inputs[place]
             memory = torch_library().scratch(span(given) * given.itemsize)
-            self._staged.append(borrowed(memory.data_ptr(), span(given), given.dtype, region.device))
+            staged.append(borrowed(memory.data_ptr(), span(given), given.dtype, region.device))
             inputs[place] = given.new_empty(0).set_(memory.untyped_storage(), 0, given.shape, given.stride())
         arena, outputs = self._arena, list[Any]()
         self._graph = CudaGraph(arena.device, lambda _: outputs.extend(code(inputs.copy())), arena.stream.cuda_stream)
-        self._results = Results(region, inputs, outputs, region.copied)
+        self._staging = Copier(staged, arena.move)
+        self._results = Results(region, inputs, outputs, region.copied, arena.move)
 
     @property
     def holds(self) -> bool:
@@ -52,7 +54,7 @@ class Capture:
 
     def replay(self, inputs: list[Any]) -> list[Any] | None:
         """Run it on the arena's caller's stream. None, with nothing done, if the arena is busy or has lost memory."""
-        arena, view = self._arena, private.replaying().view
+        arena = self._arena
         if arena.is_lent or not self.holds or not arena.lock.acquire(timeout=_LONGEST_WAIT_S):
             return None
         try:
@@ -60,8 +62,8 @@ class Capture:
             copies = self._results.allocate(torch_library().empty)
             if arena.is_lent or not (held := arena.hold()) or not self.holds:
                 return None
-            copy_all(self._staged, [view(inputs[at], to.shape, (1,), 0) for at, to in zip(self._copied, self._staged)])
-            self._graph.launch(arena.caller.cuda_stream)
+            self._staging.fill_from([*map(inputs.__getitem__, self._copied)])
+            self._graph.launch(arena.caller_address)
             return _taken(self._results, inputs, copies, arena, held)
         finally:
             arena.lock.release()
@@ -70,7 +72,7 @@ class Capture:
 def launch_inside(arena: Arena, region: Region, code: Boxed, inputs: list[Any]) -> list[Any]:
     """Launch the code's kernels one by one, in the arena's memory. The caller has its lock."""
     held = list(arena.run(lambda: code(inputs.copy())))
-    results = Results(region, inputs, held, staged=())
+    results = Results(region, inputs, held, (), arena.move)
     return _taken(results, inputs, results.allocate(torch_library().empty), arena, held)
 
 

@@ -10,6 +10,7 @@ from ....errors import first_line
 from ....gpu.runtime.arrays import torch_library
 from ....gpu.runtime.cuda_graphs import beside_any_capture
 from ....gpu.system.device import Device, open_device
+from ... import private
 from ...switches import has_saved_tensor_hooks, is_watched, launch_switches
 from ..addresses import Addresses
 from ..constants import Boxed
@@ -42,7 +43,7 @@ class Replayer:
         self._note = functools.partial(session.router.note_region, self._region.name)
         if not session.cuda_graphs:
             self._note(False, "cuda_graphs is off, or Inductor's own graphs are on")
-        elif self._region.obstacle or torch.cuda.get_allocator_backend() != "native":
+        elif self._region.obstacle or torch.cuda.get_allocator_backend() != "native" or not private.allocator():
             self._note(False, self._region.obstacle or "PyTorch's allocator is not its native one")
         else:
             self._note(False, "no call has been repeated often enough")

@@ -10,27 +10,14 @@ import torch
 from ... import private
 from ...tensors import order_of
 from ..addresses import borrowed, span
+from .copies import Copier, Move
 from .region import Region
-
-_FEW = 4  # tensors, which are copied sooner one by one than in one kernel
-
-
-def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    if len(targets) <= _FEW:
-        for target, source in zip(targets, sources):
-            target.copy_(source)
-        return
-    by_dtype = defaultdict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]](list)
-    for pair in zip(targets, sources):
-        by_dtype[pair[0].dtype].append(pair)
-    for pairs in by_dtype.values():
-        private.replaying().copy_each(*zip(*pairs))
 
 
 class _View(NamedTuple):
     place: int  # among the outputs
     base: int
-    shape: torch.Size
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int  # in elements, from the base's first
 
@@ -43,10 +30,11 @@ class Results:
     saved and that input is among the `staged` ones, whose copy is then lent.
     """
 
-    def __init__(self, region: Region, inputs: Sequence[Any], outputs: Sequence[Any], staged: Collection[int]) -> None:
+    def __init__(
+        self, region: Region, inputs: Sequence[Any], outputs: Sequence[Any], staged: Collection[int], move: Move
+    ) -> None:
         self._device, self._template = region.device, list(outputs)
         # The bases are some inputs, the copies, the lent memory if any, and then those bases in other dtypes.
-        self._originals: list[torch.Tensor] = []
         self._retyped: list[tuple[int, torch.dtype]] = []
         self._views: list[_View] = []
         self._whole: list[tuple[int, int]] = []  # an output, and the base that it is
@@ -55,7 +43,7 @@ class Results:
         self._lent = range(0)  # the addresses
         of_inputs, copied, lent = self._sort(region, inputs, outputs, staged)
         bases = [(inputs[own], [place]) for place, own in of_inputs.items()]
-        self._inputs = list(of_inputs.values())
+        self._inputs, originals = list(of_inputs.values()), []
         for (address, nbytes), places in copied.items():
             dtype = min((outputs[place].dtype for place in places), key=lambda each: each.itemsize)
             first = outputs[places[0]]
@@ -68,9 +56,10 @@ class Results:
             ):
                 original = private.replaying().view(original, first.shape, first.stride(), 0)
                 self._whole.append((places.pop(), len(bases)))
-            self._originals.append(original)
+            originals.append(original)
             bases.append((original, places))
-        self._layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in self._originals]
+        self._layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in originals]
+        self._copier = Copier(originals, move)
         if lent:
             start = min(outputs[place].data_ptr() for place in lent)
             self._lent = range(start - start % 512, max(_end(outputs[place]) for place in lent))
@@ -115,7 +104,7 @@ class Results:
                 self._retyped.append((number, output.dtype))
             number = bases + self._retyped.index((number, output.dtype))
         offset = -((base.data_ptr() - output.data_ptr()) // output.itemsize) if output.numel() else 0
-        self._views.append(_View(place, number, output.shape, output.stride(), offset))
+        self._views.append(_View(place, number, tuple(output.shape), output.stride(), offset))
 
     def _lent_memory(self) -> torch.Tensor:
         return borrowed(self._lent.start, len(self._lent), torch.uint8, self._device)
@@ -127,7 +116,7 @@ class Results:
     def take(self, inputs: Sequence[Any], copies: list[torch.Tensor]) -> tuple[list[Any], torch.UntypedStorage | None]:
         """The outputs of a call with these inputs, and the one storage of those that are lent, if any are."""
         view, outputs, lent = private.replaying().view, self._template.copy(), None
-        copy_all(copies, self._originals)
+        self._copier.copy_to(copies)
         bases = [*map(inputs.__getitem__, self._inputs), *copies]
         if self._lent:
             bases.append(self._lent_memory())
