@@ -88,6 +88,45 @@ def _squeeze_and_excite(net, x):
     return y * F.hardsigmoid(net.gate(x.mean((2, 3), keepdim=True)))
 
 
+def _dense(net, x):
+    features = [net.stem(x)]
+    for layer in net.layers:
+        features.append(layer(torch.cat(features, 1)))
+    return torch.cat(features, 1), features[1]
+
+
+def _dense_layer(channels):
+    return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(), conv(channels, 16, 1, bias=False), nn.ReLU(), conv(16, 8))
+
+
+def _growing(net, x):
+    first = net.first(x)
+    joined = torch.cat([F.leaky_relu(net.second(first)), first], 1)
+    joined = torch.cat([net.third(joined), joined], 1)
+    return first + 0.2 * net.last(joined)
+
+
+def _split(net, x):
+    parts = list(net.first(x).relu().chunk(2, 1))
+    parts.append(parts[-1] + net.second(parts[-1]))
+    parts.append(F.max_pool2d(parts[-1], 3, 1, 1))
+    return net.last(torch.cat(parts, 1))
+
+
+def _skipping(net, x):
+    skip = net.first(x)
+    return net.last_norm(torch.cat([net.second(net.norm(skip)), skip, x], 1))
+
+
+def _excited(net, x):
+    y = net.first(x).relu()
+    return net.last(y * net.gate(y.mean((2, 3), keepdim=True)).sigmoid())
+
+
+def _sliced(channels):
+    return [63 * channels, 1, 7 * channels, channels]
+
+
 IMAGE, FUSED = (2, 8, 9, 7), {"bias": True, "activation": "relu"}
 CASES = {
     "bottleneck": Case(
@@ -291,6 +330,55 @@ CASES = {
         lambda: Net(lambda net, x: [net.conv(x)[:, 1:2], *net.other(x).sin().chunk(2, 1)], conv=conv(), other=conv()),
         [(1, 8, 9, 7)],
         [("conv", {})] * 2,
+    ),
+    "a dense block": Case(
+        lambda: Net(_dense, stem=conv(), layers=nn.ModuleList(map(_dense_layer, (16, 24, 32)))),
+        [IMAGE],
+        [
+            ("conv", {"y_strides": _sliced(40)}),
+            ("conv", {"prologue": "relu(x * p2 + p1)", "x_strides": _sliced(40)}),
+            ("conv", {"y_strides": None}),  # which is returned too
+            *[
+                ("conv", {"prologue": "relu(x * p2 + p1)", "x_strides": _sliced(40)}),
+                ("conv", {"y_strides": _sliced(40)}),
+            ]
+            * 2,
+        ],
+    ),
+    "concatenations that grow at the front": Case(
+        lambda: Net(_growing, first=conv(), second=conv(16, 8), third=conv(24, 8), last=conv(32, 16)),
+        [IMAGE],
+        [
+            ("conv", {"y_strides": _sliced(32)}),
+            *[("conv", {"x_strides": _sliced(32), "y_strides": _sliced(32)})] * 2,
+            ("conv", {"x_strides": None, "other_strides": {"residual": _sliced(32)}}),
+        ],
+    ),
+    "a split that is joined again": Case(
+        lambda: Net(_split, first=conv(), second=conv(8, 8), last=conv(32, 8, 1)),
+        [IMAGE],
+        [
+            ("conv", {"y_strides": _sliced(32)}),
+            ("conv", {"x_strides": _sliced(32), "y_strides": _sliced(32), "residual": True}),
+            ("conv", {"x_strides": None}),
+        ],
+    ),
+    "a part that a norm reads is copied": Case(
+        lambda: Net(
+            _skipping, first=conv(), norm=nn.GroupNorm(2, 16), second=conv(16, 8), last_norm=nn.GroupNorm(4, 32)
+        ),
+        [IMAGE],
+        [("conv", {"y_strides": None}), ("conv", {"y_strides": _sliced(32)}), *[("group_norm", {})] * 2],
+    ),
+    "parts that are not aligned stay": Case(
+        lambda: Net(lambda net, x: net.last(torch.cat([net.first(x), x], 1)), first=conv(8, 6), last=conv(14, 8)),
+        [IMAGE],
+        [("conv", {"y_strides": None})] * 2,
+    ),
+    "a gate is the next layer's prologue": Case(
+        lambda: Net(_excited, first=conv(), gate=conv(16, 16, 1), last=conv(16, 8, 1)),
+        [IMAGE],
+        [("conv", FUSED), ("conv", {"activation": "sigmoid"}), ("conv", {"prologue": "x * p1"})],
     ),
     "weight norm": Case(
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3)), nn.Sigmoid()),

@@ -55,10 +55,13 @@ class ByDefinition(Session):
         return name
 
     def _run_on_plan(self, chooser, blueprint, graph, device):
-        def run(*tensors):
+        def run(*tensors, out=None):
             self.calls += 1
             assert all(map(fits, tensors, graph.inputs)), graph
             first, *others = map(copied, apart(oracle.expected, graph, tensors), graph.outputs)
+            if out is not None:
+                assert fits(out, graph.outputs[0]), graph
+                return out.copy_(first)
             return (first, *others) if others else first
 
         self.note(repr(graph), blueprint.words, self.wins(graph))

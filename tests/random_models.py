@@ -11,6 +11,7 @@ from backend_cases import Net
 from torch import nn
 from torch.nn import functional as F
 
+FIRST_TO_CONCATENATE = 500  # every other seed from here on. Tests name earlier ones for the faults that they found
 _MOST_ELEMENTS = 400_000
 _CHANNELS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16, 24, 32, 64)
 _SIZES = {1: (16, 31, 61, 64, 200), 2: (7, 8, 12, 15, 22), 3: (4, 5, 6, 8)}
@@ -148,6 +149,41 @@ class Drawing:
         ]
         return Net(self.random.choice(ways))
 
+    def concatenations(self):
+        """A block whose layers read and add to one list of tensors, as dense blocks and detectors' do."""
+        random, layers, plans = self.random, nn.ModuleList(), []
+        widths, splits = [random.choice([16, 32])], random.random() < 0.4
+        first = nn.Sequential(self.named("Conv", self.channels, widths[0], 1), random.choice(ACTIVATIONS)())
+        widths = [widths[0] // 2] * 2 if splits else widths
+        for _ in range(random.randrange(2, 5)):
+            every = list(range(len(widths)))
+            read = random.choice([every, every, every[::-1], every[-1:], every[-2:], random.choices(every, k=2)])
+            channels, width, taps = (
+                sum(widths[n] for n in read),
+                random.choice([8] * 5 + [16, 6]),
+                random.choice([1, 3]),
+            )
+            before = [_randomized(self.named("BatchNorm", channels)), random.choice(ACTIVATIONS)()]
+            before = random.choice([[], [], before, before[:1], [nn.GroupNorm(2, channels)]])
+            layer = [*before, self.named("Conv", channels, width, taps, padding="same"), random.choice(ACTIVATIONS)()]
+            if pools := random.random() < 0.15:
+                layer, width = [self.named("MaxPool", 3, 1, 1)], channels
+            added = random.choice([None, *(n for n in every if widths[n] == width)])
+            layers.append(nn.Sequential(*layer))
+            plans.append((read, added, not pools and random.random() < 0.2))
+            widths.append(width)
+        kept = random.choice([slice(None), slice(None), slice(1, None), slice(-1, None)])
+
+        def run(net, x, _):
+            parts = list(net.first(x).chunk(1 + splits, 1))
+            for layer, (read, added, is_gated) in zip(net.layers, plans):
+                x = torch.cat([parts[n] for n in read], 1)
+                y = layer(x * x.mean(tuple(range(2, x.ndim)), keepdim=True).sigmoid() if is_gated else x)
+                parts.append(y if added is None else y + parts[added])
+            return torch.cat(parts[kept], 1)
+
+        return Net(run, first=first, layers=layers)
+
     def view(self):
         ways = [
             lambda net, x, _: torch.add(*x.chunk(2, 1)),
@@ -225,7 +261,7 @@ def _extended(step, results):
     return results if fits else None
 
 
-def _steps(random, rank, inputs):
+def _steps(random, rank, inputs, concatenates):
     def results_of(steps):
         results = [[x.clone().requires_grad_() * 1] for x in inputs]
         for step in copy.deepcopy(steps):  # which may change its input, and its buffers
@@ -235,6 +271,8 @@ def _steps(random, rank, inputs):
     steps, drawing, kinds = [], Drawing(random, rank, results_of([])), []
     for _ in range(random.choice([1, 2, 2, 3])):
         kinds += [random.choice(_BEFORE), random.choice(_LAYERS), *random.choices(_AFTER, k=random.randrange(4))]
+    if concatenates:
+        kinds.insert(random.randrange(len(kinds) + 1), "concatenations")
     if random.random() < 0.05:
         kinds.insert(len(kinds) // 2, "graph_break")
     for kind in filter(None, kinds):
@@ -257,7 +295,7 @@ def draw(seed):
     shapes = [(batch + n * more_samples, channels, *(size + n * more_pixels for size in sizes)) for n in range(3)]
     inputs = list(map(torch.randn, shapes))
     with torch.enable_grad():
-        steps = _steps(random, rank, inputs)
+        steps = _steps(random, rank, inputs, seed >= FIRST_TO_CONCATENATE and seed % 2 == 0)
     also = random.randrange(len(steps) + 1)
     endings = [lambda r: (r[-1],), lambda r: (r[-1],), lambda r: (r[-1], r[also]), lambda r: (r[-1], r[-1][:, :1])]
     model = Net(_run, steps=nn.ModuleList(steps), ending=random.choice([*endings, lambda r: (r[-1].flatten(1),)]))

@@ -6,7 +6,7 @@ import pytest
 from gemm_cases import KERNELS_AND_TYPES, drawn, has_kernel
 
 import fe_tuner
-from fe_tuner.candidates.implicit_gemm import candidates, gathering
+from fe_tuner.candidates.implicit_gemm import candidates, gathering, patches
 from fe_tuner.gpu.system.device import open_device
 
 from .test_own_kernels import assert_cases_are_right, passing
@@ -61,4 +61,17 @@ def test_slices_and_a_prologue_in_place(prologue):
         (3, 64, 14, 14), (32, 64, 3, 3), padding=1, layout="nhwc", residual=True, **slices, **prologue
     )
     offers = gathering.offers_in_place(graph, gpu_for("gathering_gemm"))[::3]
+    assert_all_pass(graph, [offer.program(graph.inner.tensor_names) for offer in offers])
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_patches_of_slices(taps):
+    def strides(pitch):
+        return 14 * 14 * pitch, 1, 14 * pitch, pitch
+
+    slices = {"x_strides": strides(96), "y_strides": strides(56), "other_strides": {"residual": strides(72)}}
+    graph = fe_tuner.conv(
+        (3, 64, 14, 14), (48, 64, taps, taps), padding=taps // 2, layout="nhwc", residual=True, **slices
+    )
+    offers = Random(taps).sample(patches.offers_in_place(graph, gpu_for("patch_gemm")), 4)
     assert_all_pass(graph, [offer.program(graph.inner.tensor_names) for offer in offers])

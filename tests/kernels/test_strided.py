@@ -15,7 +15,7 @@ from support import small_convolution
 import fe_tuner
 from fe_tuner.candidates.forms.fusion import split_program
 from fe_tuner.candidates.forms.rules import all_forms
-from fe_tuner.candidates.implicit_gemm import gathering
+from fe_tuner.candidates.implicit_gemm import gathering, patches
 from fe_tuner.candidates.implicit_gemm.layer import Layer
 from fe_tuner.gpu.runtime.triton_compiler import compiled_by_triton
 from fe_tuner.ops.references import reference
@@ -132,13 +132,17 @@ def of_channels(random):
     return graph if graph.plain != graph else of_channels(random)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_the_gathering_gemm_in_place(seed, run):
+@pytest.mark.parametrize(
+    ("product", "seed"), [*((gathering, n) for n in range(30)), *((patches, n) for n in range(10))]
+)
+def test_a_product_in_place(product, seed, run):
     random = Random(seed)
-    memory = solved(graph := of_channels(random))
+    while not (offers := product.offers_in_place(graph := of_channels(random), cards.gpu("H100"))):
+        assert product is patches
+    memory = solved(graph)
     for tensor in graph.inputs:
         memory.arrays[tensor.name] = memory.arrays[tensor.name].astype(interpreted.TYPES[tensor.dtype]).astype(float)
-    program = random.choice(gathering.offers_in_place(graph, cards.gpu("H100"))).program(graph.inner.tensor_names)
+    program = random.choice(offers).program(graph.inner.tensor_names)
     wanted, error = evaluate(graph, memory.arrays), 3e-2 if graph.dtype == "bfloat16" else 1e-2
     memory.arrays |= run(graph, program, memory.arrays)
     assert len(program.steps) == 1
@@ -180,6 +184,13 @@ def test_the_gathering_gemm_compiles_in_place(card, dtype):
         found = compiled(kernel, cards.LIMITS[card].capability)
         assert found.metadata.shared <= 1024 * cards.LIMITS[card].block_shared_kib
         assert all(".v4." in line for line in found.asm["ptx"].splitlines() if "st.global" in line)
+
+
+def test_the_patch_gemm_compiles_in_place():
+    graph = channel_slices(8, 64, 28, residual=True)
+    best = min(patches.offers_in_place(graph, cards.gpu("H100")), key=lambda each: each.estimated_us)
+    found = compiled(*best.program(graph.inner.tensor_names).kernels, "9.0")
+    assert {".v4." in line for line in found.asm["ptx"].splitlines() if "st.global" in line} == {True}
 
 
 def channel_slices(batch=2, channels=32, size=8, layout="nhwc", **settings):

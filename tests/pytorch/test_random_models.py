@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 from by_definition import ByDefinition, WithEntries  # noqa: E402
 from model_checks import faults_of, own_faults  # noqa: E402
-from random_models import draw  # noqa: E402
+from random_models import FIRST_TO_CONCATENATE, draw  # noqa: E402
 from torch import nn  # noqa: E402
 
 from fe_tuner.pytorch import load, save  # noqa: E402
@@ -37,8 +37,15 @@ def test_the_rewrite_of_a_random_model_is_right(seed, share_won, without_inducto
     assert not own_faults(drawn, "cpu", by_definition(drawn, share_won)[1])[0], drawn
 
 
-def inferring(count):
-    return itertools.islice((seed for seed in itertools.count(60) if draw(seed).mode == "inference"), count)
+def inferring(count, first=60, step=1):
+    return itertools.islice((seed for seed in itertools.count(first, step) if draw(seed).mode == "inference"), count)
+
+
+@pytest.mark.parametrize(("seed", "share_won"), list(zip(inferring(4, FIRST_TO_CONCATENATE, 2), [1, 1, 1, 0.6])))
+def test_a_random_model_that_concatenates_is_right(seed, share_won):
+    session, compile = by_definition(drawn := draw(seed), share_won)
+    assert not own_faults(drawn, "cpu", compile)[0], drawn
+    assert any(graph.plain is not graph for graph in session.graphs)
 
 
 STORES_CODE = pytest.mark.skipif(torch.__version__ < "2.11", reason="this PyTorch cannot store our code")

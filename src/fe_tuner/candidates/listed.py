@@ -2,10 +2,9 @@
 
 from ..ops import Graph
 from ..search.options import Options
-from ..search.source import Candidate, Context, Source
+from ..search.source import EACH_PASS_SAVED, Candidate, Context, Source
 
 _SLOW_TO_TRY = 0.85  # a plan that takes a second to compile yields to the other sources
-_EACH_PASS_SAVED = 1.3  # where cuDNN does the work of a kernel that the first guess has round it. Not measured
 
 
 class Listed(Source):
@@ -21,7 +20,7 @@ class Listed(Source):
                 is_slow_to_try = (
                     context.options.forms and isinstance(context.graph, Graph) and context.must_compile(program)
                 )
-                gain = _EACH_PASS_SAVED ** max(0, len(context.listed[0].frame) - len(program.frame))
+                gain = EACH_PASS_SAVED ** max(0, len(context.listed[0].frame) - len(program.frame))
                 found.append(Candidate(program, gain * (_SLOW_TO_TRY if is_slow_to_try else 1) / (1 + rank / 10)))
         return found
 

@@ -12,6 +12,9 @@ import torch
 from ..ops.tensor import Tensor
 from . import private
 from .op import RUN, define, layers, strides_at
+from .tensors import channels_last_strides
+
+aten = torch.ops.aten
 
 # Inductor may view a buffer whose strides it has padded, and then lay it out unpadded. The view reads wrong elements.
 NO_PADDING = {"comprehensive_padding": False}
@@ -23,7 +26,7 @@ _RUN_SINGLE = define("run.single", "(str name, Tensor[] inputs, int[] orders) ->
 RESTRIDE = define(
     "restride",
     "(Tensor(a) x, int[] strides, bool moves) -> Tensor(a)",
-    lambda x, strides, moves: torch.ops.aten.alias(x),
+    lambda x, strides, moves: aten.alias(x),
     lambda x, strides, moves: x.as_strided(x.shape, strides, 0),
 )
 
@@ -35,6 +38,30 @@ END = define(
 _BEGUN = "fe_tuner_begun"  # a key of a node's meta, from its lowering to that of its END
 
 
+def _new_buffer(part: torch.Tensor, buffer: torch.Tensor | None, start: int, channels: int) -> torch.Tensor:
+    shape = (part.shape[0], channels, *part.shape[2:])
+    return part.new_empty_strided(shape, channels_last_strides(shape, channels))
+
+
+def _placed(part: torch.Tensor, buffer: torch.Tensor | None, start: int, channels: int) -> torch.Tensor:
+    result = _new_buffer(part, buffer, start, channels)
+    if buffer is not None:
+        result.copy_(buffer)
+    result.narrow(1, start, part.shape[1]).copy_(part)
+    return result
+
+
+# These give a channels-last buffer with a part from the channel `start` on: a tensor, or a layer's result. With no
+# buffer, the other channels have no values. Lowered, they write in place, so no channel may be written twice.
+_WHERE = "Tensor? buffer, int start, int channels) -> Tensor"
+PLACE = define("place", f"(Tensor part, {_WHERE}", _placed, _new_buffer)
+RUN_INTO = define(
+    "run_into",
+    f"(str name, Tensor[] inputs, {_WHERE}",
+    lambda name, inputs, *where: PLACE(RUN(name, inputs, [])[0], *where),
+)
+
+
 @functools.cache
 def register() -> None:
     """Tell Inductor how to compile the operators."""
@@ -44,6 +71,8 @@ def register() -> None:
         inductor.register(BEGIN, type_promotion_kind=None)(_lower_begin)
         inductor.register(END, type_promotion_kind=None)(_lower_end)
         inductor.register(RESTRIDE, type_promotion_kind=None)(_lower_restride)
+        inductor.register(PLACE, type_promotion_kind=None)(_lower_place)
+        inductor.register(RUN_INTO, type_promotion_kind=None)(_lower_into)
         inductor.on_pattern(inductor.Call(RUN), pass_dict=inductor.last_passes[-1])(_forbid_padding)
 
 
@@ -73,6 +102,41 @@ def _lower_end(name: str, inputs: list[Any], orders: list[int], begun: list[Any]
     if not _calls_python():
         return _lower(name, inputs, orders)
     return _call(name, ".end", private.inductor().state.graph.current_node.args[3].meta.pop(_BEGUN))
+
+
+def _lower_place(part: Any, buffer: Any, start: int, channels: int) -> Any:
+    buffer, room = _room(buffer, start, part.get_size()[1])
+    private.inductor().lowerings[aten.copy_.default](room, part)
+    return buffer
+
+
+def _lower_into(name: str, inputs: list[Any], buffer: Any, start: int, channels: int) -> Any:
+    """The call returns its buffer, which Inductor takes for new memory. So that must not reuse either."""
+    inductor, operands = private.inductor(), _operands(name, inputs)
+    buffer, room = map(inductor.realize, _room(buffer, start, layers[name].graph.outputs[0].shape[1]))
+    layout = inductor.FixedLayout(buffer.get_device(), buffer.get_dtype(), buffer.get_size(), buffer.get_stride())
+    call = _kernel(name, ".into", layout, [buffer, room, *operands])
+    inductor.state.graph.never_reuse_buffers.update([buffer.get_name(), call.get_name()])
+    return inductor.box(call)
+
+
+def _room(buffer: Any, start: int, count: int) -> tuple[Any, Any]:
+    """The buffer of the node that is being lowered, and the slice of it for a part."""
+    inductor = private.inductor()
+    traced = inductor.state.graph.current_node.meta["val"]
+    shape, strides = _expressions(traced.shape), _expressions(traced.stride())
+    if buffer is None:
+        buffer = inductor.lowerings[aten.empty_strided.default](
+            shape, strides, dtype=traced.dtype, device=traced.device
+        )
+    return buffer, inductor.lowerings[aten.slice.Tensor](buffer, 1, start, start + count)
+
+
+def can_write_in_place() -> bool:
+    """Whether Inductor, with its present settings, can lower PLACE and RUN_INTO."""
+    config = private.compiler().config
+    others = ("cpp_wrapper", "fx_wrapper", "memory_planning")
+    return bool(private.inductor()) and not any(getattr(config, name, False) for name in others)
 
 
 def _calls_python() -> bool:

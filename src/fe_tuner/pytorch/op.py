@@ -18,9 +18,9 @@ from ..ops.tensor import Tensor, packed_strides
 from ..plans.plan import GraphPlan, unchecked_call
 from . import native
 from .switches import no_autocast, numerics
-from .tensors import copied, laid_out, with_strides
+from .tensors import channels_last_strides, copied, laid_out, with_strides
 
-Run = Callable[..., Any]  # takes a graph's inputs, and returns its output, or a tuple of several
+Run = Callable[..., Any]  # takes a graph's inputs, and returns its output, or a tuple of several. It may ignore `out`
 Choose = Callable[[tuple[int, ...], torch.device], tuple[Run | None, bool]]
 
 _MOST_SIZES = 4096
@@ -39,7 +39,7 @@ class Layer:
         self.graph, self.resizable, self.keeps_strides, self._choose = graph, resizable, keeps_strides, choose
         self._runs: dict[Any, Run] = {}
 
-    def __call__(self, *tensors: torch.Tensor) -> Any:
+    def __call__(self, *tensors: torch.Tensor, **out: torch.Tensor) -> Any:
         """The hot path. The tensors must have the graph's dtypes, and the strides that `strides_at` gives."""
         run = self._runs.get(key := (tensors[0].shape, numerics()))
         if run is None:
@@ -48,12 +48,18 @@ class Layer:
             if lasts and len(self._runs) < _MOST_SIZES:
                 self._runs[key] = run
         try:
-            return run(*tensors)
+            return run(*tensors, **out)
         except (RuntimeError, MemoryError) as error:
             if self.keeps_strides or not (is_out_of_memory(error) and native.can_run(self.graph)):
                 raise
         warn_of_low_memory()
         return by_pytorch(self.graph, *tensors)
+
+    def into(self, buffer: torch.Tensor, part: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+        """Leave the result in `part`, which is an aligned slice of the buffer. Returns the buffer."""
+        if (result := self(*tensors, out=part)) is not part:
+            part.copy_(result)
+        return buffer
 
     def begin(self, *tensors: torch.Tensor) -> tuple[Any, Branch]:
         """A call that, in a CUDA graph, runs beside all that is launched until `end`."""
@@ -93,7 +99,7 @@ def quick_call(plan: GraphPlan, constants: Constants | None = None) -> Run:
     return unchecked_call(plan, torch_library(), functools.partial(checked_call, plan), constants)
 
 
-def by_pytorch(graph: Graph, *tensors: torch.Tensor) -> Any:
+def by_pytorch(graph: Graph, *tensors: torch.Tensor, out: torch.Tensor | None = None) -> Any:
     """Run the graph with PyTorch at the tensors' size, and give the results the strides that a plan would."""
     with torch.no_grad(), no_autocast(tensors[0].device):
         results = _in_layout(graph, _as_list(native.layer(graph, *tensors)), graph.outputs)
@@ -116,9 +122,18 @@ def strides_at(graph: Graph, tensor: Tensor, shape: Sequence[Any]) -> tuple[Any,
     """The strides that one of the graph's tensors has when its shape is `shape`, which may be symbolic."""
     if _has_shape(tensor, shape):
         return tensor.strides
+    if tensor.is_slice:
+        return channels_last_strides(shape, _pitch(tensor))
     # The tensor's own strides do not show the order of dimensions of size 1.
-    is_channels_last = graph.layout == "nhwc" and len(shape) > 2
-    return packed_strides(shape, [0, *range(2, len(shape)), 1] if is_channels_last else range(len(shape)))
+    if graph.layout == "nhwc" and len(shape) > 2:
+        return channels_last_strides(shape, shape[1])
+    return packed_strides(shape, range(len(shape)))
+
+
+def _pitch(tensor: Tensor) -> int:
+    """The channels of the buffer that the tensor is a slice of."""
+    axes = (0, *range(2, len(tensor.shape)))
+    return min(tensor.strides[axis] for axis in axes if tensor.shape[axis] > 1)
 
 
 def _has_shape(tensor: Tensor, shape: Sequence[Any]) -> bool:

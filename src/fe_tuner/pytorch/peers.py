@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from ..ops import BUILDERS, Graph
+from ..ops.framed.graph import INPUT, Framed
 from ..ops.norm.groups import Grouped
 from ..ops.product import Product
 from ..search.options import Options
@@ -48,7 +49,7 @@ class Peer(NamedTuple):
 
     def product(self, graph: Any) -> Any:
         """The graph of the product that PyTorch would run."""
-        if not (self.compiled and isinstance(graph, Product)):
+        if not (self.compiled and isinstance(graph := graph.plain, Product)):
             return graph
         op, settings = graph.op, (graph.bare or graph).arguments
         if op != "matmul":
@@ -65,6 +66,8 @@ class Peer(NamedTuple):
         """The function to time, which runs on the graph's inputs or on copies of them."""
         if isinstance(graph, Grouped):
             return _norm_passes(graph, inputs)
+        if isinstance(graph, Framed):
+            return self._call_after_a_pass(graph, inputs)
         theirs = self.product(graph)
         if not (self.upsampling or self.finishes):
             return native.prepared_call(theirs, list(map(laid_out, inputs, theirs.inputs)))
@@ -82,6 +85,13 @@ class Peer(NamedTuple):
                 y.relu_() if residual is None else y.add_(residual)
 
         return run
+
+    def _call_after_a_pass(self, graph: Framed, inputs: list[torch.Tensor]) -> Callable[[], object]:
+        """Inductor makes one pass to apply a prologue, or to close the gaps of x."""
+        named = {wanted.name: tensor for wanted, tensor in zip(graph.inputs, inputs)}
+        packed = [laid_out(named[wanted.name], wanted) for wanted in graph.plain.inputs]
+        rest = self.call(graph.plain, packed)
+        return (lambda: (packed[0].relu(), rest())) if INPUT in graph.copies_for(graph.plain) else rest
 
 
 def _norm_passes(graph: Grouped, inputs: list[torch.Tensor]) -> Callable[[], object]:

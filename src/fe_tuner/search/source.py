@@ -12,6 +12,8 @@ from .bench import DeepBench
 from .history import History
 from .options import Options, Restrictions
 
+EACH_PASS_SAVED = 1.3  # the gain in promise where a product does the work of a kernel round it. Not measured
+
 
 class Candidate(NamedTuple):
     program: Program
@@ -47,8 +49,8 @@ class Context:
             offers = list(source.candidates(self))
             if not source.passes_on:
                 offers = [each._replace(program=framed(self._whole, each.program)) for each in offers]
-            if isinstance(self._whole, Framed):
-                offers += source.candidates_in_place(self, self._whole)
+            if isinstance(self._whole, Framed) and (in_place := list(source.candidates_in_place(self, self._whole))):
+                offers = [each._replace(promise=each.promise / EACH_PASS_SAVED) for each in offers] + in_place
             if not source.borrows:
                 offers = [each._replace(program=each.program._replace(source=name)) for each in offers]
             self._offers[name] = offers

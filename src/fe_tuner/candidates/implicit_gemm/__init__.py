@@ -30,7 +30,7 @@ class ImplicitGemm(Source):
 
     def candidates_in_place(self, context: Context, graph: Framed) -> list[Candidate]:
         gpu = context.bench.gpu()
-        offers = gathering.offers_in_place(graph, gpu)
+        offers = [*gathering.offers_in_place(graph, gpu), *patches.offers_in_place(graph, gpu)]
         return ranked_in_place(graph, offers, _offers(graph.inner, gpu)) if offers else []
 
 

@@ -1,4 +1,4 @@
-"""What the gathering GEMM needs to do a frame's work itself: on slices of channels, and with a prologue."""
+"""What the products need to do a frame's work themselves: on slices of channels, and with a prologue."""
 
 from typing import Any
 

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from ...gpu.system.versions import release
 from ...hardware import SM_REGISTERS, Gpu
 from ...ops.conv.graph import Convolution
+from ...ops.framed.graph import Framed
 from ...ops.triton_kernel import Constant, divisor, triton_kernel
 from ...program import Program
 from .estimate import PATCH_COSTS, Work, estimated_us
+from .in_place import fits_in_place, with_the_frame
 from .layer import Layer, axis_arguments, layers
 from .offers import Offer
 from .strips import Patch, Strips, patch_of, powers_of_two, ways_to_cut
@@ -74,7 +76,8 @@ def launch_of(layer: Layer, tiling: Tiling, strips: Strips, keeps_filters: bool,
     return Launch(layer, tiling, strips, patch, boxes, chunks, keeps_filters, shared_bytes, resident, turns)
 
 
-def program(launch: Launch, operands: tuple[str, ...]) -> Program:
+def program(launch: Launch, operands: tuple[str, ...], whole: Framed | None = None) -> Program:
+    """With `whole`, it is for that graph, whose plain graph is the layer's."""
     layer, tiling, strips, patch = launch.layer, launch.tiling, launch.strips, launch.patch
     planes = layer.rows if strips.is_flat else strips.planes
     arguments = layer.arguments(operands, tiling.columns) | {
@@ -94,6 +97,8 @@ def program(launch: Launch, operands: tuple[str, ...]) -> Program:
         "CACHED": Constant(launch.caches_filters),
         "KEPT": Constant(launch.chunks * launch.keeps_filters),
     }
+    if whole:
+        arguments = with_the_frame(arguments, whole)
     registers = min(_MOST_REGISTERS, SM_REGISTERS // (launch.resident * 32 * tiling.warps) // 8 * 8)
     blocks = launch.turns * layer.filter_sets(tiling.columns)
     kernel = triton_kernel("gemm.patches:patch_gemm", blocks, arguments, registers, warps=tiling.warps)
@@ -194,14 +199,22 @@ def _has_gluon() -> bool:
 
 def offers(graph: Convolution, gpu: Gpu) -> list[Offer]:
     """The tilings that fit the GPU."""
-    if gpu.capability != "9.0" or graph.dtype == "float32" or not _has_gluon():
+    return [each for layer in layers(graph) for each in _offers(layer, gpu)]
+
+
+def offers_in_place(graph: Framed, gpu: Gpu) -> list[Offer]:
+    """Those that read and write the slices. A patch goes straight to the tensor cores, and so has no prologue."""
+    return _offers(Layer(graph.inner, 1), gpu, graph) if fits_in_place(graph) and graph.prologue.is_empty else []
+
+
+def _offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> list[Offer]:
+    if gpu.capability != "9.0" or layer.graph.dtype == "float32" or not _has_gluon():
         return []
     return [
         Offer(
             _estimated_us(gpu, launch),
-            functools.partial(program, launch),
+            functools.partial(program, launch, whole=whole),
             (_WORDS, layer.merged, launch.tiling.columns),
         )
-        for layer in layers(graph)
         for launch in launches(layer, gpu)
     ]

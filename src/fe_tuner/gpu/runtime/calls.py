@@ -124,13 +124,13 @@ class Caller(Runner):
         return call
 
     def unchecked(self, library: Library, otherwise: Callable[..., Any], constants: Constants) -> Callable[..., Any]:
-        """A function like `call`, for a caller that has checked all but the addresses."""
+        """A function like `call`, for a caller that has checked all but the inputs' addresses. It may ignore `out`."""
         rebuilds_filter, ordinal = bool(self.executable.weights_bytes), self.device.ordinal
         device, context, address_of, run = self.device, self.device.context, library.address, self.run
         makers = [library.maker(tensor) for tensor, _ in self._outputs]
         single = len(makers) == 1
 
-        def call(*arrays: Any) -> Any:
+        def call(*arrays: Any, out: Any = None) -> Any:
             addresses = [*map(address_of, arrays)]
             for address in addresses:
                 if address % ALIGNMENT or not address:
@@ -138,7 +138,7 @@ class Caller(Runner):
             if device.current_context() != context or (ordinal and library.is_elsewhere(ordinal)):
                 return otherwise(*arrays)
             if single:
-                addresses.append(address_of(result := makers[0]()))
+                addresses.append(address_of(result := makers[0]() if out is None else out))
             else:
                 addresses += map(address_of, result := tuple(make() for make in makers))
             run(library, addresses, self._prepared(library, addresses, constants) if rebuilds_filter else 0)

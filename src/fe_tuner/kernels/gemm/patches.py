@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ..common import await_previous_kernel, divide, is_within, item
 from ..epilogue import write_outputs
+from ..strided import starts_of
 from .compatible import allocate_rows, barrier, start_copy, swizzled, window
 from .indexing import fetch, in_own_group
 
@@ -268,6 +269,7 @@ def patch_gemm(
     chunks: tl.tensor,
     tap_chunks: tl.tuple,
     axes: tl.tuple,
+    pixel_gaps: tl.tuple,
     MERGES: tl.constexpr,
     KINDS: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -293,6 +295,7 @@ def patch_gemm(
     Sizes must be powers of two, so the columns come in SPANS and a plane's taps in RUNS, each with its start and its
     size, and a patch comes in PARTS. OFFSETS are the taps' places in a patch, for each slice.
     `axes` are the width, the height, and any depth. A layer that takes each pixel as it is has none.
+    `pixel_gaps` has the pieces that follow each pixel in each of `tensors`, or is None.
     """
     SLICES: tl.constexpr = len(OFFSETS)
     SLOTS: tl.constexpr = (KEPT if KEPT else STAGES) * SLICES
@@ -320,7 +323,9 @@ def patch_gemm(
                 pixel, member = _band_indices(ROWS, min(_BAND, item(SPANS, span, 1)))
                 row, is_output = _pixels_of_outputs(box, pixel, strips, axes, PITCH)
                 member += first_member + (item(SPANS, span, 0) + band)
-                fetched += (fetch(tensors, row, is_output & (box >= 0), member, own_set, result, KINDS, 8),)
+                starts = tensors if pixel_gaps is None else starts_of(tensors, (row,), pixel_gaps, 8)
+                operands, at, wanted = fetch(starts, row, is_output & (box >= 0), member, own_set, result, KINDS, 8)
+                fetched += ((operands, starts, at, wanted),)
 
         for chunk in tl.range(gl.maximum(1, chunks if box >= 0 else STAGES), disable_licm=True):
             if box >= 0:
@@ -345,4 +350,5 @@ def patch_gemm(
             for span in gl.static_range(len(SPANS)):
                 bands += _bands(sums[span])
             for band in gl.static_range(len(bands)):
-                write_outputs(bands[band], fetched[band][0], tensors, fetched[band][1], fetched[band][2], COMPUTE)
+                operands, starts, at, wanted = fetched[band]
+                write_outputs(bands[band], operands, starts, at, wanted, COMPUTE)

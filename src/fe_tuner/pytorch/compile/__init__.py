@@ -24,6 +24,7 @@ from .batching import batch_preparations, batch_results
 from .branching import run_weight_gradients_aside
 from .caching import circumstances, past_the_cache, through_the_cache
 from .code import Code
+from .concatenations import share_buffers
 from .constants import Hoisted, hoist_constants
 from .decisions import Decision, journal
 from .deferring import deferred, lacks_no_grad
@@ -145,6 +146,8 @@ def _compile_aten(
     context = Context(weights, session.constant_weights)
     prepares_weights = settings.get("is_inference") and session.prepares_weights
     with torch.no_grad():
+        if settings.get("is_inference"):
+            share_buffers(module.graph, weights, session.takes)
         has_layers = settings.get("is_inference") and rewrite(module.graph, session, context, INFERENCE, decisions)
         _decompose(module, table, kept)
         if has_layers:

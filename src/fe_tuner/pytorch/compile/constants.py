@@ -10,6 +10,7 @@ from torch import fx
 from ...ops.graph import digest
 from .. import private
 from ..aten import has_symbolic_sizes
+from ..lowering import PLACE, RUN_INTO
 from ..op import RUN
 from .folded import Constant, Folded, Folding
 from .nodes import aten, is_layer, is_tensor, value
@@ -82,7 +83,12 @@ def _only_inputs_need_checks(graph: fx.Graph, inputs: list[fx.Node]) -> bool:
 
     Inductor also checks the result of each kernel that it leaves to PyTorch or to a library, whose strides it predicts.
     """
-    targets = {node.target for node in graph.nodes if node.op == "call_function"} - {RUN, operator.getitem}
+    targets = {node.target for node in graph.nodes if node.op == "call_function"} - {
+        RUN,
+        RUN_INTO,
+        PLACE,
+        operator.getitem,
+    }
     own = {target for target in targets if getattr(target, "namespace", None) in ("aten", "prims")}
     compiled = set(filter(private.is_lowered, own)) - {aten.convolution.default}
     are_tensors = all(is_tensor(node) and value(node).layout == torch.strided for node in inputs)

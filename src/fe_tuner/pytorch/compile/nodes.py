@@ -68,6 +68,10 @@ def always_equal(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second))
 
 
+def has_the_shape_of(tensor: fx.Node, other: fx.Node) -> bool:
+    return is_tensor(other) and always_equal(value(tensor).shape, value(other).shape)
+
+
 def annotations(node: fx.Node) -> dict[str, Any]:
     """The model's annotations of a node, such as the stream that runs it."""
     return node.meta.get("custom", {})

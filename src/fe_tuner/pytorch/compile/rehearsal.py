@@ -13,6 +13,7 @@ from ..aten import ATTENTION, FUNCTIONS, Call, describe, split
 from ..choose import Chooser
 from ..eager import compiled
 from ..eager.interception import current
+from ..lowering import PLACE, RUN_INTO
 from ..op import RUN, Run, by_pytorch, run_layer
 from ..record.recorder import Recorder
 from . import meta_autocast, prepare
@@ -62,6 +63,8 @@ class Rehearsal(Session):
     def compile_rest(self, module: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         for node in module.graph.find_nodes(op="call_function", target=RUN):
             node.target = run_layer  # on the meta device, the operator would only work out its result's shape
+        for node in module.graph.find_nodes(op="call_function", target=RUN_INTO):
+            node.target = _run_into
         if self.was_moved:
             meta_autocast.move_back(module.graph)
         return interpreted(module)
@@ -72,6 +75,10 @@ class Rehearsal(Session):
             return by_pytorch(graph, *tensors)
 
         return run
+
+
+def _run_into(name: str, inputs: list[torch.Tensor], *where: Any) -> torch.Tensor:
+    return PLACE(run_layer(name, inputs, [])[0], *where)
 
 
 def interpreted(module: fx.GraphModule) -> Run:

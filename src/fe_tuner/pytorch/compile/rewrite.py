@@ -12,6 +12,7 @@ from torch import fx
 from ...errors import ArgumentError
 from ...workers import ahead
 from ..aten import SYMBOLIC, has_symbolic_sizes
+from ..lowering import RUN_INTO
 from ..op import RUN, layers
 from ..tensors import order_of
 from .decisions import Decision, Outlook, Proposed, Remark
@@ -120,7 +121,7 @@ def _apply_first_to_win(proposals: Iterator[Proposal], accept: Accept) -> None:
         x, early = proposal.operands[0], readers_before(filter(None, proposal.others), proposal.fusion.last)
         blueprint = proposal.blueprint._replace(varies=has_symbolic_sizes([value(x)]))
         if early.isdisjoint(proposal.operands) and (name := accept(blueprint, example_shape(x), value(x).device)):
-            return _apply(proposal, name, sorted(early))
+            return _write_in_place(proposal, name) if proposal.into else _apply(proposal, name, sorted(early))
         for operand in dict.fromkeys(proposal.operands):
             _erase_unused(operand)
 
@@ -143,6 +144,15 @@ def _apply(proposal: Proposal, name: str, early: list[fx.Node]) -> None:
         node.replace_all_uses_with(result)
     for node in results:
         _erase_unused(node)
+
+
+def _write_in_place(proposal: Proposal, name: str) -> None:
+    placed: fx.Node = proposal.into
+    with placed.graph.inserting_before(placed):
+        layer = emit(RUN_INTO, name, proposal.operands, *placed.args[1:])
+    layer.meta[IS_LAYER] = True
+    placed.replace_all_uses_with(layer)
+    _erase_unused(placed)
 
 
 def _erase_unused(last: fx.Node) -> None:

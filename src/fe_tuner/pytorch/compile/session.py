@@ -13,9 +13,10 @@ from .. import private
 from ..aten import ATTENTION, Call, require_cudnn
 from ..choose import Chooser
 from ..eager.router import Router
+from ..lowering import RUN_INTO
 from ..op import RUN, Layer, Run, layer_name, layers, quick_call
 from ..peers import Peer
-from ..tensors import in_order
+from ..tensors import channels_last_strides, in_order
 from .fixed_sizes import FixedSizes
 from .folded import constant_addresses
 
@@ -29,9 +30,16 @@ class Blueprint(NamedTuple):
     words: str  # what it fuses, for the summary
     has_constant_filter: bool = False
     varies: bool = False  # whether the code is for other sizes too
+    pitches: tuple[int, ...] = ()  # for each input and output, the channels of the buffer that it is a slice of, or 0
 
     def graph(self, shape: tuple[int, ...]) -> Graph:
-        return BUILDERS[self.op](*[shape] * ("x" not in self.settings), **self.settings)
+        build = functools.partial(BUILDERS[self.op], *[shape] * ("x" not in self.settings), **self.settings)
+        if not any(self.pitches):
+            return build()
+        packed = build()
+        tensors = zip(packed.inputs + packed.outputs, self.pitches, strict=True)
+        others = {each.name: channels_last_strides(each.shape, pitch) for each, pitch in tensors if pitch}
+        return build(x_strides=others.pop("x", None), y_strides=others.pop("y", None), other_strides=others)
 
 
 class Session:
@@ -63,7 +71,7 @@ class Session:
     def compile_rest(self, module: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         if self.first_step is None:
             self.first_step = Counter(
-                layers[node.args[0]].graph.key for node in module.graph.nodes if node.target is RUN
+                layers[node.args[0]].graph.key for node in module.graph.nodes if node.target in (RUN, RUN_INTO)
             )
         return private.compiler().compile_inner(module, inputs, **settings)
 

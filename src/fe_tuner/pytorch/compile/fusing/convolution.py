@@ -12,6 +12,7 @@ from ..nodes import argument, aten, emit, example_shape, is_beside, uncopied, va
 from ..session import Blueprint
 from . import upsampling
 from .folding import Product
+from .frames import framed
 from .growth import MULTIPLY, Fusion, Growth
 from .proposal import Context, Proposal
 
@@ -19,7 +20,7 @@ TARGETS = (aten.convolution.default,)
 
 
 def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
-    """Propose the convolution fully fused, then without its upsampling, and then with less and less after it."""
+    """Propose the convolution fully fused, then without its frame and its upsampling, and with ever less after it."""
     x, w, bias, *geometry = node.args
     if node.all_input_nodes != list(dict.fromkeys(filter(None, (x, w, bias)))) or example_shape(w) != value(w).shape:
         raise ArgumentError("its filter or its geometry varies from call to call")
@@ -30,14 +31,19 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
 
     growth = Growth(value(node).dtype, None if context.trains else context.weights)
     fusions = growth.fusions(node)
+    product, ways = product_of(blueprint, x, w, bias), []
     if found := is_beside(x, node) and upsampling.as_transposed(blueprint, x):
         up, before, arranged = found
-        yield product_of(up, before, w, bias, arranged).proposal(fusions[0], context)
-    product = product_of(blueprint, x, w, bias)
+        ways.append((product_of(up, before, w, bias, arranged), fusions[0]))
     if context.trains and (wider := growth.with_an_activation(node)):
-        yield product.proposal(wider, context)
-    for fusion in [*fusions, Fusion(node)] if fusions[-1].words else fusions:
-        yield product.proposal(fusion, context)
+        ways.append((product, wider))
+    ways += [(product, fusion) for fusion in ([*fusions, Fusion(node)] if fusions[-1].words else fusions)]
+    if not context.trains:
+        first = ways[0][0].proposal(ways[0][1], context)
+        yield (in_a_frame := framed(first, context))
+        ways = ways[in_a_frame is first :]
+    for own, fusion in ways:
+        yield own.proposal(fusion, context)
 
 
 def peer_of(x: fx.Node) -> Peer:

@@ -4,14 +4,14 @@ The scale goes into the filter, unless that is float16, whose range is too narro
 the bias stay in float32, for the epilogue. So what is built never depends on a weight's value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import fx
 
 from ....fusion.epilogue import CORE, Operand
-from ....fusion.expression import Call
+from ....fusion.expression import Call, Term
 from ....ops.tensor import packed_strides
 from ...peers import Peer
 from ..nodes import aten, converted, emit, filled, inverse, unconverted, uncopied, value
@@ -46,8 +46,9 @@ class Product:
 
     def proposal(self, fusion: Fusion, context: Context) -> Proposal:
         """The product with the whole fusion."""
+        channels = int(value(fusion.last).shape[fusion.axis])
         with fusion.last.graph.inserting_before(fusion.last):
-            scale, shift = self._folded(fusion, int(value(fusion.last).shape[fusion.axis]))
+            scale, shift = scale_and_shift(fusion.affine, self._bias, self._filter, channels)
             filter, scale = self._filter_and_scale(scale)
             # Rounding a shift would move every pixel alike. A mere bias is narrowed, for cuDNN's precompiled kernels.
             is_shifted = any(operator in (ADD, SUBTRACT) for operator, _ in fusion.affine)
@@ -56,13 +57,7 @@ class Product:
             is_constant = context.constant_weights and context.weights.decide(filter)
             if is_constant:
                 filter = _laid_out(filter, self._order)
-        scaled = Call("*", (CORE, "scale")) if scale else CORE
-        start = Call("+", (scaled, "shift")) if shift else scaled
-        folded = [
-            Input(node, Operand(name, "channel", value(node).dtype != self._dtype), 0)
-            for name, node in {"shift": shift, "scale": scale}.items()
-            if node
-        ]
+        start, folded = folded_start(scale, shift, self._dtype)
         taken = (self._blueprint.words, "bias" if self._bias else "", *fusion.words)
         words = ", ".join(word for word in taken if word) or "nothing"
         blueprint = self._blueprint._replace(
@@ -75,28 +70,6 @@ class Product:
     def _peer(self, fusion: Fusion) -> Peer:
         has_steps = fusion.words or (self._bias and self._blueprint.op != "matmul")
         return self._blueprint.peer._replace(finishes=bool(has_steps) and fusion.must_be_stored)
-
-    def _folded(self, fusion: Fusion, channels: int) -> tuple[fx.Node | None, fx.Node | None]:
-        """The product's scale and shift, with a number for each channel. None where there is none."""
-        if not fusion.affine:
-            return None, self._bias
-
-        def vector(node: fx.Node) -> fx.Node:
-            node = converted(flat(node), torch.float32)
-            return node if value(node).shape == (channels,) else emit(aten.expand.default, node, [channels])
-
-        scale: Vector | None = None
-        shift: Vector | None = self._bias and vector(unconverted(self._bias))
-        for operator, given in fusion.affine:
-            term = vector(given) if isinstance(given, fx.Node) else float(given)
-            if operator in (ADD, SUBTRACT):
-                shift = _combined(ADD, shift, _combined(MULTIPLY, term, -1.0) if operator is SUBTRACT else term)
-                continue
-            if operator is DIVIDE:
-                term = emit(aten.reciprocal.default, term) if isinstance(term, fx.Node) else 1 / term
-            scale, shift = _combined(MULTIPLY, scale, term), None if shift is None else _combined(MULTIPLY, shift, term)
-        scale, shift = (filled(self._filter, channels, t) if isinstance(t, float) else t for t in (scale, shift))
-        return scale, shift
 
     def _filter_and_scale(self, scale: fx.Node | None) -> tuple[fx.Node, fx.Node | None]:
         """The graph's filter, and the scale that is left for its epilogue."""
@@ -112,6 +85,39 @@ class Product:
             filter, excess = _within_float16(filter)
             scale = emit(MULTIPLY, scale, excess) if scale else excess
         return converted(filter, self._dtype), scale
+
+
+def scale_and_shift(
+    affine: Sequence[tuple[Any, Any]], bias: fx.Node | None, like: fx.Node, channels: int
+) -> tuple[fx.Node | None, fx.Node | None]:
+    """What a bias and the affine steps after it come to, with a number for each channel. None where there is none."""
+    if not affine:
+        return None, bias
+
+    def vector(node: fx.Node) -> fx.Node:
+        node = converted(flat(node), torch.float32)
+        return node if value(node).shape == (channels,) else emit(aten.expand.default, node, [channels])
+
+    scale: Vector | None = None
+    shift: Vector | None = bias and vector(unconverted(bias))
+    for operator, given in affine:
+        term = vector(given) if isinstance(given, fx.Node) else float(given)
+        if operator in (ADD, SUBTRACT):
+            shift = _combined(ADD, shift, _combined(MULTIPLY, term, -1.0) if operator is SUBTRACT else term)
+            continue
+        if operator is DIVIDE:
+            term = emit(aten.reciprocal.default, term) if isinstance(term, fx.Node) else 1 / term
+        scale, shift = _combined(MULTIPLY, scale, term), None if shift is None else _combined(MULTIPLY, shift, term)
+    scale, shift = (filled(like, channels, t) if isinstance(t, float) else t for t in (scale, shift))
+    return scale, shift
+
+
+def folded_start(scale: fx.Node | None, shift: fx.Node | None, dtype: torch.dtype) -> tuple[Term, list[Input]]:
+    """The term that applies them to CORE, and its operands."""
+    scaled = Call("*", (CORE, "scale")) if scale else CORE
+    given = {name: node for name, node in {"shift": shift, "scale": scale}.items() if node}
+    inputs = [Input(node, Operand(name, "channel", value(node).dtype != dtype), 0) for name, node in given.items()]
+    return Call("+", (scaled, "shift")) if shift else scaled, inputs
 
 
 def _combined(operator: Any, first: Vector | None, second: Vector) -> Vector:

@@ -11,7 +11,19 @@ from ....errors import ArgumentError
 from ....fusion.epilogue import CORE, MOST_OPERANDS, Epilogue, Kind, Operand, as_short_form
 from ....fusion.expression import Call, Term, parts, text
 from ....fusion.syntax import MOST_CALLS, contracted, number
-from ..nodes import CONVERT, VIEWS, always_equal, aten, inverse, is_beside, is_layer, is_tensor, value
+from ..nodes import (
+    CONVERT,
+    VIEWS,
+    always_equal,
+    aten,
+    has_the_shape_of,
+    inverse,
+    is_beside,
+    is_layer,
+    is_tensor,
+    readers_before,
+    value,
+)
 from ..ranges import is_finite, is_nonzero
 from ..weights import Weights
 from .pointwise import DERIVATIVES, KEPT_WHOLE, as_term
@@ -90,7 +102,7 @@ def _must_be_stored(node: fx.Node) -> bool:
         if getattr(user.target, "is_view", False) or user.target in COPIES:
             if _must_be_stored(user):
                 return True
-        elif not _is_fusible(user):
+        elif not is_fusible(user):
             return True
     return False
 
@@ -99,11 +111,11 @@ def is_stored(node: fx.Node) -> bool:
     """Whether a tensor lies in memory anyway, with no gaps, so that Inductor need not write it for a layer to read."""
     if getattr(node.target, "is_view", False):
         return always_equal([value(node).numel()], [value(node.args[0]).numel()]) and is_stored(node.args[0])
-    is_computed = _is_fusible(node) or node.target in COPIES
+    is_computed = is_fusible(node) or node.target in COPIES
     return not is_computed or any(is_layer(user) or user.target in _PRODUCTS for user in node.users)
 
 
-def _is_fusible(node: fx.Node) -> bool:
+def is_fusible(node: fx.Node) -> bool:
     """Whether Inductor writes this node's kernel itself."""
     if not hasattr(node.target, "tags"):
         return False
@@ -123,16 +135,30 @@ class Growth(NamedTuple):
 
         cuDNN has its best kernels for short forms. So a longer fusion must save a pass over the result.
         """
-        found = [Fusion(start), *filter(self._can_end, self._grown(Fusion(start)))]
+        found = self.all_fusions(start)
         short = [each for each in found if (form := each.short_form) and (self.weights or not form.operands)][-1]
         largest = [each for each in found if each is short or each.must_be_stored][-1]
         if largest is short or found.index(largest) < found.index(short):
             return [short._replace(is_cut_short=short is not found[-1])]
         return [largest._replace(is_cut_short=largest is not found[-1]), short]
 
+    def all_fusions(self, start: fx.Node) -> list[Fusion]:
+        """From the smallest on."""
+        return [Fusion(start), *filter(self._can_end, self._grown(Fusion(start)))]
+
+    def along(self, path: list[fx.Node]) -> Fusion | None:
+        """The fusion from the path's first node to its last, if there is one. The first may have other readers."""
+        start, last = Fusion(path[0]), path[-1]
+        alike = (user for user in path[0].users if has_the_shape_of(last, user))
+        readers = [user for user in alike if user is last or last in readers_before([user], last.next)]
+        with contextlib.suppress(ArgumentError):
+            first = (len(readers) == 1 and self._folded(start, readers[0])) or self._to_the_next_join(start, readers)
+            return next((each for each in (first, *self._grown(first)) if each.last is last), None)
+        return None
+
     def with_an_activation(self, start: fx.Node) -> Fusion | None:
         """The largest fusion with a second output, if one of its readers is a function of it alone, and is stored."""
-        fusion = [Fusion(start), *filter(self._can_end, self._grown(Fusion(start)))][-1]
+        fusion = self.all_fusions(start)[-1]
         for reader in fusion.last.users if len(fusion.last.users) > 1 else ():
             with contextlib.suppress(ArgumentError):
                 first = self._to_the_next_join(fusion, [reader])
@@ -197,7 +223,7 @@ class Growth(NamedTuple):
         """The node must have the result's shape, device and stream, and its dtype or float32."""
         if not (is_tensor(node) and is_beside(fusion.last, node) and value(node).dtype in (self.dtype, torch.float32)):
             raise ArgumentError("it is of another kind")
-        if not always_equal(value(node).shape, value(fusion.last).shape):
+        if not has_the_shape_of(fusion.last, node):
             raise ArgumentError("it has another shape")
 
     def kind(self, fusion: Fusion, given: Any) -> Kind:

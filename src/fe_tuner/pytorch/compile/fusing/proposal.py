@@ -30,6 +30,7 @@ class Proposal(NamedTuple):
     operands: list[fx.Node]
     fusion: Fusion
     others: tuple[fx.Node | None, ...] = ()  # what its further outputs replace
+    into: fx.Node | None = None  # the node that puts its result into a buffer, which it replaces too
 
 
 def proposal(

@@ -1,0 +1,71 @@
+"""Gives a convolution its frame: the slices that it reads and writes in place, and a prologue."""
+
+import math
+
+from torch import fx
+
+from ....fusion.epilogue import CORE, MOST_OPERANDS
+from ....fusion.expression import substituted, text
+from ....fusion.syntax import MOST_CALLS
+from ....ops.framed.graph import INPUT, Framed
+from ...lowering import PLACE
+from ..nodes import example_shape, has_the_shape_of, value
+from .folding import folded_start, scale_and_shift
+from .growth import Growth, is_stored
+from .proposal import Context, Proposal, as_operands
+from .slices import in_memory
+
+
+def framed(proposal: Proposal, context: Context) -> Proposal:
+    """The proposal itself if a frame would do nothing."""
+    with proposal.fusion.last.graph.inserting_before(proposal.fusion.last):
+        return _with_slices(_with_a_prologue(proposal, context))
+
+
+def _with_a_prologue(proposal: Proposal, context: Context) -> Proposal:
+    """Only for a filter with one tap, since each tap computes the prologue again."""
+    (x, w, *operands), blueprint = proposal.operands, proposal.blueprint
+    if blueprint.op != "conv" or blueprint.settings["groups"] > 1 or math.prod(value(w).shape[2:]) > 1:
+        return proposal
+    if not (path := _path_from_memory(x)) or value(path[0]).dtype != value(x).dtype:
+        return proposal
+    fusion = Growth(value(x).dtype, context.weights).along(path)
+    if not (fusion and fusion.words) or any(each.operand.kind == "element" for each in fusion.inputs):
+        return proposal
+    if len(fusion.inputs) + 2 * bool(fusion.affine) + len(operands) > MOST_OPERANDS:
+        return proposal
+    start, folded = folded_start(*scale_and_shift(fusion.affine, None, w, value(x).shape[1]), value(x).dtype)
+    inputs = {each.operand.name: each for each in (*folded, *fusion.inputs)}
+    names = {name: f"p{place + 1}" for place, name in enumerate(inputs)}
+    term = substituted(substituted(fusion.term, {CORE: start}), names | {CORE: INPUT})
+    kinds = {names[name]: each.operand.words for name, each in inputs.items()} | blueprint.settings.get("operands", {})
+    settings = blueprint.settings | {"prologue": text(term), "operands": kinds}
+    blueprint = blueprint._replace(settings=settings, words=f"{blueprint.words}, after {', '.join(fusion.words)}")
+    graph = blueprint.graph(example_shape(x))
+    assert isinstance(graph, Framed)
+    own = as_operands(list(inputs.values()), graph.prologue_operands, fusion)
+    return proposal._replace(blueprint=blueprint, operands=[path[0], w, *own, *operands])
+
+
+def _path_from_memory(x: fx.Node) -> list[fx.Node]:
+    """Nodes that lead to x from a channels-last tensor in memory. Empty if there is none, or x is stored anyway."""
+    path = [x]
+    while not in_memory(path[0]):
+        alike = (each for each in path[0].all_input_nodes if has_the_shape_of(x, each))
+        is_stored_anyway = len(x.users) > 1 if path[0] is x else is_stored(path[0])
+        if is_stored_anyway or len(path) > MOST_CALLS or not (source := next(alike, None)):
+            return []
+        path.insert(0, source)
+    return path if path[1:] else []
+
+
+def _with_slices(proposal: Proposal) -> Proposal:
+    last, blueprint = proposal.fusion.last, proposal.blueprint
+    found = [in_memory(operand) if place != 1 else None for place, operand in enumerate(proposal.operands)]
+    into = next((user for user in last.users if len(last.users) == 1 and user.target is PLACE), None)
+    pitches = (*(each.pitch if each else 0 for each in found), into.args[3] if into else 0)
+    if not any(pitches):
+        return proposal
+    peer = blueprint.peer._replace(finishes=blueprint.peer.finishes or bool(into))
+    operands = [each.added() if each else operand for each, operand in zip(found, proposal.operands)]
+    return proposal._replace(blueprint=blueprint._replace(pitches=pitches, peer=peer), operands=operands, into=into)
