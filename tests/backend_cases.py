@@ -370,6 +370,11 @@ CASES = {
         [IMAGE],
         [("conv", {"y_strides": None}), ("conv", {"y_strides": _sliced(32)}), *[("group_norm", {})] * 2],
     ),
+    "a concatenation that Inductor would not store stays": Case(
+        lambda: Net(lambda net, x: net.last(torch.cat([net.first(x), x], 1).sin()), first=conv(), last=conv(24, 8)),
+        [IMAGE],
+        [("conv", {"y_strides": None})] * 2,
+    ),
     "parts that are not aligned stay": Case(
         lambda: Net(lambda net, x: net.last(torch.cat([net.first(x), x], 1)), first=conv(8, 6), last=conv(14, 8)),
         [IMAGE],

@@ -119,8 +119,13 @@ def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor) -> Cal
 
 
 def _peak_from_nothing(step: Step) -> int:
+    """On another stream, where the step can fill no gaps between the model's tensors."""
+    torch.cuda.synchronize()
     torch._C._cuda_clearCublasWorkspaces()
-    return peak_bytes(step)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        peak = peak_bytes(step)
+    torch.cuda.empty_cache()
+    return peak
 
 
 def _first_errors(job: Job, built: Any, model: Any, x: torch.Tensor, results: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +163,7 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
             step()
         held = sum(tensor.nbytes for tensor in (x, *model.parameters(), *model.buffers()))
         found["peak_bytes"] = {"Inductor": held + _peak_from_nothing(theirs), "ours": held + _peak_from_nothing(ours)}
-        found["called"] = timing([*others, theirs, ours], 4, _TIMING_S)._asdict()
+        found["called"] = timing([*others, theirs, ours], 12, _TIMING_S)._asdict()
         found["regions"] = fe_tuner.pytorch.summary(model).regions
         replays = [captured(theirs), captured(ours)]
         found["graph"] = timing(replays, 2, _TIMING_S)._asdict()

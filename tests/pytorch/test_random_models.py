@@ -41,7 +41,7 @@ def inferring(count, first=60, step=1):
     return itertools.islice((seed for seed in itertools.count(first, step) if draw(seed).mode == "inference"), count)
 
 
-@pytest.mark.parametrize(("seed", "share_won"), list(zip(inferring(4, FIRST_TO_CONCATENATE, 2), [1, 1, 1, 0.6])))
+@pytest.mark.parametrize(("seed", "share_won"), list(zip(inferring(4, FIRST_TO_CONCATENATE + 4, 2), [1, 1, 1, 0.6])))
 def test_a_random_model_that_concatenates_is_right(seed, share_won):
     session, compile = by_definition(drawn := draw(seed), share_won)
     assert not own_faults(drawn, "cpu", compile)[0], drawn

@@ -14,7 +14,7 @@ from ..tensors import order_of
 from .fusing import convolution
 from .fusing.growth import Growth, is_fusible
 from .fusing.slices import SPLITS, Channels, can_be_a_slice, channels_of
-from .nodes import CONVERT, argument, aten, emit, has_streams, uncopied, value
+from .nodes import CONVERT, argument, aten, emit, has_streams, is_view, uncopied, value
 from .weights import Weights
 
 
@@ -26,20 +26,27 @@ def share_buffers(graph: fx.Graph, weights: Weights, takes: Callable[[torch.devi
     results = {
         fusion.last
         for node in graph.nodes
-        if node.target in convolution.TARGETS and takes(value(node).device) and not weights.decide(node)
+        if _is_a_convolution(node) and takes(value(node).device) and not weights.decide(node)
         for fusion in Growth(value(node).dtype, weights).all_fusions(node)
     }
+    movable = {node for node in results if _memory_format(node) is not None and all(map(_reads_slices, node.users))}
     buffers: list[_Buffer] = []
     for cat in reversed(cats):
         parts = _parts(cat)
-        if not any(buffer.take(cat, parts) for buffer in buffers) and not results.isdisjoint(parts):
+        if not any(buffer.take(cat, parts) for buffer in buffers) and not movable.isdisjoint(parts):
             buffers.append(_Buffer(cat, parts))
     moved: dict[fx.Node, fx.Node] = {}
     for buffer in buffers:
-        buffer.fill(results, moved)
+        if buffer.saves_copies(movable):
+            buffer.fill(movable, moved)
     for old, new in moved.items():
         old.replace_all_uses_with(new, new.__lt__)
     graph.eliminate_dead_code()
+
+
+def _is_a_convolution(node: fx.Node) -> bool:
+    """One that is neither transposed nor grouped."""
+    return node.target in convolution.TARGETS and not node.args[6] and node.args[8] == 1
 
 
 def _joins_channels(node: fx.Node) -> bool:
@@ -75,7 +82,15 @@ def _reads_slices(node: fx.Node) -> bool:
     """Whether the node needs no copy of an input that has gaps."""
     if node.target in (aten.clone.default, CONVERT, *SPLITS) or channels_of(node):
         return all(map(_reads_slices, node.users))
-    return node.target in convolution.TARGETS or is_fusible(node)
+    return _is_a_convolution(node) or is_fusible(node)
+
+
+def _is_stored(node: fx.Node) -> bool:
+    """Whether something other than Inductor's kernels reads it as it is."""
+    return any(
+        _is_stored(user) if user.target in (aten.clone.default, CONVERT) else not (is_fusible(user) or is_view(user))
+        for user in node.users
+    )
 
 
 class _Buffer:
@@ -91,15 +106,18 @@ class _Buffer:
                 return True
         return False
 
-    def fill(self, results: Collection[fx.Node], moved: dict[fx.Node, fx.Node]) -> None:
+    def saves_copies(self, movable: Collection[fx.Node]) -> bool:
+        """Inductor would not store a lone `cat` that its own kernels read, but would take the parts from anywhere."""
+        return len(self._cats) > 1 or any(map(_is_stored, self._cats)) or all(part in movable for part in self._parts)
+
+    def fill(self, movable: Collection[fx.Node], moved: dict[fx.Node, fx.Node]) -> None:
         """Add the nodes that write it. `moved` gets each tensor that is now to be read from it, with its new node.
 
-        A layer's result goes in at once if its readers can follow it there. Any other part waits for its first `cat`.
+        A `movable` part goes in at once, and its readers follow it there. Any other waits for its first `cat`.
         """
         steps = dict(self._cats)
         for place, part in enumerate(self._parts):
-            is_free = part in results and part not in moved and self._parts.index(part) == place
-            if is_free and _memory_format(part) is not None and all(map(_reads_slices, part.users)):
+            if part in movable and part not in moved and self._parts.index(part) == place:
                 steps[part] = range(place, place + 1)
         buffer, written = None, set[int]()
         for node, places in sorted(steps.items()):

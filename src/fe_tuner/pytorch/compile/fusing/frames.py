@@ -17,7 +17,9 @@ from .slices import in_memory
 
 
 def framed(proposal: Proposal, context: Context) -> Proposal:
-    """The proposal itself if a frame would do nothing."""
+    """The proposal itself if a frame would do nothing. A grouped or transposed layer's best plans would only copy."""
+    if proposal.blueprint.op != "conv" or proposal.blueprint.settings["groups"] > 1:
+        return proposal
     with proposal.fusion.last.graph.inserting_before(proposal.fusion.last):
         return _with_slices(_with_a_prologue(proposal, context))
 
@@ -25,7 +27,7 @@ def framed(proposal: Proposal, context: Context) -> Proposal:
 def _with_a_prologue(proposal: Proposal, context: Context) -> Proposal:
     """Only for a filter with one tap, since each tap computes the prologue again."""
     (x, w, *operands), blueprint = proposal.operands, proposal.blueprint
-    if blueprint.op != "conv" or blueprint.settings["groups"] > 1 or math.prod(value(w).shape[2:]) > 1:
+    if math.prod(value(w).shape[2:]) > 1:
         return proposal
     if not (path := _path_from_memory(x)) or value(path[0]).dtype != value(x).dtype:
         return proposal
