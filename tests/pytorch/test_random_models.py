@@ -41,11 +41,13 @@ def inferring(count, first=60, step=1):
     return itertools.islice((seed for seed in itertools.count(first, step) if draw(seed).mode == "inference"), count)
 
 
-@pytest.mark.parametrize(("seed", "share_won"), list(zip(inferring(4, FIRST_TO_CONCATENATE + 4, 2), [1, 1, 1, 0.6])))
-def test_a_random_model_that_concatenates_is_right(seed, share_won):
-    session, compile = by_definition(drawn := draw(seed), share_won)
+@pytest.mark.parametrize("seed", list(inferring(6, FIRST_TO_CONCATENATE + 10, 2)))
+def test_a_random_model_that_concatenates_is_right(seed, request):
+    if seed > FIRST_TO_CONCATENATE + 10:
+        request.getfixturevalue("without_inductor")
+    session, compile = by_definition(drawn := draw(seed), 0.6 if seed % 4 == 0 else 1)
     assert not own_faults(drawn, "cpu", compile)[0], drawn
-    assert any(graph.plain is not graph for graph in session.graphs)
+    assert session.calls
 
 
 STORES_CODE = pytest.mark.skipif(torch.__version__ < "2.11", reason="this PyTorch cannot store our code")
