@@ -58,10 +58,9 @@ def _joins_channels(node: fx.Node) -> bool:
 
 def _memory_format(node: fx.Node) -> torch.memory_format | None:
     """That with which a copy of a channels-last slice gets the node's strides."""
-    order, axes = order_of(value(node).stride()), range(value(node).ndim)
-    return (
-        torch.contiguous_format if order == [*axes] else torch.preserve_format if order == [0, *axes[2:], 1] else None
-    )
+    axes = range(value(node).ndim)
+    formats = {(*axes,): torch.contiguous_format, (0, *axes[2:], 1): torch.preserve_format}
+    return formats.get(tuple(order_of(value(node).stride())))
 
 
 def _parts(cat: fx.Node) -> list[fx.Node]:
