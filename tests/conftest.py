@@ -21,6 +21,11 @@ def why_no_gpu():
     return None if importlib.util.find_spec("torch") else "needs PyTorch, to compare with"
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # each worker's OpenMP threads would spin on the others' cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 def pytest_collection_modifyitems(items):
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and (reason := why_no_gpu()):

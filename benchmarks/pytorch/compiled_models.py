@@ -26,9 +26,11 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch._inductor.config
+from torch._inductor import cudagraph_trees  # which works only in the thread that first imports it
 
 import fe_tuner.pytorch
 from benchmarks import peer
@@ -101,21 +103,12 @@ def errors(model: torch.nn.Module, x: torch.Tensor, results: dict[str, torch.Ten
     return {side: float((result - exact).norm() / exact.norm()) for side, result in results.items()}
 
 
-def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor) -> Callable[[], Step]:
-    """Compile a step in that mode. The result gives it to another thread, since PyTorch keeps its graphs by thread."""
-    from torch._inductor.cudagraph_trees import local
-
+def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor) -> Step:
+    """Compile a step in that mode. Its first call makes no graph, since those belong to the thread that measures."""
     step = marked(job.step(torch.compile(copy.deepcopy(model), dynamic=False, mode="reduce-overhead"), x))
-    step()
-    state = dict(vars(local))
-
-    def here() -> Step:
-        vars(local).update(state)
-        for name, value in state.items():
-            torch._C._stash_obj_in_tls(name, value)
-        return step
-
-    return here
+    with patch.object(cudagraph_trees, "is_cudagraph_capture_sizes", lambda sizes: False):
+        step()
+    return step
 
 
 def _peak_from_nothing(step: Step) -> int:
@@ -153,13 +146,13 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
         found["errors"] = _guarded(_first_errors, job, built, model, x, first) or {}
     # The pools of large training steps would not all fit on the GPU.
     is_reduced = task.reduce_overhead and not frozen and not (job.training and job.batch > 1)
-    reducing = [_reducing_overhead(job, twin, x)] if is_reduced else []
+    others = [step] if is_reduced and (step := _guarded(_reducing_overhead, job, twin, x)) else []
     del first, built
     torch.cuda.empty_cache()
 
     def measure() -> None:
         theirs()  # first, since cuDNN's benchmark cannot run while reduce-overhead records
-        for step in (others := [here() for here in reducing]) * 3:
+        for step in others * 3:
             step()
         held = sum(tensor.nbytes for tensor in (x, *model.parameters(), *model.buffers()))
         found["peak_bytes"] = {"Inductor": held + _peak_from_nothing(theirs), "ours": held + _peak_from_nothing(ours)}

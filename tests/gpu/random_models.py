@@ -1,6 +1,6 @@
 """Runs many random models under the backend, each layer on a plan that is drawn by lot, and compares with float64.
 
-PYTHONPATH=tests python -m gpu.random_models --count 500
+PYTHONPATH=tests python -m gpu.random_models --count 600
 """
 
 import argparse
@@ -148,7 +148,7 @@ if __name__ == "__main__":
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--count", type=int, default=600)
     parser.add_argument("--processes", type=int, default=16)
     settings = parser.parse_args()
     sys.exit(0 if random_models.run(range(settings.first, settings.first + settings.count), settings.processes) else 1)
