@@ -11,6 +11,7 @@ from benchmarks import limits
 from fe_tuner.cli.output import table
 from fe_tuner.gpu.system.device import open_device
 from fe_tuner.pytorch import comparing
+from fe_tuner.pytorch.compile.replay import replayer
 from fe_tuner.pytorch.op import Layer
 
 Row = dict[str, Any]
@@ -23,13 +24,14 @@ def measure(step: Callable[[], object]) -> list[Row]:
     calls: dict[Layer, Callable[[], object]] = {}
     called, run = list[Layer](), Layer.__call__
 
-    def watched(layer: Layer, *tensors: torch.Tensor) -> torch.Tensor:
+    def watched(layer: Layer, *tensors: torch.Tensor, **out: torch.Tensor) -> torch.Tensor:
         if layer.resizable:  # the others are attention, and the passes of training
-            calls.setdefault(layer, functools.partial(run, layer, *tensors))
+            calls.setdefault(layer, functools.partial(run, layer, *tensors, **out))
             called.append(layer)
-        return run(layer, *tensors)
+        return run(layer, *tensors, **out)
 
-    with mock.patch.object(Layer, "__call__", watched):
+    # A replay would call no layer.
+    with mock.patch.object(Layer, "__call__", watched), mock.patch.object(replayer, "is_watched", lambda: True):
         step()
     rows = []
     for layer, call in calls.items():

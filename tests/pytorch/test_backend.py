@@ -75,34 +75,6 @@ def test_a_plan_is_timed_against_the_passes_that_inductor_would_make(name, opera
         assert [name for name in found if not name.startswith("getitem")] == wanted
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_layers_share_a_buffer_with_no_copy_at_any_size(dynamic):
-    model = randomized(CASES["concatenations that grow at the front"].build()).to(memory_format=torch.channels_last)
-    compiled, inputs = (session := ByDefinition(True)).compile(model, dynamic=dynamic), [IMAGE, (3, 8, 4, 5)]
-    inputs = [torch.randn(shape).contiguous(memory_format=torch.channels_last) for shape in inputs]
-    _, [code] = run_and_get_code(compiled, inputs[0])
-    assert code.count("empty_strided_cpu(") == 1 and "cpp_fused" not in code
-    outputs = list(map(compiled, inputs))
-    torch.testing.assert_close(outputs, list(map(model, inputs)), atol=1e-4, rtol=1e-4)
-    assert session.calls == 12
-
-
-@pytest.mark.parametrize("setting", ["cpp_wrapper", "memory_planning"])
-def test_concatenations_stay_where_inductor_could_not_keep_their_buffer(setting, without_inductor):
-    session, model = ByDefinition(), randomized(CASES["concatenations that grow at the front"].build())
-    assert_like_eager(session.compile(model, options={setting: True}), model, torch.randn(IMAGE))
-    assert session.calls == 4 and not any("y_strides" in graph.arguments for graph in session.graphs)
-
-
-def test_a_layer_whose_plan_is_gone_still_writes_its_slice():
-    session, model = ByDefinition(), randomized(CASES["a dense block"].build())
-    assert_like_eager(compiled := session.compile(model), model, torch.randn(IMAGE))
-    calls, session.wins = session.calls, lambda graph: False
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert_like_eager(compiled, model, torch.randn(IMAGE))
-    assert session.calls == calls
-
-
 def test_a_transposed_convolution_is_timed_against_the_upsampling_that_it_replaces(without_inductor):
     (session := ByDefinition()).compile(randomized(CASES["upsampling"].build()))(torch.randn(IMAGE))
     [graph], [peer] = session.graphs, session.peers

@@ -11,7 +11,7 @@ from fe_tuner.workload.reader import read_workloads
 
 torch = pytest.importorskip("torch")
 
-from backend_cases import IMAGE, Attending, Net, randomized  # noqa: E402
+from backend_cases import CASES, IMAGE, Attending, Net, randomized  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._subclasses import FakeTensorMode  # noqa: E402
@@ -112,6 +112,14 @@ def test_a_trace_for_the_backend_has_the_graphs_that_it_runs(method):
     graphs = set(found.graphs.values())
     assert {graph for graph in graphs if graph.op != "sdpa"} == set(session.graphs) and len(graphs) == 4
     assert "constant_weights" in repr(found) and set(trace(model, x).graphs.values()).isdisjoint(session.graphs)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@torch.no_grad()
+def test_a_trace_for_the_backend_has_its_slices_and_prologues(device):
+    model, x = randomized(CASES["a dense block"].build()), torch.randn(IMAGE)
+    (session := ByDefinition()).compile(model)(x)
+    assert set(trace(model.to(device), x.to(device), backend_options={}).graphs.values()) == set(session.graphs)
 
 
 @pytest.mark.parametrize("method", [lambda y: y.unflatten(1, (2, -1)), lambda y: y.permute(y.dim_order())])
