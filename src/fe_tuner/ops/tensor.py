@@ -100,5 +100,16 @@ def packed_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...
     return tuple(strides)
 
 
+def channels_last_strides(shape: Sequence[Any], pitch: Any) -> tuple[Any, ...]:
+    """Those of a tensor whose pixels are `pitch` elements apart. The sizes may be symbols."""
+    return packed_strides((shape[0], pitch, *shape[2:]), [0, *range(2, len(shape)), 1])
+
+
+def pitch_of(tensor: Tensor) -> int:
+    """The elements from one pixel of a channels-last tensor to the next. Its channels, if it has only one pixel."""
+    axes = (0, *range(2, len(tensor.shape)))
+    return min((tensor.strides[axis] for axis in axes if tensor.shape[axis] > 1), default=tensor.shape[1])
+
+
 def scale_tensor(name: str) -> Tensor:
     return packed(name, (1,), "float32", role="scale")

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from ..ops.tensor import Tensor
+from ..ops.tensor import Tensor, channels_last_strides
 from . import private
 from .op import RUN, define, layers, strides_at
-from .tensors import channels_last_strides
 
 aten = torch.ops.aten
 
@@ -106,7 +105,7 @@ def _lower_end(name: str, inputs: list[Any], orders: list[int], begun: list[Any]
 
 def _lower_place(part: Any, buffer: Any, start: int, channels: int) -> Any:
     buffer, room = _room(buffer, start, part.get_size()[1])
-    private.inductor().lowerings[aten.copy_.default](room, part)
+    private.compiler().lowerings[aten.copy_.default](room, part)
     return buffer
 
 
@@ -122,14 +121,11 @@ def _lower_into(name: str, inputs: list[Any], buffer: Any, start: int, channels:
 
 def _room(buffer: Any, start: int, count: int) -> tuple[Any, Any]:
     """The buffer of the node that is being lowered, and the slice of it for a part."""
-    inductor = private.inductor()
-    traced = inductor.state.graph.current_node.meta["val"]
+    lowerings, traced = private.compiler().lowerings, private.inductor().state.graph.current_node.meta["val"]
     shape, strides = _expressions(traced.shape), _expressions(traced.stride())
     if buffer is None:
-        buffer = inductor.lowerings[aten.empty_strided.default](
-            shape, strides, dtype=traced.dtype, device=traced.device
-        )
-    return buffer, inductor.lowerings[aten.slice.Tensor](buffer, 1, start, start + count)
+        buffer = lowerings[aten.empty_strided.default](shape, strides, dtype=traced.dtype, device=traced.device)
+    return buffer, lowerings[aten.slice.Tensor](buffer, 1, start, start + count)
 
 
 def can_write_in_place() -> bool:

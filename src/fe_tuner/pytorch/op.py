@@ -14,11 +14,11 @@ from ..gpu.runtime.branches import Branch, offered
 from ..gpu.runtime.calls import Constants
 from ..ops import Graph
 from ..ops.graph import digest
-from ..ops.tensor import Tensor, packed_strides
+from ..ops.tensor import Tensor, channels_last_strides, packed_strides, pitch_of
 from ..plans.plan import GraphPlan, unchecked_call
 from . import native
 from .switches import no_autocast, numerics
-from .tensors import channels_last_strides, copied, laid_out, with_strides
+from .tensors import copied, laid_out, with_strides
 
 Run = Callable[..., Any]  # takes a graph's inputs, and returns its output, or a tuple of several. It may ignore `out`
 Choose = Callable[[tuple[int, ...], torch.device], tuple[Run | None, bool]]
@@ -123,17 +123,11 @@ def strides_at(graph: Graph, tensor: Tensor, shape: Sequence[Any]) -> tuple[Any,
     if _has_shape(tensor, shape):
         return tensor.strides
     if tensor.is_slice:
-        return channels_last_strides(shape, _pitch(tensor))
+        return channels_last_strides(shape, pitch_of(tensor))
     # The tensor's own strides do not show the order of dimensions of size 1.
     if graph.layout == "nhwc" and len(shape) > 2:
         return channels_last_strides(shape, shape[1])
     return packed_strides(shape, range(len(shape)))
-
-
-def _pitch(tensor: Tensor) -> int:
-    """The channels of the buffer that the tensor is a slice of."""
-    axes = (0, *range(2, len(tensor.shape)))
-    return min(tensor.strides[axis] for axis in axes if tensor.shape[axis] > 1)
 
 
 def _has_shape(tensor: Tensor, shape: Sequence[Any]) -> bool:

@@ -317,7 +317,6 @@ def inductor() -> Any:
         realize="_inductor.ir:ExternKernel.realize_input",
         require_strides="_inductor.ir:ExternKernel.require_exact_strides",
         box="_inductor.ir:TensorBox.create",
-        lowerings="_inductor.lowering:lowerings",
         fallback="_inductor.lowering:fallback_handler",
         register="_inductor.lowering:register_lowering",
         extern_kernels="_inductor.select_algorithm:extern_kernels",

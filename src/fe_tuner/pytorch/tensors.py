@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..ops.tensor import Tensor, packed_strides
+from ..ops.tensor import Tensor
 
 
 def empty(wanted: Tensor, device: torch.device | str) -> torch.Tensor:
@@ -30,11 +30,6 @@ def laid_out(tensor: torch.Tensor, wanted: Tensor) -> torch.Tensor:
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     """The tensor or a copy, with exactly these strides, also where a size is 1."""
     return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
-def channels_last_strides(shape: Sequence[Any], pitch: Any) -> tuple[Any, ...]:
-    """Those of a tensor whose pixels are `pitch` elements apart. The sizes may be symbols."""
-    return packed_strides((shape[0], pitch, *shape[2:]), [0, *range(2, len(shape)), 1])
 
 
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

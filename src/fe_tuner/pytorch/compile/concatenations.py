@@ -84,10 +84,12 @@ def _reads_slices(node: fx.Node) -> bool:
     return _is_a_convolution(node) or is_fusible(node)
 
 
-def _is_stored(node: fx.Node) -> bool:
+def _is_read_as_it_is(node: fx.Node) -> bool:
     """Whether something other than Inductor's kernels reads it as it is."""
     return any(
-        _is_stored(user) if user.target in (aten.clone.default, CONVERT) else not (is_fusible(user) or is_view(user))
+        _is_read_as_it_is(user)
+        if user.target in (aten.clone.default, CONVERT)
+        else not (is_fusible(user) or is_view(user))
         for user in node.users
     )
 
@@ -107,7 +109,11 @@ class _Buffer:
 
     def saves_copies(self, movable: Collection[fx.Node]) -> bool:
         """Inductor would not store a lone `cat` that its own kernels read, but would take the parts from anywhere."""
-        return len(self._cats) > 1 or any(map(_is_stored, self._cats)) or all(part in movable for part in self._parts)
+        return (
+            len(self._cats) > 1
+            or any(map(_is_read_as_it_is, self._cats))
+            or all(part in movable for part in self._parts)
+        )
 
     def fill(self, movable: Collection[fx.Node], moved: dict[fx.Node, fx.Node]) -> None:
         """Add the nodes that write it. `moved` gets each tensor that is now to be read from it, with its new node.

@@ -9,6 +9,7 @@ import torch
 
 from ...errors import ArgumentError
 from ...ops import BUILDERS, Graph
+from ...ops.tensor import channels_last_strides
 from .. import private
 from ..aten import ATTENTION, Call, require_cudnn
 from ..choose import Chooser
@@ -16,7 +17,7 @@ from ..eager.router import Router
 from ..lowering import RUN_INTO
 from ..op import RUN, Layer, Run, layer_name, layers, quick_call
 from ..peers import Peer
-from ..tensors import channels_last_strides, in_order
+from ..tensors import in_order
 from .fixed_sizes import FixedSizes
 from .folded import constant_addresses
 

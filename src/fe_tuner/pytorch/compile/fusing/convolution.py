@@ -41,7 +41,8 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     if not context.trains:
         first = ways[0][0].proposal(ways[0][1], context)
         yield (in_a_frame := framed(first, context))
-        ways = ways[in_a_frame is first :]
+        if in_a_frame is first:  # it has been tried as it is
+            del ways[0]
     for own, fusion in ways:
         yield own.proposal(fusion, context)
 

@@ -11,7 +11,7 @@ from ....ops.framed.graph import INPUT, Framed
 from ...lowering import PLACE
 from ..nodes import example_shape, has_the_shape_of, value
 from .folding import folded_start, scale_and_shift
-from .growth import Growth, is_stored
+from .growth import FOLDED_TERMS, Growth, is_stored
 from .proposal import Context, Proposal, as_operands
 from .slices import in_memory
 
@@ -29,12 +29,12 @@ def _with_a_prologue(proposal: Proposal, context: Context) -> Proposal:
     (x, w, *operands), blueprint = proposal.operands, proposal.blueprint
     if math.prod(value(w).shape[2:]) > 1:
         return proposal
-    if not (path := _path_from_memory(x)) or value(path[0]).dtype != value(x).dtype:
+    if not (source := _source_in_memory(x)) or value(source).dtype != value(x).dtype:
         return proposal
-    fusion = Growth(value(x).dtype, context.weights).along(path)
+    fusion = Growth(value(x).dtype, context.weights).between(source, x)
     if not (fusion and fusion.words) or any(each.operand.kind == "element" for each in fusion.inputs):
         return proposal
-    if len(fusion.inputs) + 2 * bool(fusion.affine) + len(operands) > MOST_OPERANDS:
+    if len(fusion.inputs) + FOLDED_TERMS * bool(fusion.affine) + len(operands) > MOST_OPERANDS:
         return proposal
     start, folded = folded_start(*scale_and_shift(fusion.affine, None, w, value(x).shape[1]), value(x).dtype)
     inputs = {each.operand.name: each for each in (*folded, *fusion.inputs)}
@@ -46,19 +46,20 @@ def _with_a_prologue(proposal: Proposal, context: Context) -> Proposal:
     graph = blueprint.graph(example_shape(x))
     assert isinstance(graph, Framed)
     own = as_operands(list(inputs.values()), graph.prologue_operands, fusion)
-    return proposal._replace(blueprint=blueprint, operands=[path[0], w, *own, *operands])
+    return proposal._replace(blueprint=blueprint, operands=[source, w, *own, *operands])
 
 
-def _path_from_memory(x: fx.Node) -> list[fx.Node]:
-    """Nodes that lead to x from a channels-last tensor in memory. Empty if there is none, or x is stored anyway."""
-    path = [x]
-    while not in_memory(path[0]):
-        alike = (each for each in path[0].all_input_nodes if has_the_shape_of(x, each))
-        is_stored_anyway = len(x.users) > 1 if path[0] is x else is_stored(path[0])
-        if is_stored_anyway or len(path) > MOST_CALLS or not (source := next(alike, None)):
-            return []
-        path.insert(0, source)
-    return path if path[1:] else []
+def _source_in_memory(x: fx.Node) -> fx.Node | None:
+    """The channels-last tensor in memory that x is computed from. None if there is none, or x is stored anyway."""
+    node = x
+    for _ in range(MOST_CALLS + 1):
+        if in_memory(node):
+            return None if node is x else node
+        is_stored_anyway = len(x.users) > 1 if node is x else is_stored(node)
+        alike = (each for each in node.all_input_nodes if has_the_shape_of(x, each))
+        if is_stored_anyway or not (node := next(alike, None)):
+            break
+    return None
 
 
 def _with_slices(proposal: Proposal) -> Proposal:

@@ -32,7 +32,7 @@ ADD, SUBTRACT, MULTIPLY, DIVIDE = aten.add.Tensor, aten.sub.Tensor, aten.mul.Ten
 COPIES = (aten.clone.default, aten.alias.default, CONVERT, *VIEWS)  # where they keep the shape
 _POOLS_AND_JOINS = ("mean", "sum", "var_mean", "amax", "cat", "avg_pool2d", "_low_memory_max_pool_with_offsets")
 _PRODUCTS = (aten.convolution.default, aten.convolution_backward.default)
-_FOLDED_TERMS = 2  # a scale and a shift, which count towards an epilogue's limits
+FOLDED_TERMS = 2  # a scale and a shift, which count towards an epilogue's limits
 
 
 class Input(NamedTuple):
@@ -146,10 +146,10 @@ class Growth(NamedTuple):
         """From the smallest on."""
         return [Fusion(start), *filter(self._can_end, self._grown(Fusion(start)))]
 
-    def along(self, path: list[fx.Node]) -> Fusion | None:
-        """The fusion from the path's first node to its last, if there is one. The first may have other readers."""
-        start, last = Fusion(path[0]), path[-1]
-        alike = (user for user in path[0].users if has_the_shape_of(last, user))
+    def between(self, source: fx.Node, last: fx.Node) -> Fusion | None:
+        """The fusion from `source` to `last`, if there is one. The source may have other readers."""
+        start = Fusion(source)
+        alike = (user for user in source.users if has_the_shape_of(last, user))
         readers = [user for user in alike if user is last or last in readers_before([user], last.next)]
         with contextlib.suppress(ArgumentError):
             first = (len(readers) == 1 and self._folded(start, readers[0])) or self._to_the_next_join(start, readers)
@@ -211,7 +211,7 @@ class Growth(NamedTuple):
             waiting.remove(node := min(waiting))
             self.require_alike(fusion, node)
             term = terms[node.args[0]] if node.target in COPIES else as_term(node, term_of)
-            if term is None or len(inputs) > MOST_OPERANDS - _FOLDED_TERMS or _size(term) > MOST_CALLS:
+            if term is None or len(inputs) > MOST_OPERANDS - FOLDED_TERMS or _size(term) > MOST_CALLS:
                 raise ArgumentError("no epilogue can hold it")
             terms[node] = _without_a_factor_of_one(term)
             if not waiting:
@@ -271,7 +271,7 @@ def _only_adds(term: Term) -> bool:
 
 
 def _size(term: Term) -> int:
-    return sum(_FOLDED_TERMS if part == CORE else isinstance(part, Call) for part in parts(term))
+    return sum(FOLDED_TERMS if part == CORE else isinstance(part, Call) for part in parts(term))
 
 
 def _without_a_factor_of_one(term: Term) -> Term:
