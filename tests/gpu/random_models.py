@@ -93,15 +93,23 @@ def forced_replay():
         yield regions
 
 
+@contextlib.contextmanager
+def _products_in_tf32(allowed):
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
 def outcome(cache, seed):
     """The model's own faults, those that plain torch.compile has too, the sources of its plans, and its replays."""
     drawn, random = draw(seed), Random(seed)
     options = {"cache": cache, "limit": 1, "constant_weights": drawn.weights == "constant"}
     options["triton.autotune_pointwise"] = False  # which only multiplies the kernels to compile
-    torch.backends.cuda.matmul.allow_tf32 = random.random() < 0.5
     # The allocator keeps these, so that later tensors come from memory that has been filled.
     [torch.empty(size, dtype=torch.uint8, device="cuda") for size in [2**19] * 64 + [2**26]]
-    with plans_by_lot(seed) as winners, forced_replay() as replays:
+    with plans_by_lot(seed) as winners, forced_replay() as replays, _products_in_tf32(random.random() < 0.5):
         compile = functools.partial(torch.compile, backend="fe_tuner", dynamic=drawn.dynamic, options=options)
         try:
             own, shared = own_faults(drawn, "cuda", compile, fill_free_memory, _CALLS)
