@@ -1,15 +1,15 @@
 """Whole models under torch.compile: Inductor against the backend, called and in a CUDA graph of the caller's.
 
     python -m benchmarks.pytorch.compiled_models [--contests constant live training max-autotune] [--only NAME...]
-        [--reduce-overhead] [--limits] [--json FILE]
+        [--reduce-overhead] [--limits] [--json FILE [--resume]]
 
   constant      inference in float16: `freezing` against `constant_weights=True`
   max-autotune  the same, with Inductor's mode of that name
   live          inference in float16: plain Inductor against the backend's defaults
   training      steps under bfloat16 autocast, with SGD
 
-Inductor has cudnn.benchmark=True. The models compile side by side, where searches take turns on the GPU. Then each is
-timed alone, its sides in turns.
+Inductor has cudnn.benchmark=True. The models compile side by side, where searches take turns on the GPU. Each is
+timed as soon as it is ready, its sides in turns, while the other processes are suspended.
 """
 
 import argparse
@@ -19,10 +19,12 @@ import json
 import re
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -64,20 +66,21 @@ class Task(NamedTuple):
     limits: bool
 
 
-def _take_turns_on_the_gpu(lock: Path) -> None:
+def _turn_on_the_gpu(folder: str) -> AbstractContextManager[bool]:
+    return locked(Path(folder, "gpu.lock"), 600)
+
+
+@functools.cache
+def _set_up(folder: str) -> None:
     def alone(function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            with locked(lock, 600):
+            has_the_turn = threading.current_thread() is threading.main_thread()  # which only measures
+            with nullcontext() if has_the_turn else _turn_on_the_gpu(folder):
                 return function(*arguments)
 
         return run
 
     GpuBench.time, comparing.gpu_times = alone(GpuBench.time), alone(comparing.gpu_times)
-
-
-@functools.cache
-def _set_up(folder: str) -> None:
-    _take_turns_on_the_gpu(Path(folder, "gpu.lock"))
     ahead.start = lambda device, searches: None  # the cores are busy with the other models
     triton_pool.spare_cores = lambda: 2
     torch._dynamo.config.recompile_limit = 64
@@ -144,8 +147,7 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
     found: dict[str, Any] = {"model": job.name, "batch": job.batch, "contest": contest, "versions": peer.versions()}
     if job.batch == 1 and not job.training:
         found["errors"] = _guarded(_first_errors, job, built, model, x, first) or {}
-    # The pools of large training steps would not all fit on the GPU.
-    is_reduced = task.reduce_overhead and not frozen and not (job.training and job.batch > 1)
+    is_reduced = task.reduce_overhead and not frozen
     others = [step] if is_reduced and (step := _guarded(_reducing_overhead, job, twin, x)) else []
     del first, built
     torch.cuda.empty_cache()
@@ -229,22 +231,40 @@ def report(rows: list[dict[str, Any]]) -> None:
         layer_limits.report({row["model"]: row["layers"] for row in own if row.get("layers")})
 
 
+def _rows(file: Path) -> list[dict[str, Any]]:
+    rows = map(json.loads, file.read_text().splitlines())
+    return sorted(rows, key=lambda row: (list(MODELS).index(row["model"]), row["batch"]))
+
+
+def _unmeasured(tasks: list[Task], rows: list[dict[str, Any]]) -> list[Task]:
+    measured = {(row["model"], row["batch"], row["contest"]) for row in rows}
+    return [task for task in tasks if (task.job.name, task.job.batch, task.contest) not in measured]
+
+
+@functools.cache
+def _weights(name: str) -> int:
+    """How many tensors the model has. Its time to compile grows with them."""
+    with torch.device("meta"):
+        return len(list(MODELS[name].build().parameters()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS)[:10], metavar="NAME")
     parser.add_argument("--contests", nargs="+", choices=CONTESTS, default=["constant"])
     parser.add_argument("--batches", nargs="+", choices=["small", "large"], default=["small", "large"])
     parser.add_argument(
-        "--reduce-overhead",
-        action="store_true",
-        help="also call Inductor in that mode, with live weights and in training at batch 1",
+        "--reduce-overhead", action="store_true", help="also call Inductor in that mode, unless it is frozen"
     )
     parser.add_argument("--limits", action="store_true", help="also time each layer beside the GPU's limit")
     parser.add_argument("--cache", help="where the plans are, or will be; by default a temporary folder")
     parser.add_argument(
         "--json", type=Path, help="write every figure here too, a line for each model as it is measured"
     )
-    parser.add_argument("--patience", type=float, default=3600, help="leave out what takes more seconds to compile")
+    parser.add_argument("--resume", action="store_true", help="keep that file's lines, and measure only what it lacks")
+    parser.add_argument(
+        "--patience", type=float, default=3600, help="leave out what is not compiled after these seconds"
+    )
     settings = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tasks = [
@@ -260,17 +280,17 @@ def main() -> None:
             for batch in ({"small": 1, "large": MODELS[name].large_batch}[size] for size in settings.batches)
         ]
         file = settings.json or Path(folder, "rows.jsonl")
-        file.write_text("")
+        file.write_text(file.read_text() if settings.resume and file.exists() else "")
+        tasks = _unmeasured(tasks, _rows(file))
         # One process takes all contests of a job, which share their plans and cuDNN's choices.
-        jobs = sorted({task.job for task in tasks}, key=lambda job: (not job.training, -job.batch, job.name))
+        jobs = sorted({task.job for task in tasks}, key=lambda job: (not job.training, -_weights(job.name), job))
         by_job = [[task for task in tasks if task.job == job] for job in jobs]
-        in_turns(functools.partial(_prepare_guarded, folder, file), by_job, patience_s=settings.patience)
-        rows = list(map(json.loads, file.read_text().splitlines()))
-        rows.sort(key=lambda row: (list(MODELS).index(row["model"]), row["batch"]))
+        turn = functools.partial(_turn_on_the_gpu, folder)
+        in_turns(functools.partial(_prepare_guarded, folder, file), by_job, turn, settings.patience)
+        rows = _rows(file)
     print(peer.versions())
     report(rows)
-    measured = {(row["model"], row["batch"], row["contest"]) for row in rows}
-    if missing := [f"{job}, {contest}" for job, contest, *_ in tasks if (job.name, job.batch, contest) not in measured]:
+    if missing := [f"{job}, {contest}" for job, contest, *_ in _unmeasured(tasks, rows)]:
         sys.exit("Not measured: " + "; ".join(missing))
 
 

@@ -43,8 +43,6 @@ def computes_the_same(graph: Any, ours: Any, theirs: Any) -> bool:
 
 def prepare(cache: str, item: Item) -> Callable[[], Times]:
     graph, restrictions = item.graph, item.options.restrictions._asdict()
-    if graph.compiles_every_plan:  # fills the driver's cache of compiled kernels
-        fe_tuner.tune(graph, cache=f"{cache}/thrown away", **restrictions)
     inputs = example_inputs(graph, open_device())
     theirs = peer.warmed_calls(graph, inputs, compiling=True)
 
@@ -89,11 +87,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cache = settings.cache or folder
         tune = [sys.executable, "-m", "fe_tuner", "tune", *workloads, "--search", settings.search, "--cache", cache]
-        times = in_turns(
-            functools.partial(prepare, cache),
-            jobs,
-            between=lambda: subprocess.run(tune, stdout=subprocess.DEVNULL, check=True),
-        )
+        subprocess.run(tune, stdout=subprocess.DEVNULL, check=True)
+        times = in_turns(functools.partial(prepare, cache), jobs)
     if missing := [item.name for item, found in zip(jobs, times) if found is None]:
         sys.exit("Not measured, since their process died: " + ", ".join(missing))
     for path, items in workloads.items():
