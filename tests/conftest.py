@@ -70,6 +70,11 @@ def without_inductor(monkeypatch):
 
 
 @pytest.fixture
+def small_layers_make_sums(monkeypatch):
+    monkeypatch.setattr("fe_tuner.pytorch.compile.fusing.sums.FEWEST_BYTES", 0)
+
+
+@pytest.fixture
 def process_group(tmp_path, monkeypatch):
     import torch
 

@@ -115,6 +115,8 @@ def normalize_by_definition(graph, arrays):
     means, mean = _group_means(graph, arrays["x"])
     variances, variance = _group_means(graph, (arrays["x"] - means) ** 2)
     y = (arrays["x"] - means) / np.sqrt(variances + graph.eps)
+    if graph.given_stats:
+        y = (arrays["x"] - _by_channel(graph, arrays["mean"])) * _by_channel(graph, arrays["rstd"])
     y = y * _by_channel(graph, arrays["weight"]) + _by_channel(graph, arrays["bias"]) if graph.affine else y
     return finish_by_definition(graph, y, arrays) | {"mean": mean, "rstd": (variance + graph.eps) ** -0.5}
 
@@ -129,6 +131,9 @@ def differentiate_a_norm_by_definition(graph, arrays):
     }
     g = eval(graph.arguments.get("gradient", "dy"), FUNCTIONS | values | {"y": normal * weight + bias})
     dx = rstd * (g * weight - _group_means(graph, g * weight)[0] - normal * _group_means(graph, g * weight * normal)[0])
+    if graph.given_sums:
+        slope, shift = (_by_channel(graph, arrays[name]) * graph.x[1] / g.size for name in ("dweight", "dbias"))
+        dx = rstd * weight * (g - shift - normal * slope)
     dx = dx + arrays["residual"] if graph.residual else dx
     return {"dx": dx, "dweight": (g * normal).sum(others), "dbias": g.sum(others), "gradient": g}
 
@@ -193,7 +198,28 @@ def begin_by_definition(graph, arrays):
     return eval(settings["prologue"], values | FUNCTIONS).astype(graph.dtype).astype(float)
 
 
+@np.errstate(all="ignore")
+def add_up_by_definition(graph, y, inputs):
+    """The sums, or the statistics, of this first output."""
+    settings, axis = graph.arguments, -1 if graph.op == "matmul" else 1
+
+    def in_rows(values):
+        return np.moveaxis(values, axis, -1).reshape(-1, y.shape[axis]) if values.ndim > 1 else values
+
+    values = {name: in_rows(inputs[name]) for name in settings.get("operands", ())} | {"y": in_rows(y)}
+    if "stats" in settings:
+        return {"mean": values["y"].mean(0), "rstd": (values["y"].var(0) + settings.get("eps", 1e-5)) ** -0.5}
+    return dict(zip(("sum", "sum2"), (each.sum(0) for each in eval(f"{settings['sums']},", FUNCTIONS | values))))
+
+
+def has_sums(graph):
+    return graph.plain != graph and {"sums", "stats"} & graph.arguments.keys()
+
+
 def evaluate(graph, inputs):
+    if has_sums(graph):
+        results = evaluate(graph.plain, inputs)
+        return results | add_up_by_definition(graph, results[graph.outputs[0].name], inputs)
     if graph.plain != graph:
         return evaluate(graph.plain, inputs | {"x": begin_by_definition(graph, inputs)})
     arrays = {name: array * inputs.get(f"descale_{name}", 1) for name, array in inputs.items()}

@@ -148,10 +148,13 @@ def random_norm_of_training(random, op, large=False):
         given["operands"] = {
             name: kind.replace("sample", "channel") for name, kind in given.get("operands", {}).items()
         }
+    is_given = not groups and given["x"][1] % 3 == 0  # no draw, so that a seed's other graphs stay
     if not op.endswith("backward"):
+        given |= {"given_stats": True, "eps": 1e-5} if is_given else {}
         return getattr(fe_tuner, op)(**given, **groups, **{"stats": True} if groups else {})
     given = {name: given[name] for name in ("x", "affine", "affine_dtype", "dtype") if name in given}
     flags = {name: random.random() < 0.3 for name in ("keep_gradient", "residual")}
+    flags |= {"given_sums": True} if is_given else {}
     return getattr(fe_tuner, op)(
         **given, **groups, **flags, **dict(zip(("gradient", "operands"), random.choice(GRADIENTS)))
     )
@@ -164,6 +167,26 @@ def fused(random, graph):
     rare = () if "float8" in graph.dtype else ("channel_scale", "sample_bias")[: 1 if graph.op == "matmul" else 2]
     short = getattr(fe_tuner, graph.op)(**graph.arguments | random_epilogue(random, rare))
     return at_times_an_expression(short, graph.arguments)
+
+
+SUMS = [
+    {"stats": True},
+    {"stats": True, "eps": 0.01, "bias": True, "activation": "relu"},
+    {"sums": "y"},
+    {"sums": "y * t", "residual": True, "operands": {"t": "channel"}},
+    {
+        "epilogue": "where(out, y + skip, 0)",
+        "sums": "y * ((t - m) * r), y",
+        "operands": {"t": "element", "skip": "element", "m": "float32 channel", "out": "element", "r": "channel"},
+    },
+    {"epilogue": "y * s, silu(y + t)", "sums": "y * y, y * t", "operands": {"s": "scalar", "t": "element"}},
+]
+
+
+def summed(random, graph):
+    """A forward product that is channels last, with random sums or statistics in the place of any epilogue."""
+    choices = [each for each in SUMS if graph.op != "matmul" or "sums" in each]
+    return getattr(fe_tuner, graph.op)(**(graph.bare or graph).arguments | random.choice(choices))
 
 
 def random_slice(random, tensor, layout, step=1):

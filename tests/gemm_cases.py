@@ -1,6 +1,6 @@
 """Small random graphs for the products in Triton and Gluon, each with one of its programs."""
 
-from feature_cases import fused
+from feature_cases import PRODUCTS, fused, summed
 from form_cases import for_tensor_cores
 from support import small_convolution
 
@@ -34,3 +34,14 @@ def drawn(random, kernel, dtype, gpu, sizes=None, is_wanted=lambda program: True
         programs = [candidate.program for candidate in implicit_gemm.candidates(graph, own_gpu, most=500)]
         if found := [each for each in programs if has_kernel(each, kernel) and is_wanted(each)]:
             return graph, random.choice(found)
+
+
+def drawn_with_sums(random, kernel, dtype, gpu, sizes=None, is_wanted=lambda program: True):
+    """Like `drawn`, with a product that makes the sums itself."""
+    while True:
+        graph, _ = drawn(random, kernel, dtype, gpu, sizes)
+        if graph.op in PRODUCTS and graph.layout != "nchw":
+            graph, own_gpu = summed(random, graph), gpu._replace(sm_count=random.choice([1, 2, gpu.sm_count]))
+            programs = [each.program for each in implicit_gemm.candidates_with_sums(graph, own_gpu, most=500)]
+            if found := [each for each in programs if has_kernel(each, kernel) and is_wanted(each)]:
+                return graph, random.choice(found)

@@ -80,6 +80,15 @@ def _frozen(model):
     return model
 
 
+def _bottleneck(net, x):
+    return F.relu(net.shortcut(x) + net.third(F.relu(net.second(F.relu(net.first(x))))))
+
+
+def bottleneck(inputs=8, outputs=32):
+    parts = {"first": normed(inputs, 8, 1), "second": normed(), "third": normed(8, outputs, 1)}
+    return Net(_bottleneck, shortcut=nn.Identity() if inputs == outputs else normed(inputs, outputs, 1), **parts)
+
+
 RELU = {"gradient": "where(y, dy, 0)"}
 CASES = {
     "residual blocks": Case(
@@ -165,4 +174,36 @@ CASES = {
         lambda: Net(lambda net, x: checkpoint(net.part, x, use_reentrant=False).sin(), part=diffusion_block()),
         [("group_norm", {"activation": "silu"}), ("group_norm_backward", {})],
     ),
+}
+
+# What their graphs are when the products make the sums, as large ones do.
+_GIVEN = [("batch_norm", {"given_stats": True}), ("batch_norm_backward", {"given_sums": True, "gradient": None})]
+WITH_SUMS = {
+    "bottlenecks": Case(
+        lambda: nn.Sequential(bottleneck(), bottleneck(32), conv(32, 8, 1)),
+        [
+            ("conv", {"stats": True, "w": [32, 8, 1, 1]}),
+            ("conv_transpose", {"epilogue": "where(a2, a1 + y, 0)", "sums": "y * ((a3 - a4) * a5), y"}),
+            ("conv_transpose", {"epilogue": "where((a1 - a2) * (a3 * a4) + a5, y, 0)"}),
+            *_GIVEN,
+        ],
+    ),
+    "a bias, an epsilon and no weights": Case(
+        lambda: nn.Sequential(conv(), nn.BatchNorm2d(16, 0.1, affine=False), nn.SiLU(), conv(16, 8, stride=2)),
+        [("conv", {"stats": True, "eps": 0.1, "epilogue": "y + bias"}), *_GIVEN],
+    ),
+    "a norm with no activation, in 1-D": Case(
+        lambda: nn.Sequential(nn.ConvTranspose1d(8, 8, 4, 2), nn.BatchNorm1d(8), nn.ConvTranspose1d(8, 8, 1)),
+        [("conv_transpose", {"stats": True}), ("conv", {"epilogue": None, "sums": "y * ((a1 - a2) * a3), y"}), *_GIVEN],
+        (3, 8, 11),
+    ),
+    "a vocoder": CASES["a vocoder"]._replace(
+        layers=[("conv_transpose", {"epilogue": "y * where(a1, 1, 0.1)", "sums": "y"})]
+    ),
+    "linear layers round GELU": CASES["linear layers round GELU"]._replace(layers=[("matmul", {"sums": "y"})]),
+    "linear layers round ReLU": CASES["linear layers round ReLU"]._replace(layers=[("matmul", {"sums": "y"})]),
+    **{
+        name: CASES[name]._replace(layers=_GIVEN[:1])
+        for name in ("a frozen part", "one norm twice", "a residual that depends on the running statistics")
+    },
 }

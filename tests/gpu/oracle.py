@@ -53,7 +53,7 @@ def random_inputs(graph, seed=0, exact_in_tf32=False):
         # Sums of about 2, where activations differ from each other.
         second = f"descale_{graph.inputs[1].name}"
         inputs.get(second, inputs[graph.inputs[1].name]).mul_(2 / math.sqrt(graph.plain.sum_length))
-    if "rstd" in inputs:
+    if "rstd" in inputs and "norm" in graph.op:
         for name, values in zip(("mean", "rstd"), statistics(graph, inputs["x"].double(), 1e-5)):
             inputs[name].copy_(values)
     if exact_in_tf32:
@@ -165,7 +165,24 @@ def norm_gradients(graph, inputs):
     as_given = normalized(graph, inputs, inputs["mean"], inputs["rstd"]).detach()
     [gradient] = evaluated(graph.arguments.get("gradient", "dy"), values | {"y": as_given}, as_given)
     dx, *others = torch.autograd.grad(y, leaves, gradient)
+    if graph.given_sums:
+        mean, rstd, slope, shift = (_by_channel(graph, inputs[name]) for name in ("mean", "rstd", "dweight", "dbias"))
+        taken = ((inputs["x"].detach() - mean) * rstd * slope + shift) * graph.x[1] / dx.numel()
+        dx, others = (gradient - taken) * rstd * (_by_channel(graph, leaves[1].detach()) if graph.affine else 1), []
     return [dx + inputs["residual"] if graph.residual else dx, *others, *[gradient] * graph.keep_gradient]
+
+
+def with_sums(graph, outputs, inputs):
+    """The outputs, and any sums or statistics of the first as it is stored."""
+    arguments, axis = graph.arguments, -1 if graph.op == "matmul" else 1
+    if not {"sums", "stats"} & arguments.keys():
+        return outputs
+    values = {name: inputs[name] for name in arguments.get("operands", ())}
+    values["y"] = outputs[0].to(getattr(torch, graph.dtype)).double()
+    rows = {name: each.movedim(axis, -1).flatten(0, -2) if each.ndim > 1 else each for name, each in values.items()}
+    if "stats" in arguments:
+        return [*outputs, rows["y"].mean(0), (rows["y"].var(0, correction=0) + arguments.get("eps", 1e-5)) ** -0.5]
+    return outputs + [each.sum(0) for each in evaluated(arguments["sums"], rows, rows["y"])]
 
 
 def alibi_slopes(heads):
@@ -241,11 +258,11 @@ def expected(graph, inputs, rounds_first=False):
     ):
         if graph.op in ("conv", "conv_transpose"):
             y = convolution(arguments, prologue(graph, real), real["w"], graph.op != "conv")
-            return epilogue(graph.plain, rounded(y), real)
+            return with_sums(graph, epilogue(graph.plain, rounded(y), real), real)
         if graph.op == "matmul":
-            return epilogue(graph, rounded(real["a"] @ real["b"]), real)
+            return with_sums(graph, epilogue(graph.plain, rounded(real["a"] @ real["b"]), real), real)
         if graph.op.endswith("norm"):
-            found = statistics(graph, real["x"], graph.eps)
+            found = (real["mean"], real["rstd"]) if graph.given_stats else statistics(graph, real["x"], graph.eps)
             return epilogue(graph, normalized(graph, real, *found), real) + list(found) * graph.stats
         if graph.op.endswith("norm_backward"):
             return norm_gradients(graph, real)

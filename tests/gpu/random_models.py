@@ -27,6 +27,7 @@ from fe_tuner.gpu.measure.bench import open_graph_bench
 from fe_tuner.gpu.system import loader
 from fe_tuner.plans.request import Request
 from fe_tuner.pytorch import choose
+from fe_tuner.pytorch.compile.fusing import sums
 from fe_tuner.pytorch.compile.replay import trial
 from fe_tuner.pytorch.compile.replay.replayer import Replayer
 from fe_tuner.workers import ahead
@@ -109,7 +110,12 @@ def outcome(cache, seed):
     options["triton.autotune_pointwise"] = False  # which only multiplies the kernels to compile
     # The allocator keeps these, so that later tensors come from memory that has been filled.
     [torch.empty(size, dtype=torch.uint8, device="cuda") for size in [2**19] * 64 + [2**26]]
-    with plans_by_lot(seed) as winners, forced_replay() as replays, _products_in_tf32(random.random() < 0.5):
+    with (
+        plans_by_lot(seed) as winners,
+        forced_replay() as replays,
+        _products_in_tf32(random.random() < 0.5),
+        patch.object(sums, "FEWEST_BYTES", random.choice([0, sums.FEWEST_BYTES])),
+    ):
         compile = functools.partial(torch.compile, backend="fe_tuner", dynamic=drawn.dynamic, options=options)
         try:
             own, shared = own_faults(drawn, "cuda", compile, fill_free_memory, _CALLS)

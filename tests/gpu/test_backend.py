@@ -169,15 +169,27 @@ def test_a_gradient_passes_through_buffers_that_inductor_would_pad(way):
     assert (gradient(ours, x) - exact).norm() < 0.02 * exact.norm() and len(on_plans(model)) >= 6
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(training_cases.CASES)))
-def test_training_runs_on_fused_plans(number, name, monkeypatch):
+def assert_trains_on_plans(case, number, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)  # or float32 linear layers are left alone
-    case, made = training_cases.CASES[name], []
+    made = []
     drawn = case.drawn(autocast=(torch.bfloat16, torch.float16, None)[number % 3], channels_last=number % 2)
     with forced_replay() as replays:
         faults = faults_of(drawn, "cuda", lambda model: made.append(model) or compiled(model), fill_free_memory, 5)
     assert not faults and {each.is_backward for each in replays} == {False, True}
     assert {graph.split("(")[0] for graph in on_plans(made[0])} >= {op for op, _ in case.layers}
+    return on_plans(made[0])
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(training_cases.CASES)))
+def test_training_runs_on_fused_plans(number, name, monkeypatch):
+    assert_trains_on_plans(training_cases.CASES[name], number, monkeypatch)
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(training_cases.WITH_SUMS))[:5])
+def test_products_make_the_sums_in_training(number, name, monkeypatch, small_layers_make_sums):
+    assert any(
+        "sums=" in graph for graph in assert_trains_on_plans(training_cases.WITH_SUMS[name], number, monkeypatch)
+    )
 
 
 def test_a_residual_network_learns_real_digits_as_in_eager():

@@ -14,7 +14,7 @@ from random_models import draw  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
-from training_cases import CASES, Case, has_layers, normed  # noqa: E402
+from training_cases import CASES, WITH_SUMS, Case, has_layers, normed  # noqa: E402
 
 from fe_tuner.pytorch import summary  # noqa: E402
 from fe_tuner.pytorch.compile.rehearsal import interpreted  # noqa: E402
@@ -38,6 +38,29 @@ def test_a_case_is_fused_and_right(name, without_inductor):
 def test_a_case_under_autocast_through_inductor(name):
     graphs = graphs_if_right(CASES[name].drawn(autocast=torch.bfloat16))
     assert has_layers(graphs, CASES[name].layers) and {graph.dtype for graph in graphs} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("name", WITH_SUMS)
+def test_products_make_the_sums(name, small_layers_make_sums, without_inductor):
+    assert has_layers(graphs := graphs_if_right(WITH_SUMS[name].drawn()), WITH_SUMS[name].layers), graphs
+
+
+@pytest.mark.parametrize("name", ["bottlenecks", "linear layers round GELU"])
+def test_sums_under_autocast_through_inductor(name, small_layers_make_sums):
+    assert has_layers(graphs_if_right(WITH_SUMS[name].drawn(autocast=torch.bfloat16)), WITH_SUMS[name].layers)
+
+
+@pytest.mark.parametrize("losers", ["stats sums", "given_stats given_sums"])
+@pytest.mark.parametrize("name", ["bottlenecks", "a vocoder"])
+def test_a_graph_that_makes_or_takes_sums_may_lose(name, losers, small_layers_make_sums, without_inductor):
+    graphs = graphs_if_right(WITH_SUMS[name].drawn(), wins=lambda graph: not graph.arguments.keys() & losers.split())
+    assert any("where" in repr(graph) for graph in graphs)
+
+
+def test_only_a_large_layer_makes_sums(monkeypatch, without_inductor):
+    monkeypatch.setattr("fe_tuner.pytorch.compile.fusing.sums.FEWEST_BYTES", 3 * 32 * 9 * 7 * 4)
+    graphs = graphs_if_right(WITH_SUMS["bottlenecks"].drawn())
+    assert {graph.outputs[0].shape[1] for graph in graphs if graph.plain != graph} == {32}
 
 
 def test_both_passes_of_a_second_compilation_come_from_inductors_cache():
@@ -316,6 +339,8 @@ def test_the_rewrite_of_a_random_model_is_right(seed, without_inductor, monkeypa
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     # As on a GPU. On the CPU, PyTorch 2.14 traces a group norm with other strides than it then gives.
     monkeypatch.setattr(torch, "group_norm", lambda *given, own=torch.group_norm: own(*given).contiguous())
+    if seed % 3:
+        monkeypatch.setattr("fe_tuner.pytorch.compile.fusing.sums.FEWEST_BYTES", 0)
     drawn, share_won = draw(seed), (1, 0.6)[seed % 2]
     session = ByDefinition(wins=lambda graph: Random(graph.key).random() < share_won)
     assert not own_faults(drawn, "cpu", lambda model: session.compile(model, dynamic=drawn.dynamic))[0], drawn

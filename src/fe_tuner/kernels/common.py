@@ -31,6 +31,14 @@ def divide(numbers: tl.tensor, by: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def slab_channels(slab: tl.tensor, vectors: tl.tensor, VECTOR: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The channel of each of a slab's columns, in a row of so many vectors, and whether the column exists."""
+    column = slab * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    channel = tl.minimum(column // VECTOR, vectors - 1) * VECTOR + column % VECTOR
+    return tl.max_contiguous(tl.multiple_of(channel, [1, VECTOR]), [1, VECTOR]), column < vectors * VECTOR
+
+
+@triton.jit
 def is_within(numbers: tl.tensor, size: tl.tensor) -> tl.tensor:
     """0 <= numbers < size, in one comparison."""
     return (numbers.to(tl.uint64) if numbers.dtype == tl.int64 else numbers.to(tl.uint32)) < size

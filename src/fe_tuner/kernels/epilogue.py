@@ -52,10 +52,12 @@ def computed(y: tl.tensor, operands: tl.tuple, COMPUTE: tl.constexpr) -> tl.tupl
 @triton.jit
 def write_outputs(
     y: tl.tensor, operands: tl.tuple, tensors: tl.tuple, at: tl.tensor, wanted: tl.tensor, COMPUTE: tl.constexpr
-) -> None:
+) -> tl.tensor:
+    """Returns the first as it is stored."""
     outputs = computed(y, operands, COMPUTE)
     for place in tl.static_range(len(outputs)):
         tl.store(tensors[len(operands) + place] + at, outputs[place], wanted)
+    return outputs[0].to(tensors[len(operands)].dtype.element_ty)
 
 
 @triton.jit

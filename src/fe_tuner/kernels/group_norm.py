@@ -110,7 +110,7 @@ def _by_group(sums: tl.tensor, block: tl.tuple, GROUPS: tl.constexpr, TERMS: tl.
 
 
 @triton.jit
-def _merged(
+def merged(
     sums: tl.tensor,
     first_group: tl.tensor,
     groups: tl.tensor,
@@ -142,8 +142,22 @@ def _statistics(totals: tl.tensor, numbers: tl.tuple) -> tl.tensor:
     mean = values * share
     variance = (squares * share - mean * mean).to(tl.float32)
     inverse_deviation = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + numbers[1].to(tl.float32, bitcast=True))
-    low, high = mean.to(tl.float32).to(tl.uint32, bitcast=True), inverse_deviation.to(tl.uint32, bitcast=True)
-    return high.to(tl.int64) << 32 | low.to(tl.int64)
+    return _paired(mean.to(tl.float32), inverse_deviation)
+
+
+@triton.jit
+def _paired(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return high.to(tl.uint32, bitcast=True).to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def _store_pairs(statistics: tl.tuple, group: tl.tensor, both: tl.tensor, wanted: tl.tensor) -> None:
+    """`statistics` are one tensor of pairs, or the means and the inverse deviations."""
+    if len(statistics) == 1:
+        tl.store(statistics[0] + group, both, wanted)
+    else:
+        for half in tl.static_range(2):
+            tl.store(statistics[half] + group, (both >> 32 * half).to(tl.uint32).to(tl.float32, bitcast=True), wanted)
 
 
 @triton.jit
@@ -169,12 +183,13 @@ def norm_sums(
 
 @triton.jit
 def norm_statistics(
-    sums: tl.tensor, statistics: tl.tensor, parts: tl.tensor, numbers: tl.tuple, STARTS_EARLY: tl.constexpr
+    sums: tl.tensor, statistics: tl.tuple, parts: tl.tensor, numbers: tl.tuple, STARTS_EARLY: tl.constexpr
 ) -> None:
     """A warp for each group."""
     group = tl.program_id(0).to(tl.int64)
     await_previous_kernel(STARTS_EARLY)
-    tl.store(statistics + group + tl.arange(0, 1), _statistics(_merged(sums, group, 1, parts, 1, 32, 16), numbers))
+    both = _statistics(merged(sums, group, 1, parts, 1, 32, 16), numbers)
+    _store_pairs(statistics, group + tl.arange(0, 1), both, None)
 
 
 @triton.jit
@@ -251,7 +266,7 @@ def group_norm(
     x: tl.tensor,
     affine: tl.tuple,
     sums: tl.tensor,
-    statistics: tl.tensor,
+    statistics: tl.tuple,
     tensors: tl.tuple,
     saved: tl.tuple,
     matrix: tl.tuple,
@@ -289,16 +304,16 @@ def group_norm(
     else:
         rows = _load_rows(x, place, matrix, block[0], done, VECTOR, AT_ONCE)
     if sums is not None:
-        both = _statistics(_merged(sums, place[2], block[1], block[5][0], GROUPS, TERMS, 4), numbers)
+        both = _statistics(merged(sums, place[2], block[1], block[5][0], GROUPS, TERMS, 4), numbers)
     if statistics is not None:
-        both = tl.load(statistics + place[2] + own_groups)
+        both = tl.load(statistics[0] + place[2] + own_groups)
+        if len(statistics) == 2:
+            both = _paired(both, tl.load(statistics[1] + place[2] + own_groups))
     elif GROUPS > 1:
         both = tl.gather(both, own_groups.reshape(THREADS * UNITS), 0).reshape(THREADS, UNITS)
     own = _for_elements(both, VECTOR), _for_elements(both >> 32, VECTOR)
     if saved is not None:
-        for half in tl.static_range(2):
-            bits = (both >> 32 * half).to(tl.uint32).to(tl.float32, bitcast=True)
-            tl.store(saved[half] + place[2] + own_groups, bits, (place[5] == 0) & (own_groups < block[1]))
+        _store_pairs(saved, place[2] + own_groups, both, (place[5] == 0) & (own_groups < block[1]))
 
     # The first batch is apart, since rows that went round the loop would be shuffled between registers.
     _normalize(rows, of_rows, own, tensors, place, matrix, block[0], done, KINDS, COMPUTE)

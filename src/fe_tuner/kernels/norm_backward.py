@@ -11,7 +11,7 @@ group and the rows of an image. `operands` start with dy.
 import triton
 import triton.language as tl
 
-from .common import await_previous_kernel, divide
+from .common import await_previous_kernel, divide, slab_channels
 from .epilogue import computed, read_coefficients, read_elements
 
 
@@ -22,11 +22,10 @@ def _place(
     """A block's sample and part, its first row and its rows, and each column's channel and whether that exists."""
     rest, slab = divide(number, divisors[0])
     sample, part = divide(rest, divisors[1])
-    column, start = slab * COLUMNS + tl.arange(0, COLUMNS)[None, :], part * matrix[1]
-    channel = tl.minimum(column // VECTOR, matrix[2] - 1) * VECTOR + column % VECTOR
-    channel = tl.max_contiguous(tl.multiple_of(channel, [1, VECTOR]), [1, VECTOR])
+    channel, exists = slab_channels(slab, matrix[2], VECTOR, COLUMNS)
+    start = part * matrix[1]
     first_row, rows = sample.to(tl.int64) * matrix[0] + start, tl.minimum(matrix[1], matrix[0] - start)
-    return sample, part, first_row, rows, channel, column < matrix[2] * VECTOR
+    return sample, part, first_row, rows, channel, exists
 
 
 @triton.jit
@@ -187,6 +186,7 @@ def norm_gradient(
     operands: tl.tuple,
     residual: tl.tensor,
     totals: tl.tensor,
+    given: tl.tuple,
     weight_gradients: tl.tuple,
     kept: tl.tensor,
     dx: tl.tensor,
@@ -201,12 +201,19 @@ def norm_gradient(
     COMPUTE: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """`share` has the bits of 1 / a group's size. With no `totals`, each channel is a group, and there is one part."""
-    place, channels = _place(tl.program_id(0), matrix, divisors, VECTOR, COLUMNS), matrix[2] * VECTOR
+    """`share` has the bits of 1 / a group's size. With no `totals`, each channel is a group.
+
+    Its two sums are then `given`, by a product whose last rows are still in the cache, or else there is one part.
+    """
+    number = tl.program_id(0) if given is None else tl.num_programs(0) - 1 - tl.program_id(0)
+    place, channels = _place(number, matrix, divisors, VECTOR, COLUMNS), matrix[2] * VECTOR
     await_previous_kernel(STARTS_EARLY)
     own = _of_channels(statistics, affine, place, channels, divisors)
     if totals is None:
-        products, values = _sums(x, operands, None, place, own, channels, divisors, ROWS, AT_ONCE, KINDS, COMPUTE)
+        if given is None:
+            products, values = _sums(x, operands, None, place, own, channels, divisors, ROWS, AT_ONCE, KINDS, COMPUTE)
+        else:
+            products, values = tl.load(given[0] + place[4]), tl.load(given[1] + place[4])
         if weight_gradients is not None:
             tl.store(weight_gradients[0] + place[4], products, place[5])
             tl.store(weight_gradients[1] + place[4], values, place[5])

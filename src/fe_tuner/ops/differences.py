@@ -25,7 +25,7 @@ def disputed(
     graph: Graph, sample: Sequence[Expected], ours: Memory, theirs: Memory | None, tf32: bool
 ) -> Iterator[Expected]:
     """The float64 reference for each region of the outputs in which the two differ. With no second, for all."""
-    for sampled in sample:
+    for sampled in (each for each in sample if not each.of_outputs):  # those are always checked in full
         floor = _floor(sampled, ours)
 
         def differ(axes: list[Axis], sampled: Expected = sampled, floor: float = floor) -> bool:

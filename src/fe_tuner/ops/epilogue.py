@@ -105,6 +105,10 @@ def checked_terms(
     return outputs
 
 
+def read_by(terms: tuple[Term, ...], operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    return tuple(operand for operand in operands if any(operand.name in parts(term) for term in terms))
+
+
 def _checked_expression(given: Mapping[str, Any], vector_dtype: str) -> Epilogue:
     operands = checked_operands(given["operands"], vector_dtype)
     outputs = checked_terms("epilogue", given["epilogue"], CORE, operands)

@@ -115,7 +115,7 @@ class Graph(Computation):
 
     @property
     def plain(self) -> "Graph":
-        """The graph with no prologue and no slices. Sources of candidates see only this."""
+        """The graph with no prologue, slices or sums. Sources of candidates see only this."""
         return self
 
     @property

@@ -19,6 +19,11 @@ class Gap(NamedTuple):
     axes: list[Axis]
     reached: list[Axis]
     epilogue: Epilogue = Epilogue()
+    channel_axis: int | None = None  # of `reached`, if some outputs have only channels
+
+    def reached_in(self, output: Tensor) -> list[Axis]:
+        has_only_channels = self.channel_axis is not None and len(output.shape) == 1
+        return [self.reached[self.channel_axis or 0]] if has_only_channels else self.reached
 
     @property
     def dependents(self) -> int:

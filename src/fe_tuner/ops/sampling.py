@@ -74,10 +74,13 @@ class Expected(NamedTuple):
     scale: Any
     tolerance: float
     is_checked: Any = None  # if given, false where the value overflows, or is not well inside a function's domain
+    of_outputs: Callable[[Memory], dict[str, Any]] | None = None  # gives the fields that follow from other outputs
 
     @np.errstate(invalid="ignore")
     def error(self, memory: Memory) -> float:
         """The largest difference from the tensor's present contents, relative to the scale."""
+        if self.of_outputs:
+            return self._replace(**self.of_outputs(memory), of_outputs=None).error(memory)
         xp = memory.xp
         found = memory.read(self.tensor, *self.indices).reshape(self.values.shape)
         # Equal infinities are no error.

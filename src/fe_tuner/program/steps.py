@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 from ..ops import BUILDERS, Computation, Graph
 from ..ops.conv.graph import Convolution
 from ..ops.conv.mending import mending_kernel
-from ..ops.framed.graph import Framed
 from ..ops.graph import SAFE_COPY
 from ..ops.kernel import Kernel
 from ..ops.tensor import Tensor, is_fp8, packed
 from ..ops.triton_kernel import triton_kernel
+from ..ops.wrapped import Wrapped
 from .choice import Choice, choices_from_json, in_words
 
 _ALIGNMENT = 256  # of temporaries
@@ -56,7 +56,7 @@ class Program(NamedTuple):
     source: str = "listed"  # the name of the source that made its steps
     merged_groups: int = 1  # how many of the graph's groups its steps take as one
     mending: Kernel | None = None  # what puts those outputs right. A candidate has none until it has been checked
-    frame: tuple[Choice, ...] = ()  # what the kernels round its inner graph do for a prologue or slices. It is no form
+    frame: tuple[Choice, ...] = ()  # what the kernels round its inner graph do for a prologue, slices or sums
     closing_steps: int = 0  # how many of those come at the end, and so after the mending
     fence: Kernel | None = None  # what runs before each of cuDNN's steps, if a check has seen one read too early
 
@@ -70,7 +70,7 @@ class Program(NamedTuple):
     def mended(self, graph: object) -> "Program":
         """The program with its `mending`. Raises ValueError for a graph that has no such kernel."""
         copies = {}
-        if isinstance(graph, Framed) and self.frame:  # the inner graph is mended, before its result is moved
+        if isinstance(graph, Wrapped) and self.frame:  # the inner graph is mended, before its result is read
             inner = (self.uses_cudnn and not self.choices and self.cudnn_step.graph) or graph.inner
             copies, graph = graph.copies_for(inner), inner
         if not isinstance(graph, Convolution) or is_fp8(graph.dtype):

@@ -14,6 +14,7 @@ from ..fusion.functions import FUNCTIONS as POINTWISE
 from ..fusion.functions import OPERATORS
 from ..ops.norm.graph import Norm
 from ..ops.norm_backward.graph import NormBackward
+from ..ops.summed.graph import Summed
 from ..ops.tensor import Tensor, packed
 from . import norms, private
 from .aten import ATTENTION, Call
@@ -56,7 +57,7 @@ def can_run(graph: Any) -> bool:
 def layer(graph: Any, *inputs: torch.Tensor) -> Any:
     """Run any graph, and return its output or a tuple of several. Forward products and norms may have any size."""
     if graph.plain is not graph:
-        return _with_a_frame(graph, *inputs)
+        return (_with_sums if isinstance(graph, Summed) else _with_a_frame)(graph, *inputs)
     if graph.op.startswith("sdpa"):
         with torch.set_grad_enabled(graph.backward):
             return prepared_call(graph, [tensor.detach() for tensor in inputs])()
@@ -71,9 +72,11 @@ def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> Any:
     """Run a fused product or a norm, rounding once after the product and once at the end."""
     core, operands = inputs[: len(graph.core_inputs)], inputs[len(graph.core_inputs) :]
     if isinstance(graph, Norm):
-        x, weight, bias = (*(tensor.float() for tensor in core), None, None)[:3]
-        if graph.stats:
-            y, *statistics = norms.normalized(x, weight, bias, graph.groups or 0, graph.eps)
+        x, *others = (tensor.float() for tensor in core)
+        given, (weight, bias) = others[: 2 * graph.given_stats], others[-2:] if graph.affine else (None, None)
+        if graph.stats or given:
+            y, *statistics = norms.normalized(x, weight, bias, graph.groups or 0, graph.eps, *given)
+            statistics *= graph.stats
         else:
             y, statistics = torch.group_norm(x, graph.groups, weight, bias, graph.eps), []
     else:
@@ -85,12 +88,13 @@ def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> Any:
 
 def _norm_backward(graph: NormBackward, *inputs: torch.Tensor) -> Any:
     named, groups = dict(zip(graph.inputs, inputs, strict=True)), graph.groups or 0
-    _, x, mean, rstd, weight, bias = (*inputs[: len(graph.core_inputs)], None, None)[:6]
+    (_, x, mean, rstd), (weight, bias) = inputs[:4], inputs[4:6] if graph.affine else (None, None)
     y = norms.affine(norms.standardized(x, mean, rstd, groups), weight, bias)
     [gradient] = _evaluated(graph.gradient, y, [named[tensor] for tensor in graph.operands], 1)
-    dx, *sums = norms.gradients(gradient, x, mean, rstd, weight, groups)
+    given = [named[tensor] for tensor in graph.sums * graph.given_sums]
+    dx, *sums = norms.gradients(gradient, x, mean, rstd, weight, groups, *given)
     dx = (dx + inputs[-1] if graph.residual else dx).to(inputs[0].dtype)
-    others = sums * graph.affine + [gradient.to(dx.dtype, copy=True)] * graph.keep_gradient
+    others = sums[: len(graph.weight_gradients)] + [gradient.to(dx.dtype, copy=True)] * graph.keep_gradient
     return (dx, *others) if others else dx
 
 
@@ -100,6 +104,16 @@ def _with_a_frame(graph: Any, *inputs: torch.Tensor) -> Any:
     operands = [named[wanted.name] for wanted in graph.prologue_operands]
     [x] = _evaluated(graph.prologue, inputs[0].float(), operands, plain.channel_axis)
     return layer(plain, x.to(inputs[0].dtype), *(named[wanted.name] for wanted in plain.inputs[1:]))
+
+
+def _with_sums(graph: Summed, *inputs: torch.Tensor) -> Any:
+    named, inner = dict(zip(graph.inputs, inputs, strict=True)), graph.inner
+    results = layer(inner, *(named[wanted] for wanted in inner.inputs))
+    y, *others = results if isinstance(results, tuple) else [results]
+    if graph.eps:
+        return y, *others, *norms.statistics(y, 0, graph.eps)
+    terms = _evaluated(graph.sums, y.float(), inputs[2:], inner.channel_axis)
+    return y, *others, *(term.movedim(inner.channel_axis, 0).flatten(1).sum(1) for term in terms)
 
 
 def _evaluated(expression: Epilogue, core: torch.Tensor, operands: Sequence[torch.Tensor], channel_axis: int) -> Any:

@@ -15,13 +15,17 @@ def _spread(values: Tensor, like: Tensor) -> Tensor:
     return values.float()[(..., *[None] * (like.ndim - 2))]
 
 
-def normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> list[Tensor]:
-    """The result, the means, and the inverse deviations."""
-    grouped, within = _grouped(x, groups)
-    variance, mean = torch.var_mean(grouped, within, correction=0)
-    rstd = torch.rsqrt(variance + eps)
-    y = standardized(x, mean, rstd, groups)
-    return [affine(y, weight, bias), mean, rstd]
+def normalized(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, *given: Tensor
+) -> list[Tensor]:
+    """The result, the means, and the inverse deviations. The last two may be `given`."""
+    mean, rstd = given or statistics(x, groups, eps)
+    return [affine(standardized(x, mean, rstd, groups), weight, bias), mean, rstd]
+
+
+def statistics(x: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(*_grouped(x, groups), correction=0)
+    return mean, torch.rsqrt(variance + eps)
 
 
 def standardized(x: Tensor, mean: Tensor, rstd: Tensor, groups: int) -> Tensor:
@@ -33,10 +37,12 @@ def affine(normal: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor
     return normal if weight is None or bias is None else normal * _spread(weight, normal) + _spread(bias, normal)
 
 
-def gradients(dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, groups: int) -> list[Tensor]:
-    """Those of x, of the weight and of the bias."""
+def gradients(
+    dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, groups: int, *given: Tensor
+) -> list[Tensor]:
+    """Those of x, of the weight and of the bias. A batch norm's last two may be `given`."""
     normal, pixels = standardized(x, mean, rstd, groups), [*[0] * (not groups), *range(2, x.ndim)]
-    sums = [(dy * normal).sum(pixels), dy.sum(pixels)]
+    sums = given or [(dy * normal).sum(pixels), dy.sum(pixels)]
     weight = rstd.new_ones(x.shape[1]) if weight is None else weight.float()
     channels, size = x.shape[1] // rstd.shape[-1], x.numel() // rstd.numel()
 

@@ -10,6 +10,7 @@ from ..ops import BUILDERS, Graph
 from ..ops.framed.graph import INPUT, Framed
 from ..ops.norm.groups import Grouped
 from ..ops.product import Product
+from ..ops.summed.graph import Summed
 from ..search.options import Options
 from . import native
 from .switches import restricted
@@ -68,6 +69,8 @@ class Peer(NamedTuple):
             return _norm_passes(graph, inputs)
         if isinstance(graph, Framed):
             return self._call_after_a_pass(graph, inputs)
+        if isinstance(graph, Summed):
+            return self._call_before_sums(graph, inputs)
         theirs = self.product(graph)
         if not (self.upsampling or self.finishes):
             return native.prepared_call(theirs, list(map(laid_out, inputs, theirs.inputs)))
@@ -83,6 +86,21 @@ class Peer(NamedTuple):
             y = native.product(theirs, laid_out(image, theirs.inputs[0]), w)
             if self.finishes:
                 y.relu_() if residual is None else y.add_(residual)
+
+        return run
+
+    def _call_before_sums(self, graph: Summed, inputs: list[torch.Tensor]) -> Callable[[], object]:
+        """One pass reads the product and the operands by element. If it `finishes`, it also writes the result."""
+        bare = graph.inner.bare or graph.inner
+        product = self._replace(finishes=False).call(bare, inputs[:2])
+        others = [given for operand, given in zip(graph.sums.operands, inputs[2:]) if operand.kind == "element"]
+
+        def run() -> None:
+            y: Any = product()
+            for tensor in (y, *others):
+                tensor.sum()
+            if self.finishes:
+                y.zero_()
 
         return run
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 from ..hardware import Gpu
 from ..ops import Graph
-from ..ops.framed.graph import Framed
+from ..ops.wrapped import Wrapped
 from ..program import CudnnStep, Program, Recipe, framed
 from .bench import DeepBench
 from .history import History
@@ -49,7 +49,7 @@ class Context:
             offers = list(source.candidates(self))
             if not source.passes_on:
                 offers = [each._replace(program=framed(self._whole, each.program)) for each in offers]
-            if isinstance(self._whole, Framed) and (in_place := list(source.candidates_in_place(self, self._whole))):
+            if isinstance(self._whole, Wrapped) and (in_place := list(source.candidates_in_place(self, self._whole))):
                 offers = [each._replace(promise=each.promise / EACH_PASS_SAVED) for each in offers] + in_place
             if not source.borrows:
                 offers = [each._replace(program=each.program._replace(source=name)) for each in offers]
@@ -95,7 +95,7 @@ class Context:
 class Source:
     """Where candidates come from. docs/development.md says how to add one.
 
-    It is shown plain graphs. What it makes for one is given the kernels for any prologue and slices.
+    It is shown plain graphs. What it makes for one is given the kernels for any prologue, slices or sums.
     """
 
     name: str
@@ -121,8 +121,8 @@ class Source:
         """What is worth timing before any time is known."""
         return ()
 
-    def candidates_in_place(self, context: Context, graph: Framed) -> Iterable[Candidate]:
-        """More for a graph with a prologue or slices, which do that work themselves."""
+    def candidates_in_place(self, context: Context, graph: Wrapped) -> Iterable[Candidate]:
+        """More for a graph with a prologue, slices or sums, which do that work themselves."""
         return ()
 
     def refinements(self, context: Context) -> Iterator[Sequence[Program]]:

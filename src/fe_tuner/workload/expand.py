@@ -14,6 +14,7 @@ from ..ops.conv.builders import LAYOUTS as CONV_LAYOUTS
 from ..ops.epilogue import ACTIVATIONS, ARGUMENTS
 from ..ops.framed.builders import ARGUMENTS as FRAME_ARGUMENTS
 from ..ops.matmul.builders import LAYOUTS as MATMUL_LAYOUTS
+from ..ops.summed.builders import ARGUMENTS as SUM_ARGUMENTS
 from ..ops.tensor import dtype_name
 from ..search.options import Options
 
@@ -34,7 +35,7 @@ _CONV_PASSES = {"forward": "conv", "dgrad": "conv_dgrad", "wgrad": "conv_wgrad"}
 _ATTENTION_PASSES = {"forward": "sdpa", "backward": "sdpa_backward"}
 _LAYOUTS = CONV_LAYOUTS | ATTENTION_LAYOUTS | MATMUL_LAYOUTS
 WORDS = {"op": _OPS, "pass": _PASS_NAMES, "layout": _LAYOUTS, "activation": ACTIVATIONS}
-_OF_ONE_PASS = ("stats", "bias_grad", *ARGUMENTS, *FRAME_ARGUMENTS)  # a sweep's other passes leave them out
+_OF_ONE_PASS = ("bias_grad", *ARGUMENTS, *FRAME_ARGUMENTS, *SUM_ARGUMENTS)  # a sweep's other passes leave them out
 
 # For each shape, the dimension that each axis sets.
 _RESIZED = {
@@ -95,6 +96,8 @@ def takes(op: str, key: str, value: Any) -> bool:
         return value in (ATTENTION_LAYOUTS if attention else MATMUL_LAYOUTS if op == "matmul" else CONV_LAYOUTS)
     if key == "bias" and key in _parameters(op):  # a layer's bias is no reason to give attention one on its scores
         return isinstance(value, list) == attention
+    if key in ("stats", "eps") and op in ("conv", "conv_transpose"):  # as defaults, they are for norms and attention
+        return False
     if key == "dtype":
         return not (attention and value == "float32")
     if key == "pass":

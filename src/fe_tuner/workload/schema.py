@@ -85,6 +85,9 @@ class Settings(BaseModel):
     prologue: Expression = ""
     gradient: Expression = ""
     keep_gradient: Flag = False
+    sums: Expression = ""
+    given_stats: Flag = False
+    given_sums: Flag = False
     x_strides: Strides = _NOT_GIVEN
     y_strides: Strides = _NOT_GIVEN
     other_strides: NamedStrides = _NOT_GIVEN
@@ -121,7 +124,7 @@ _FIELDS = {field.alias or name: (name, field.description) for name, field in Set
 NULLABLE = (
     *("k", "v", "scale", "page_size", "pages", "window", "activation", "epilogue", "operands"),
     *("out_dtype", "bias_dtype", "affine_dtype", "budget", "max_workspace"),
-    *("prologue", "gradient", "x_strides", "y_strides", "other_strides"),
+    *("prologue", "gradient", "sums", "x_strides", "y_strides", "other_strides"),
 )
 # Names that layers have in frameworks, for what is part of a shape here.
 _BELONGS_IN = {

@@ -13,7 +13,7 @@ def split_program(graph: Graph) -> Program | None:
     """The bare product and then one kernel, with the engine still open. It changes no graph, so it is no form."""
     if not isinstance(plain := graph.plain, Product) or not (bare := plain.bare):
         return None
-    if plain != graph:  # the frame's own kernel reads and writes slices in place
+    if plain != graph:  # the kernel after it also reads and writes any slices, or makes the sums
         return framed(graph, Program.plain(bare, CudnnStep(0)), bare)
     return finished_by_a_kernel(plain, Form((), bare, bare.tensor_names, (), ())).program(constant_weights=False)
 

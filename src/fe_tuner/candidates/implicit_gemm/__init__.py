@@ -1,22 +1,35 @@
 """Tensor-core kernels of our own, for layers that memory or latency bounds, small groups, and any epilogue."""
 
+from typing import cast
+
 from ...hardware import Gpu
 from ...ops import Graph
 from ...ops.conv.graph import Convolution
 from ...ops.framed.graph import Framed
+from ...ops.summed.graph import Summed
+from ...ops.wrapped import Wrapped
 from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 from . import gathering, patches
+from .layer import Layer, layers
 from .offers import MOST_CANDIDATES, Offer, may_have_kernels, ranked, ranked_in_place
 
 
-def _offers(graph: Convolution, gpu: Gpu) -> list[Offer]:
-    return [*gathering.offers(graph, gpu), *patches.offers(graph, gpu)] if float(gpu.capability) >= 8 else []
+def _offers(graph: Convolution, gpu: Gpu, summed: Summed | None = None) -> list[Offer]:
+    """Those with sums merge no groups, since the sums could not be mended."""
+    own = [Layer(graph.with_epilogue(summed.epilogue), 1, summed)] if summed else layers(graph)
+    kernels = (gathering, patches) if float(gpu.capability) >= 8 else ()
+    return [offer for kernel in kernels for layer in own for offer in kernel.offers(layer, gpu)]
 
 
 def candidates(graph: Graph, gpu: Gpu, constant_weights: bool = False, most: int = MOST_CANDIDATES) -> list[Candidate]:
     """The most promising first."""
     return ranked(graph, lambda inner: _offers(inner, gpu), constant_weights, most) if may_have_kernels(graph) else []
+
+
+def candidates_with_sums(graph: Summed, gpu: Gpu, constant_weights: bool = False, most: int = 6) -> list[Candidate]:
+    """Those whose product makes the sums, the most promising first."""
+    return ranked(graph.inner, lambda inner: _offers(inner, gpu, graph), constant_weights, most, graph)
 
 
 class ImplicitGemm(Source):
@@ -28,8 +41,10 @@ class ImplicitGemm(Source):
     def candidates(self, context: Context) -> list[Candidate]:
         return candidates(context.graph, context.bench.gpu(), context.options.constant_weights)
 
-    def candidates_in_place(self, context: Context, graph: Framed) -> list[Candidate]:
+    def candidates_in_place(self, context: Context, graph: Wrapped) -> list[Candidate]:
         gpu = context.bench.gpu()
+        if not isinstance(graph, Framed):
+            return candidates_with_sums(cast(Summed, graph), gpu, context.options.constant_weights)
         offers = [*gathering.offers_in_place(graph, gpu), *patches.offers_in_place(graph, gpu)]
         return ranked_in_place(graph, offers, _offers(graph.inner, gpu)) if offers else []
 

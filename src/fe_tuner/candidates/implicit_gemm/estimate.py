@@ -10,6 +10,7 @@ from ...hardware import Gpu
 from ...ops.conv.graph import Convolution
 from ...ops.framed.graph import Framed
 from ...ops.limits import bytes_moved
+from ...ops.summed.graph import Summed
 from ...program import Program
 from .layer import Layer
 
@@ -150,6 +151,11 @@ def copies_us(program: Program) -> float:
     """What a form's kernels round its product should take, with any mending."""
     launches = sum(not kernel.weights_only for kernel in program.kernels) + program.spreads_nonfinite
     return _LAUNCH_US * launches + 2 * sum(nbytes for _, nbytes in program.temporaries) / _BYTES_PER_US
+
+
+def sums_us(graph: Summed) -> float:
+    """What a separate pass for the sums should take."""
+    return _LAUNCH_US + graph.inner.result.nbytes / _BYTES_PER_US
 
 
 def frame_us(graph: Framed) -> float:

@@ -12,7 +12,7 @@ from ...ops.triton_kernel import Constant, triton_kernel
 from ...program import Program
 from .estimate import GATHERING_COSTS, Work, estimated_us
 from .in_place import fits_in_place, with_the_frame
-from .layer import Layer, axis_arguments, layers
+from .layer import Layer, axis_arguments
 from .offers import Offer
 
 _WORDS = "gathering GEMM (tile={rows}x{columns}x{depth}, warps={warps}, stages={stages}, groups={groups})"
@@ -64,7 +64,8 @@ def _axes(graph: Convolution) -> list[Axis]:
 def program(layer: Layer, tiling: Tiling, operands: tuple[str, ...], whole: Framed | None = None) -> Program:
     """With `whole`, it is for that graph, whose plain graph is the layer's."""
     graph, tiling = layer.graph, tiling._replace(depth=2 * tiling.depth // layer.graph.result.itemsize)
-    arguments = layer.arguments(operands, tiling.columns) | {
+    parts = -(-layer.rows // tiling.rows)
+    arguments = layer.arguments(operands, tiling.columns, parts) | {
         "rows": layer.rows,
         "taps": layer.taps,
         "axes": tuple(map(axis_arguments, _axes(graph))),
@@ -81,7 +82,7 @@ def program(layer: Layer, tiling: Tiling, operands: tuple[str, ...], whole: Fram
         stages=tiling.stages,
         tf32=graph.dtype == "float32",
     )
-    return layer.program(kernel, "implicit_gemm", _WORDS, **tiling._asdict())
+    return layer.program(kernel, parts, "implicit_gemm", _WORDS, **tiling._asdict())
 
 
 def _blocks(layer: Layer, tiling: Tiling) -> int:
@@ -91,7 +92,7 @@ def _blocks(layer: Layer, tiling: Tiling) -> int:
 def work_of(layer: Layer, tiling: Tiling, gpu: Gpu, whole: Framed | None = None) -> Work:
     graph, blocks = layer.graph, _blocks(layer, tiling)
     steps = -(-layer.taps * layer.channels * graph.result.itemsize // (2 * tiling.depth))
-    registers = 40 + tiling.sums * (2 + graph.epilogue.count("element")) // 2
+    registers = 40 + tiling.sums * (2 + graph.epilogue.count("element") + layer.sums) // 2
     return Work(
         **tiling._asdict(),
         terms=steps * tiling.depth,
@@ -118,9 +119,9 @@ def _offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> Iterator[Off
             yield Offer(time_us, partial(program, layer, tiling, whole=whole), (_WORDS, layer.merged))
 
 
-def offers(graph: Convolution, gpu: Gpu) -> list[Offer]:
+def offers(layer: Layer, gpu: Gpu) -> list[Offer]:
     """The tilings that fit the GPU."""
-    return [each for layer in layers(graph) for each in _offers(layer, gpu)]
+    return list(_offers(layer, gpu))
 
 
 def offers_in_place(graph: Framed, gpu: Gpu) -> list[Offer]:

@@ -10,13 +10,14 @@ from ...ops.conv.graph import Convolution
 from ...ops.framed.graph import Framed
 from ...ops.matmul.graph import Matmul
 from ...ops.product import Product
+from ...ops.summed.graph import Summed
 from ...ops.tensor import is_fp8
 from ...program import Program
 from ...search.source import Candidate
 from ..forms.form import Form
 from ..forms.fusion import fused
 from ..forms.rules import all_forms
-from .estimate import copies_us, cudnn_estimate_us, frame_us
+from .estimate import copies_us, cudnn_estimate_us, frame_us, sums_us
 from .layer import PIECE_BYTES
 
 MOST_CANDIDATES = 12
@@ -80,19 +81,28 @@ def _promises(gain: float, each_place: float, hopeless: float = _HOPELESS) -> It
 
 
 def ranked(
-    graph: Product, offers: Callable[[Convolution], Sequence[Offer]], constant_weights: bool, most: int
+    graph: Product,
+    offers: Callable[[Convolution], Sequence[Offer]],
+    constant_weights: bool,
+    most: int,
+    summed: Summed | None = None,
 ) -> list[Candidate]:
-    """The most promising first. The promise follows the estimated gain over cuDNN on the same inner graph."""
-    ways, promised = [], []
+    """The most promising first. The promise follows the estimated gain over cuDNN on the same inner graph.
+
+    If the offers make the sums of `summed`, cuDNN needs a pass for those.
+    """
+    ways, promised, saved_us = [], [], sums_us(summed) if summed else 0
     for form in _forms(graph):
         inner, around = as_convolution(form.inner), form.program(constant_weights)
         assert inner
+        if summed and (form.after or form.spreads_nonfinite or inner.result.shape[1] != summed.channels):
+            continue  # its kernel does not see the result as it will be stored
         if found := _in_order(offers(inner), most):
             ways.append((found[0].estimated_us + copies_us(around), inner, around, found))
     for number, (_, inner, around, found) in enumerate(sorted(ways, key=lambda way: way[0])):
         each_place = _EACH_PLACE ** (2 if around.choices else 1)  # the forms share the places
         hopeless = _HOPELESS_IN_A_FORM if around.choices else _HOPELESS
-        promises = _promises(cudnn_estimate_us(inner) / found[0].estimated_us, each_place, hopeless)
+        promises = _promises((cudnn_estimate_us(inner) + saved_us) / found[0].estimated_us, each_place, hopeless)
         promised += [(promise * _EACH_PLACE**number, around, offer) for offer, promise in zip(found, promises)]
     promised.sort(key=lambda each: -each[0])
     return [

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from ...gpu.system.versions import release
 from ...hardware import SM_REGISTERS, Gpu
-from ...ops.conv.graph import Convolution
 from ...ops.framed.graph import Framed
 from ...ops.triton_kernel import Constant, divisor, triton_kernel
 from ...program import Program
 from .estimate import PATCH_COSTS, Work, estimated_us
 from .in_place import fits_in_place, with_the_frame
-from .layer import Layer, axis_arguments, layers
+from .layer import Layer, axis_arguments
 from .offers import Offer
 from .strips import Patch, Strips, patch_of, powers_of_two, ways_to_cut
 
@@ -67,7 +66,7 @@ def launch_of(layer: Layer, tiling: Tiling, strips: Strips, keeps_filters: bool,
     chunks = -(-layer.channels // (slices * depth)) * layer.taps // len(patch.offsets)
     filter_rows = (chunks if keeps_filters else stages) * slices * len(patch.offsets) * columns
     shared_bytes = 2 * depth * (filter_rows + stages * (slices * patch.size + patch.spare))
-    registers = 48 + sums
+    registers = 48 + sums + layer.sums * columns // 4
     for operand in layer.graph.epilogue.operands:  # which wait in registers while the products run
         count = {"scalar": 1, "channel": columns // 4}.get(operand.kind, sums)
         registers += count if operand.is_float32 else count // 2
@@ -80,7 +79,7 @@ def program(launch: Launch, operands: tuple[str, ...], whole: Framed | None = No
     """With `whole`, it is for that graph, whose plain graph is the layer's."""
     layer, tiling, strips, patch = launch.layer, launch.tiling, launch.strips, launch.patch
     planes = layer.rows if strips.is_flat else strips.planes
-    arguments = layer.arguments(operands, tiling.columns) | {
+    arguments = layer.arguments(operands, tiling.columns, launch.turns) | {
         "strips": (divisor(strips.across), strips.width, divisor(strips.period), planes),
         "boxes": launch.boxes,
         "turns": launch.turns,
@@ -102,7 +101,7 @@ def program(launch: Launch, operands: tuple[str, ...], whole: Framed | None = No
     registers = min(_MOST_REGISTERS, SM_REGISTERS // (launch.resident * 32 * tiling.warps) // 8 * 8)
     blocks = launch.turns * layer.filter_sets(tiling.columns)
     kernel = triton_kernel("gemm.patches:patch_gemm", blocks, arguments, registers, warps=tiling.warps)
-    return layer.program(kernel, "warpgroup_gemm", _WORDS, **tiling._asdict(), pitch=strips.pitch)
+    return layer.program(kernel, launch.turns, "warpgroup_gemm", _WORDS, **tiling._asdict(), pitch=strips.pitch)
 
 
 def work_of(launch: Launch) -> Work:
@@ -197,17 +196,13 @@ def _has_gluon() -> bool:
         return True
 
 
-def offers(graph: Convolution, gpu: Gpu) -> list[Offer]:
-    """The tilings that fit the GPU."""
-    return [each for layer in layers(graph) for each in _offers(layer, gpu)]
-
-
 def offers_in_place(graph: Framed, gpu: Gpu) -> list[Offer]:
     """Those that read and write the slices. A patch goes straight to the tensor cores, and so has no prologue."""
-    return _offers(Layer(graph.inner, 1), gpu, graph) if fits_in_place(graph) and graph.prologue.is_empty else []
+    return offers(Layer(graph.inner, 1), gpu, graph) if fits_in_place(graph) and graph.prologue.is_empty else []
 
 
-def _offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> list[Offer]:
+def offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> list[Offer]:
+    """The tilings that fit the GPU."""
     if gpu.capability != "9.0" or layer.graph.dtype == "float32" or not _has_gluon():
         return []
     return [

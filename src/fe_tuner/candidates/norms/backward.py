@@ -11,6 +11,7 @@ from ...ops.tensor import Tensor, packed
 from ...ops.triton_kernel import Constant, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
 from ...program import Choice, Program
 from .kernels import NAME
+from .tiling import BLOCKS_OF_ONE_PASS
 
 _SECTOR_BYTES, _WIDEST_BYTES = 32, 256  # of a block's share of a row
 _LOADS = 8  # vectors that a thread has in flight, at most
@@ -56,6 +57,9 @@ def tilings(graph: NormBackward, gpu: Gpu) -> list[Tiling]:
     for columns in (widest >> n for n in range(4) if not n or (widest >> n) * itemsize >= _SECTOR_BYTES):
         rows, blocks = _rows(graph, Tiling(columns, 256, 1)), graph.samples * _slabs(graph, columns)
         fewest, most = (math.ceil(graph.pixels / (rows * turns)) for turns in (_MOST_TURNS, 4))
+        if graph.given_sums:  # which leaves no reason for narrow blocks
+            parts = (max(1, min(most, gpu.sm_count * n // blocks)) for n in BLOCKS_OF_ONE_PASS)
+            return [Tiling(columns, 256, each) for each in dict.fromkeys(parts)]
         found += [Tiling(columns, 256, max(fewest, min(most, gpu.sm_count * n // blocks))) for n in _BLOCKS_ON_AN_SM]
         if graph.group_channels == 1 and not (graph.affine and graph.samples > 1) and fewest == 1:
             found += [Tiling(columns, threads, 0) for threads in (256, 512)]
@@ -90,8 +94,9 @@ def program(graph: NormBackward, tiling: Tiling) -> Program:
 
     gradient, operands, steps, temporaries = graph.gradient, graph.operands, [], []
     last: dict[str, Any] = {"residual": next(iter(graph.residuals), None), "totals": None}
+    last["given"] = graph.sums if graph.given_sums else None
     last |= {"weight_gradients": graph.weight_gradients or None, "kept": kept if graph.keep_gradient else None}
-    if tiling.parts:
+    if tiling.parts and not graph.given_sums:
         sums = packed("sums'", (graph.samples, graph.x[1], parts, 2), "float32")
         totals = packed("totals'", (graph.product_sizes[0], 2), "float32")
         first = launch("norm_backward:gradient_sums", gradient, operands, {"kept": last["kept"], "sums": sums})

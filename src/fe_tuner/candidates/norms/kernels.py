@@ -1,12 +1,12 @@
 """The launches of `kernels/group_norm.py` for one tiling."""
 
-import struct
 from typing import Any
 
 from ...ops.kernel import Kernel
 from ...ops.norm.graph import Norm
+from ...ops.norm.statistics import numbers, partial_sums, statistics_kernel
 from ...ops.tensor import packed
-from ...ops.triton_kernel import Constant, Wide, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
+from ...ops.triton_kernel import Constant, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
 from ...program import Choice, Program
 from .tiling import Tiling
 
@@ -33,48 +33,40 @@ def _shared_arguments(tiling: Tiling) -> dict[str, Any]:
     }
 
 
-def _numbers(graph: Norm) -> tuple[int, int]:
-    """The bits of two floats, since a kernel's arguments are integers."""
-    share, eps = struct.unpack("<qi", struct.pack("<df", 1 / graph.product_sizes[2], graph.eps))
-    return Wide(share), eps
-
-
 def program(graph: Norm, tiling: Tiling) -> Program:
-    (x, *affine), groups, warps = graph.core_inputs, graph.product_sizes[0], tiling.threads // 32
-    sums = packed("sums'", (groups, tiling.parts, 2), "float64") if tiling.parts > 1 else None
-    statistics = packed("statistics'", (groups,), "int64") if tiling.merged else None
-    shared, channels_first = _shared_arguments(tiling), None
+    groups, size, warps = graph.product_sizes[0], graph.product_sizes[2], tiling.threads // 32
+    x, shared, channels_first = graph.core_inputs[0], _shared_arguments(tiling), None
+    sums = partial_sums(groups, tiling.parts) if tiling.parts > 1 and not graph.given_stats else None
+    pairs = packed("statistics'", (groups,), "int64") if sums and tiling.merged and not graph.stats else None
+    statistics = (pairs,) if pairs else graph.statistics * (graph.given_stats or tiling.merged)
     steps: list[Kernel] = []
     if sums:
-        steps.append(
-            triton_kernel(
-                "group_norm:norm_sums", tiling.blocks, {"x": x, "sums": sums} | shared, _REGISTERS, warps=warps
-            )
-        )
+        arguments = {"x": x, "sums": sums} | shared
+        steps.append(triton_kernel("group_norm:norm_sums", tiling.blocks, arguments, _REGISTERS, warps=warps))
+        steps += [statistics_kernel(sums, statistics, size, graph.eps)] if statistics else []
+    if sums or statistics:
         teams = 1 if statistics else max(warps, shared["GROUPS"].value)  # so that none spans two warps
         shared["GROUPS"], shared["TERMS"] = Constant(teams), Constant(max(1, tiling.threads // teams))
-    if statistics:
-        merging = {"sums": sums, "statistics": statistics, "parts": tiling.parts, "numbers": _numbers(graph)}
-        steps.append(triton_kernel("group_norm:norm_statistics", groups, merging, warps=1))
     if graph.layout == "nchw":
         rows = divisor(tiling.rows // graph.group_channels, integer_for(tiling.rows))
         channels_first = graph.group_channels, divisor(graph.sample_groups), rows
     arguments = {
         "x": x,
-        "affine": tuple(affine) or None,
+        "affine": graph.weights or None,
         "sums": None if statistics else sums,
-        "statistics": statistics,
+        "statistics": statistics or None,
         "tensors": graph.operands + graph.outputs[: len(graph.epilogue.outputs)],
-        **({"saved": graph.statistics} if graph.stats else {}),
+        **({"saved": graph.statistics} if graph.stats and not statistics else {}),
         **shared,
-        "numbers": _numbers(graph),
+        "numbers": numbers(size, graph.eps),
         "channels_first": channels_first,
         **epilogue_constants(graph.epilogue),
     }
-    # Where each element of a vector has statistics of its own, saving them too would spill.
-    registers = 2 * _REGISTERS if graph.stats and tiling.unit == 1 and tiling.threads <= 512 else _REGISTERS
+    # Where each element of a vector has statistics of its own, they would spill.
+    has_many = graph.stats or graph.given_stats
+    registers = 2 * _REGISTERS if has_many and tiling.unit == 1 and tiling.threads <= 512 else _REGISTERS
     steps.append(triton_kernel("group_norm:group_norm", tiling.blocks, arguments, registers, warps=warps))
     sizes = {"width": tiling.lanes * tiling.vector, "threads": tiling.threads, "parts": tiling.parts}
     choice = Choice.of("norm", "norm kernel (width={width}, threads={threads}, parts={parts})", **sizes)
-    temporaries = tuple((tensor.name, tensor.nbytes) for tensor in (sums, statistics) if tensor)
+    temporaries = tuple((tensor.name, tensor.nbytes) for tensor in (sums, pairs) if tensor)
     return Program(tuple(steps), temporaries, (choice,), source=NAME)

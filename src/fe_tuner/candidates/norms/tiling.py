@@ -11,6 +11,7 @@ _MOST_UNITS = 2048  # whose sums fit a block's shared memory
 _MOST_TURNS = 256  # rows for a thread, whose float32 sums must keep their digits
 _FEW_SUMS = 1024  # that each block of the last kernel can afford to merge for itself
 _MOST_CANDIDATES = 12
+BLOCKS_OF_ONE_PASS = (4, 2, 8, 16, 32)  # for each SM, where nothing is added up
 
 
 class Tiling(NamedTuple):
@@ -77,8 +78,22 @@ def _block_shapes(graph: Norm) -> Iterator[Tiling]:
             return
 
 
+def _of_one_pass(graph: Norm, gpu: Gpu) -> list[Tiling]:
+    """Small blocks that read whole lines and leave few threads idle."""
+
+    def merit(each: Tiling) -> tuple[float, ...]:
+        used = each.threads // each.lanes * each.lanes / each.threads
+        return min(each.lanes * each.vector * graph.result.itemsize, 128), -each.threads, round(used, 1), each.lanes
+
+    whole = max(_block_shapes(graph), key=merit)
+    parts = (max(1, min(gpu.sm_count * n // whole.blocks, whole.turns // 4)) for n in BLOCKS_OF_ONE_PASS)
+    return [whole._replace(parts=each) for each in dict.fromkeys(parts)]
+
+
 def tilings(graph: Norm, gpu: Gpu) -> list[Tiling]:
     """The most promising first, with the best of each number of kernels among the first few."""
+    if graph.given_stats:
+        return _of_one_pass(graph, gpu)
     found = []
     for whole in _block_shapes(graph):
         fewest = -(-whole.turns // _MOST_TURNS)

@@ -169,7 +169,7 @@ class MissingDataChecker:
         memory, within = self._memory, []
         bad = sum(guarded_run(executable, memory, self._outputs, watch))
         for output in self._outputs if gap.dependents else ():
-            zeros = memory.read(output, *np.ix_(*gap.reached)) * 0.0
+            zeros = memory.read(output, *np.ix_(*gap.reached_in(output))) * 0.0
             within.append(int(memory.xp.where(zeros == 0.0, 0.0, 1.0).sum()))
         return bad - sum(within), sum(within[:1])
 

@@ -129,9 +129,8 @@ class GraphPlanner(Planner):
         matrix product gets a convolution's list.
         """
         is_exact = self.graph.dtype == "float32" and not self.restrictions.tf32
-        if isinstance(self.graph, Matmul) and is_exact and self.restrictions.forms:
-            return self._with_each_plan(exact_program(self.graph))
-        graph = self.graph.plain
+        if isinstance(graph := self.graph.plain, Matmul) and is_exact and self.restrictions.forms:
+            return self._with_each_plan(framed(self.graph, exact_program(graph)))
         plain, split = framed(self.graph, Program.plain(graph, CudnnStep(0))), split_program(self.graph)
         if not split:
             return self._with_each_plan(plain)

@@ -6,6 +6,7 @@ import triton.language as tl
 from ..common import await_previous_kernel, divide, is_within
 from ..epilogue import computed, read_coefficients, read_elements, write_outputs
 from ..strided import starts_of
+from ..sums import no_sums, store_part, with_tile
 from .indexing import fetch, in_own_group
 
 
@@ -24,11 +25,17 @@ def _for_tensor_cores(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _all_at_once(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return values[:, None, :]
+
+
+@triton.jit
 def gathering_gemm(
     image: tl.tensor,
     filters: tl.tensor,
     tensors: tl.tuple,
     prologue_operands: tl.tuple,
+    partials: tl.tensor,
     sets: tl.tuple,
     column_blocks: tl.tuple,
     pixel_pieces: tl.tensor,
@@ -44,6 +51,7 @@ def gathering_gemm(
     COMPUTE: tl.constexpr,
     PROLOGUE_KINDS: tl.constexpr,
     PROLOGUE: tl.constexpr,
+    TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -54,7 +62,7 @@ def gathering_gemm(
     Its sum runs over the channels of all taps in a row, so that few channels still fill DEPTH.
     `axes` start with the width. A layer that takes each pixel as it is has none.
     `pixel_gaps` has the pieces that follow each pixel in each of `tensors`. It may be None, and so may the prologue,
-    whose operands by element have the image's strides.
+    whose operands by element have the image's strides. With `partials`, each block of rows is a part of the sums.
     """
     PIECE: tl.constexpr = 128 // image.dtype.element_ty.primitive_bitwidth
     rest, column_block = divide(tl.program_id(0), column_blocks)
@@ -104,4 +112,9 @@ def gathering_gemm(
     if pixel_gaps is not None:
         tensors = starts_of(tensors, (all_rows,), pixel_gaps, PIECE)
     own, to, wanted = fetch(tensors, all_rows, all_rows < rows, columns[None, :], own_set, result, KINDS, PIECE)
-    write_outputs(sums, own, tensors, to, wanted, COMPUTE)
+    y = write_outputs(sums, own, tensors, to, wanted, COMPUTE)
+    if partials is not None:
+        totals = no_sums(tl.zeros_like(sums), all_rows < rows, _all_at_once)
+        totals = with_tile(totals, y, own, all_rows < rows, _all_at_once, TERMS)
+        part = row_block, tl.cdiv(rows, ROWS)
+        store_part(totals, partials, own_set * members + columns, columns < members, part, TERMS)

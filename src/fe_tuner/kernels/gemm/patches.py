@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ..common import await_previous_kernel, divide, is_within, item
 from ..epilogue import write_outputs
 from ..strided import starts_of
+from ..sums import no_sums, store_part, with_tile
 from .compatible import allocate_rows, barrier, start_copy, swizzled, window
 from .indexing import fetch, in_own_group
 
@@ -57,6 +58,46 @@ def _writing_layout(rows: int, columns: int, warps: int) -> gl.DistributedLinear
     registers += [[step, 0] for step in powers if step == 8 or 16 * warps <= step < rows]
     lanes = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16 * n, 0] for n in powers if n < warps], [], [rows, columns])
+
+
+@gluon.constexpr_function
+def _dealt_layout(columns: int, warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 1, columns // 4], [1, 8, 4], [1, warps, 1], [2, 1, 0])
+
+
+@gluon.jit
+def _dealt(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A band, or a column beside it, with each thread's own rows along the first dimension."""
+    WARPS: tl.constexpr = gl.num_warps()
+    ROUNDS: tl.constexpr = values.shape[0] // (16 * WARPS)
+    dealt = values.reshape(ROUNDS, WARPS, 2, 8, values.shape[1]).permute(0, 2, 1, 3, 4)
+    dealt = dealt.reshape(2 * ROUNDS, 8 * WARPS, values.shape[1])
+    return gl.convert_layout(dealt, _dealt_layout(COLUMNS, WARPS), assert_trivial=True)
+
+
+@gluon.jit
+def _no_totals(ROWS: tl.constexpr, SPANS: tl.constexpr) -> tl.tuple:
+    """The sums over rows of each band, before the first box."""
+    totals = ()  # type: tl.tuple
+    for span in gl.static_range(len(SPANS)):
+        bands = _bands(_zeros(ROWS, item(SPANS, span, 1)))
+        for band in gl.static_range(len(bands)):
+            totals += (no_sums(bands[band], _band_indices(ROWS, bands[band].shape[1])[0] < 0, _dealt),)
+    return totals
+
+
+@gluon.jit
+def _store_totals(totals: tl.tuple, partials: tl.tensor, own: tl.tuple, part: tl.tuple, TERMS: tl.constexpr) -> None:
+    own_set, first_member, members, _, _ = own
+    for band in gl.static_range(len(totals)):
+        member = first_member + _members(totals[band][0].shape[2])
+        store_part(totals[band], partials, own_set * members + member, member < members, part, TERMS)
+        first_member += totals[band][0].shape[2]
+
+
+@gluon.jit
+def _members(COLUMNS: tl.constexpr) -> tl.tensor:
+    return gl.arange(0, COLUMNS, gl.SliceLayout(0, gl.SliceLayout(1, _dealt_layout(COLUMNS, gl.num_warps()))))
 
 
 @gluon.jit
@@ -257,6 +298,7 @@ def patch_gemm(
     image: tl.tensor,
     filters: tl.tensor,
     tensors: tl.tuple,
+    partials: tl.tensor,
     sets: tl.tuple,
     column_blocks: tl.tuple,
     pixel_pieces: tl.tensor,
@@ -273,6 +315,7 @@ def patch_gemm(
     MERGES: tl.constexpr,
     KINDS: tl.constexpr,
     COMPUTE: tl.constexpr,
+    TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPANS: tl.constexpr,
@@ -296,6 +339,7 @@ def patch_gemm(
     size, and a patch comes in PARTS. OFFSETS are the taps' places in a patch, for each slice.
     `axes` are the width, the height, and any depth. A layer that takes each pixel as it is has none.
     `pixel_gaps` has the pieces that follow each pixel in each of `tensors`, or is None.
+    With `partials`, a block's boxes are a part of the sums.
     """
     SLICES: tl.constexpr = len(OFFSETS)
     SLOTS: tl.constexpr = (KEPT if KEPT else STAGES) * SLICES
@@ -311,6 +355,7 @@ def patch_gemm(
     geometry, first_member = (pixel_pieces, set_pieces, strips, axes), column_block * COLUMNS
     own = own_set, first_member, result[0] * 8, group, axes[2][1][0] if len(axes) == 3 else 1
     next_box, next_chunk, stage = first_box, first_box * 0, first_box * 0
+    totals = () if partials is None else _no_totals(ROWS, SPANS)
     await_previous_kernel(STARTS_EARLY)
 
     # The turn before the first box only starts the copies. Hoisted, the addresses would fill the registers.
@@ -325,7 +370,7 @@ def patch_gemm(
                 member += first_member + (item(SPANS, span, 0) + band)
                 starts = tensors if pixel_gaps is None else starts_of(tensors, (row,), pixel_gaps, 8)
                 operands, at, wanted = fetch(starts, row, is_output & (box >= 0), member, own_set, result, KINDS, 8)
-                fetched += ((operands, starts, at, wanted),)
+                fetched += ((operands, starts, at, wanted, is_output),)
 
         for chunk in tl.range(gl.maximum(1, chunks if box >= 0 else STAGES), disable_licm=True):
             if box >= 0:
@@ -346,9 +391,15 @@ def patch_gemm(
             next_box, next_chunk = gl.where(is_last, next_box + turns, next_box), gl.where(is_last, 0, next_chunk + 1)
 
         if box >= 0:
-            bands = ()  # type: tl.tuple
+            bands, later = (), ()  # type: tuple[tl.tuple, tl.tuple]
             for span in gl.static_range(len(SPANS)):
                 bands += _bands(sums[span])
             for band in gl.static_range(len(bands)):
-                operands, starts, at, wanted = fetched[band]
-                write_outputs(bands[band], operands, starts, at, wanted, COMPUTE)
+                operands, starts, at, wanted, is_output = fetched[band]
+                y = write_outputs(bands[band], operands, starts, at, wanted, COMPUTE)
+                if partials is not None:
+                    later += (with_tile(totals[band], y, operands, is_output, _dealt, TERMS),)
+            totals = later
+
+    if partials is not None:
+        _store_totals(totals, partials, own, (first_box, turns), TERMS)

@@ -10,6 +10,8 @@ from ...fusion.syntax import DEFAULT_SLOPE
 from ..epilogue import checked_out_dtype
 from ..framed.builders import checked_expressions, in_its_frame
 from ..graph import Graph
+from ..norm.graph import DEFAULT_EPS
+from ..summed.builders import asks_for_sums, checked_sums, with_its_sums
 from ..tensor import dtype_name, is_fp8
 from .graph import Convolution
 
@@ -48,6 +50,9 @@ def conv(
     x_strides: Shape | None = None,
     y_strides: Shape | None = None,
     other_strides: Mapping[str, Shape] | None = None,
+    sums: str | None = None,
+    stats: bool = False,
+    eps: float = DEFAULT_EPS,
 ) -> Graph:
     """A convolution of x (N, C, *spatial) with w (K, C/groups, *filter). Its plan maps `x, w` to `y`.
 
@@ -60,6 +65,9 @@ def conv(
     `prologue` is pointwise work on `x` before it is padded, such as "silu(x * s + t)". It shares `operands`.
     `x_strides` and `y_strides` make those tensors slices of larger buffers. `other_strides` does so, by name, for
     operands by element and for further outputs.
+
+    `sums` are one or two terms of the first output `y` and the operands, such as "y, y * t". The plan also returns
+    each one's sum for each channel. With `stats`, it returns a batch norm's `mean` and `rstd` of that output.
     """
     return _build("conv", locals())
 
@@ -119,6 +127,9 @@ def conv_transpose(
     x_strides: Shape | None = None,
     y_strides: Shape | None = None,
     other_strides: Mapping[str, Shape] | None = None,
+    sums: str | None = None,
+    stats: bool = False,
+    eps: float = DEFAULT_EPS,
 ) -> Graph:
     """A transposed convolution of x (N, C, *spatial) with w (C, K/groups, *filter). Its plan is like `conv`'s."""
     return _build("conv_transpose", locals())
@@ -127,7 +138,9 @@ def conv_transpose(
 def _build(op: str, given: Mapping[str, Any]) -> Graph:
     """`given` has all of the builder's arguments."""
     x, w, stride, padding, dilation, groups = map(given.get, ("x", "w", "stride", "padding", "dilation", "groups"))
-    prologue, epilogue = checked_expressions(given) if "epilogue" in given else (Epilogue(), Epilogue())
+    has_sums = asks_for_sums(given)
+    checked = checked_sums if has_sums else checked_expressions
+    beside, epilogue = checked(given) if "epilogue" in given else (Epilogue(), Epilogue())  # the sums, or the prologue
     transposed = op == "conv_transpose"
     x = arguments.shape("x", x, (3, 4, 5), "(N, C, *spatial) with 1 to 3 spatial dimensions")
     form = "(C, K/groups, *filter)" if transposed else "(K, C/groups, *filter)"
@@ -155,7 +168,7 @@ def _build(op: str, given: Mapping[str, Any]) -> Graph:
     graph = Convolution(op, image, w, response, *geometry, dtype, layout, output_padding, epilogue, out_dtype)
     for tensor in graph.tensors:
         arguments.integer(f"the largest dimension of {tensor.name}", max(tensor.shape), 1)
-    return in_its_frame(graph, prologue, given)
+    return (with_its_sums if has_sums else in_its_frame)(graph, beside, given)
 
 
 def _per_dimension(name: str, value: Any, rank: int) -> list[Any]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import ArgumentError
-from ...fusion.epilogue import CORE, MOST_OPERANDS, Epilogue, Operand
-from ...fusion.expression import Term, parts, substituted
+from ...fusion.epilogue import CORE, MOST_OPERANDS, Epilogue
+from ...fusion.expression import substituted
 from ..conv.graph import Convolution
-from ..epilogue import checked_epilogue, checked_operands, checked_terms
+from ..epilogue import checked_epilogue, checked_operands, checked_terms, read_by
 from ..fused import KEYWORDS_OF_A_CALL
 from ..graph import Graph
 from ..tensor import dtype_name, is_fp8
@@ -30,19 +30,15 @@ def checked_expressions(given: Mapping[str, Any]) -> tuple[Epilogue, Epilogue]:
     if any(operand.name == INPUT for operand in operands):
         raise ArgumentError(f"operands cannot have {INPUT!r}, which names the input that the prologue starts from")
     terms = checked_terms("prologue", given["prologue"], INPUT, operands, most=1)
-    own = _read_by(terms, operands)
+    own = read_by(terms, operands)
     if given["epilogue"] is None:
         if unused := [operand.name for operand in operands if operand not in own]:
             raise ArgumentError(f"operands has {unused[0]!r}, which the prologue does not use")
-    elif shared := _read_by(checked_terms("epilogue", given["epilogue"], CORE, operands), own):
+    elif shared := read_by(checked_terms("epilogue", given["epilogue"], CORE, operands), own):
         raise ArgumentError(f"the prologue and the epilogue both use {shared[0].name!r}; give each a name of its own")
     rest = {operand.name: given["operands"][operand.name] for operand in operands if operand not in own}
     term = substituted(terms[0], {INPUT: CORE})
     return Epilogue() if term == CORE else Epilogue((term,), own, None), checked_epilogue({**given, "operands": rest})
-
-
-def _read_by(terms: tuple[Term, ...], operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
-    return tuple(operand for operand in operands if any(operand.name in parts(term) for term in terms))
 
 
 def in_its_frame(inner: Convolution, prologue: Epilogue, given: Mapping[str, Any]) -> Graph:

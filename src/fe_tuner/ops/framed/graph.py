@@ -1,7 +1,4 @@
-"""The graph of a convolution that has a prologue or slices.
-
-It holds the plain convolution, and is not one. So no form or kernel that expects packed tensors can take it for one.
-"""
+"""The graph of a convolution that has a prologue or slices."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,33 +11,18 @@ from ..conv.graph import Convolution
 from ..fused import operand_tensor
 from ..graph import Graph, cudnn_type
 from ..tensor import Tensor
+from ..wrapped import Wrapped
 from .slices import Strides, suits_cudnn
 
 INPUT = "x"  # what a prologue's text calls the core
 
 
 @dataclass(frozen=True, repr=False)
-class Framed(Graph):
+class Framed(Wrapped):
     inner: Convolution
     prologue: Epilogue
     order: tuple[int, ...]  # in which a plan takes the operands, as places among the prologue's and then the epilogue's
     strides: tuple[Strides | None, ...]  # of each of `packed_tensors` that is a slice
-
-    @cached_property
-    def op(self) -> str:  # type: ignore[override]
-        return self.inner.op
-
-    @cached_property
-    def dtype(self) -> str:  # type: ignore[override]
-        return self.inner.dtype
-
-    @cached_property
-    def layout(self) -> str:  # type: ignore[override]
-        return self.inner.layout
-
-    @property
-    def plain(self) -> Convolution:
-        return self.inner
 
     @cached_property
     def packed_tensors(self) -> tuple[Tensor, ...]:
@@ -75,7 +57,6 @@ class Framed(Graph):
         return self.own(self.inner.outputs)
 
     def copies_for(self, inner: Graph) -> dict[str, Tensor]:
-        """The temporaries that an inner graph has in the place of some of its tensors, by those tensors' names."""
         return {
             tensor.name: tensor._replace(name=f"{tensor.name}*")
             for tensor in inner.inputs + inner.outputs
@@ -119,10 +100,6 @@ class Framed(Graph):
         return values | ({"other_strides": slices} if slices else {})
 
     @property
-    def has_weights(self) -> bool:
-        return self.inner.has_weights
-
-    @property
     def has_finite_results(self) -> bool:
         """A search draws inputs on which the prologue is finite."""
         return self.inner.has_finite_results
@@ -130,14 +107,6 @@ class Framed(Graph):
     @property
     def compiles_every_plan(self) -> bool:
         return self.inner.compiles_every_plan or not self.prologue.is_empty
-
-    @property
-    def product_sizes(self) -> tuple[int, int, int]:
-        return self.inner.product_sizes
-
-    @property
-    def multiplies(self) -> int:
-        return self.inner.multiplies
 
     @property
     def is_in_cudnn(self) -> bool:

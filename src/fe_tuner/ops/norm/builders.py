@@ -11,9 +11,7 @@ from ..conv.builders import LAYOUTS
 from ..epilogue import checked_epilogue, wider_dtype
 from ..graph import Graph
 from ..tensor import dtype_name, is_fp8, packed
-from .graph import DEFAULT_EPS, MOST_LANES, Norm
-
-_SMALLEST_EPS = 2.0**-126
+from .graph import DEFAULT_EPS, MOST_LANES, Norm, checked_eps
 
 
 def group_norm(
@@ -51,19 +49,22 @@ def batch_norm(
     affine_dtype: Any = None,
     epilogue: str | None = None,
     operands: Mapping[str, str] | None = None,
+    given_stats: bool = False,
 ) -> Graph:
     """A batch norm as in training, by the batch's own statistics. Its plan maps `x, weight, bias` to `y, mean, rstd`.
 
-    The arguments are `group_norm`'s. It is channels last, and updates no running statistics.
+    The arguments are `group_norm`'s. It is channels last, and updates no running statistics. With `given_stats`,
+    its plan maps `x, mean, rstd, weight, bias` to `y`.
     """
-    return _build("batch_norm", locals() | {"stats": True})
+    if arguments.flag("given_stats", given_stats) and checked_eps(eps) != DEFAULT_EPS:
+        raise ArgumentError("eps cannot be given with given_stats, since rstd has it already")
+    return _build("batch_norm", locals() | {"stats": not given_stats})
 
 
 def _build(op: str, given: Mapping[str, Any]) -> Graph:
-    geometry, eps = checked_geometry(op, given), arguments.number("eps", given["eps"])
-    if not _SMALLEST_EPS <= eps <= 1:
-        raise ArgumentError(f"eps must be above 0 and at most 1, not {eps!r}")
-    graph = Norm(**geometry, eps=eps, epilogue=checked_epilogue(given), stats=arguments.flag("stats", given["stats"]))
+    geometry, eps = checked_geometry(op, given), checked_eps(given["eps"])
+    geometry |= {name: arguments.flag(name, given.get(name, False)) for name in ("stats", "given_stats")}
+    graph = Norm(**geometry, eps=eps, epilogue=checked_epilogue(given))
     if graph.layout == "nhwc" and graph.group_channels > MOST_LANES * graph.widest_vector(graph.group_channels):
         raise ArgumentError(f"a group of {graph.group_channels} channels is too wide for layout='nhwc'; use 'nchw'")
     if not graph.groups and graph.epilogue.count("sample"):

@@ -4,17 +4,25 @@ import numpy as np
 
 from ..finished import finished, telling_size
 from ..missing_data import Gap
-from ..sampling import Expected, Memory, Region, tolerance, whole
+from ..sampling import Expected, Memory, Region, tolerance, whole, write_all
 from ..tensor import DTYPES
 from .graph import Norm
+from .groups import Grouped
 from .sums import sampled
 
 # Statistics from plain sums of squares go wrong on such inputs, in float32 at least.
 MEANS = {"float16": 100.0, "bfloat16": 20.0, "float32": 300.0}
 
 
+def fill_statistics(graph: Grouped, memory: Memory) -> None:
+    """Each group's are its own, and a little off."""
+    (mean, rstd), random = graph.statistics, np.random.default_rng(0)
+    write_all(memory, mean, MEANS[graph.dtype] + random.uniform(-1, 1, mean.shape))
+    write_all(memory, rstd, random.uniform(0.5, 1.5, rstd.shape))
+
+
 def fill_inputs(graph: Norm, memory: Memory, hard: bool) -> None:
-    x, *affine = graph.core_inputs
+    x = graph.core_inputs[0]
     memory.randomize(x, mean=MEANS[graph.dtype])
     # One outlier makes each group's statistics its own.
     counts = graph.samples, graph.sample_groups
@@ -22,16 +30,22 @@ def fill_inputs(graph: Norm, memory: Memory, hard: bool) -> None:
     outliers = np.random.default_rng(0).uniform(0, 2, counts) * min(graph.product_sizes[2], 1e8) ** 0.5
     corner = [np.zeros(1, dtype=np.int64)] * len(graph.x[2:])
     memory.write(x, memory.xp.asarray(MEANS[graph.dtype] + outliers), samples, groups * graph.group_channels, *corner)
-    for tensor in affine:
+    if graph.given_stats:
+        fill_statistics(graph, memory)
+    for tensor in graph.weights:
         memory.randomize(tensor, deviation=2.0 * telling_size(graph))
     for tensor in graph.operands:
         memory.randomize(tensor)
 
 
 def expected(graph: Norm, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
-    (x, *affine), (part, within) = graph.core_inputs, sampled(graph, region)
-    mean = part.mean(*part.over_pixels(lambda at: [memory.read(x, *at)]))
-    deviation = (part.mean(*part.over_pixels(lambda at: [(memory.read(x, *at) - mean) ** 2])) + graph.eps) ** 0.5
+    x, affine, (part, within) = graph.core_inputs[0], graph.weights, sampled(graph, region)
+    if graph.given_stats:
+        mean, rstd = (memory.read(tensor, *part.of_statistics) for tensor in graph.statistics)
+        deviation = 1 / rstd
+    else:
+        mean = part.mean(*part.over_pixels(lambda at: [memory.read(x, *at)]))
+        deviation = (part.mean(*part.over_pixels(lambda at: [(memory.read(x, *at) - mean) ** 2])) + graph.eps) ** 0.5
     places = (part._replace(samples=region.axes[0]) if region and len(region.axes) > 2 else part).indices(*within)
     weight, bias = (memory.read(tensor, places[1]) for tensor in affine) if affine else (1.0, 0.0)
     normal = (memory.read(x, *places) - mean) / deviation

@@ -12,6 +12,8 @@ from ..graph import Graph
 from ..norm.builders import checked_geometry
 from .graph import DY, NormBackward
 
+_FLAGS = ("keep_gradient", "residual", "given_sums")
+
 
 def group_norm_backward(
     x: Sequence[int],
@@ -46,8 +48,12 @@ def batch_norm_backward(
     operands: Mapping[str, str] | None = None,
     keep_gradient: bool = False,
     residual: bool = False,
+    given_sums: bool = False,
 ) -> Graph:
-    """The gradients of `batch_norm`. Its arguments and its plan are like those of `group_norm_backward`."""
+    """The gradients of `batch_norm`. Its arguments and its plan are like those of `group_norm_backward`.
+
+    With `given_sums`, the plan takes `dweight` and `dbias` after the bias, in the place of returning them.
+    """
     return _build("batch_norm_backward", locals())
 
 
@@ -60,5 +66,5 @@ def _build(op: str, given: Mapping[str, Any]) -> Graph:
     terms = checked_terms("gradient", source, DY.name, (Operand(CORE, "element"), *operands), most=1)
     if unused := [operand.name for operand in operands if operand.name not in parts(terms[0])]:
         raise ArgumentError(f"operands has {unused[0]!r}, which the gradient does not use")
-    geometry |= {name: arguments.flag(name, given[name]) for name in ("keep_gradient", "residual")}
+    geometry |= {name: arguments.flag(name, given.get(name, False)) for name in _FLAGS}
     return NormBackward(**geometry, gradient=Epilogue(terms, (DY, *operands), None))

@@ -18,6 +18,7 @@ class NormBackward(Grouped):
     gradient: Epilogue  # that of the norm's result `y`, which is its core. `DY` is its first operand
     keep_gradient: bool  # whether that is the last output
     residual: bool  # whether the last input is added to dx
+    given_sums: bool = False  # whether dweight and dbias are inputs
 
     is_in_cudnn = False
 
@@ -27,7 +28,7 @@ class NormBackward(Grouped):
 
     @cached_property
     def core_inputs(self) -> tuple[Tensor, ...]:
-        return self.image(DY.name), self.image("x"), *self.statistics, *self.weights
+        return self.image(DY.name), self.image("x"), *self.statistics, *self.weights, *self.sums * self.given_sums
 
     @cached_property
     def operands(self) -> tuple[Tensor, ...]:
@@ -44,8 +45,14 @@ class NormBackward(Grouped):
         return *self.core_inputs, *self.operands[1:], *self.residuals
 
     @cached_property
+    def sums(self) -> tuple[Tensor, ...]:
+        """For each channel: that of the gradient times the normalized x, and that of the gradient."""
+        return tuple(packed(name, self.x[1:2], "float32") for name in ("dweight", "dbias"))
+
+    @property
     def weight_gradients(self) -> tuple[Tensor, ...]:
-        return tuple(packed(f"d{tensor.name}", tensor.shape, "float32") for tensor in self.weights)
+        """Those among the outputs."""
+        return self.sums if self.affine and not self.given_sums else ()
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -63,6 +70,7 @@ class NormBackward(Grouped):
             "operands": {each.name: each.words for each in self.gradient.operands[1:]},
             "keep_gradient": self.keep_gradient,
             "residual": self.residual,
+            "given_sums": self.given_sums,
         }
         return self.arguments_with(settings, {})
 

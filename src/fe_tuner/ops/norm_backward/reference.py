@@ -7,9 +7,9 @@ import numpy as np
 from ...fusion.to_float64 import outputs_of
 from ..finished import read_operands
 from ..missing_data import Gap
-from ..norm.reference import MEANS
+from ..norm.reference import MEANS, fill_statistics
 from ..norm.sums import Indices, sampled
-from ..sampling import Expected, Memory, Region, tolerance, write_all
+from ..sampling import Expected, Memory, Region, tolerance
 from ..tensor import DTYPES
 from .graph import NormBackward
 
@@ -17,20 +17,20 @@ _FLOAT32_ERROR = 2.0**-20  # of y, relative to its terms. Within that, a kernel 
 
 
 def fill_inputs(graph: NormBackward, memory: Memory, hard: bool) -> None:
-    """Each group's statistics are its own, and a little off. That, and dy's mean, give both sums a weight in dx."""
-    dy, x, mean, rstd, *affine = graph.core_inputs
+    """The statistics' errors, and dy's mean, give both sums a weight in dx."""
+    dy, x, *_ = graph.core_inputs
     memory.randomize(dy, mean=0.5)
     memory.randomize(x, mean=MEANS[graph.dtype])
-    random = np.random.default_rng(0)
-    write_all(memory, mean, MEANS[graph.dtype] + random.uniform(-1, 1, mean.shape))
-    write_all(memory, rstd, random.uniform(0.5, 1.5, rstd.shape))
-    for tensor in (*affine, *graph.inputs[len(graph.core_inputs) :]):
+    fill_statistics(graph, memory)
+    for tensor in graph.sums * graph.given_sums:
+        memory.randomize(tensor, deviation=graph.pixels)
+    for tensor in (*graph.weights, *graph.inputs[len(graph.core_inputs) :]):
         memory.randomize(tensor)
 
 
 @np.errstate(all="ignore")
 def expected(graph: NormBackward, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
-    has_weights = graph.affine and not (region and len(region.axes) > 2)
+    has_weights = bool(graph.weight_gradients) and not (region and len(region.axes) > 2)
     (part, within), xp = sampled(graph, region, every_sample=has_weights), memory.xp
     mean, rstd = (memory.read(tensor, *part.of_statistics) for tensor in graph.statistics)
     allowed, smallest = tolerance(graph.dtype, graph.product_sizes[2]), DTYPES[graph.dtype].smallest_normal
@@ -51,9 +51,12 @@ def expected(graph: NormBackward, memory: Memory, tf32: bool, region: Region | N
         normal, values, doubt = gradient(at)
         return [values * normal, values, (values * normal) ** 2, values**2, doubt * abs(normal), doubt]
 
-    *sums, first_squares, second_squares, first_doubt, second_doubt = part.over_pixels(terms)
-    squares, doubts, channels = (first_squares, second_squares), (first_doubt, second_doubt), part.indices()
-    found, weight = [], weights(channels)[0]
+    channels = part.indices()
+    if graph.given_sums:
+        added = [memory.read(tensor, channels[1]) for tensor in graph.sums] + [xp.zeros(channels[1].shape)] * 4
+    else:
+        added = part.over_pixels(terms)
+    sums, squares, doubts, found, weight = added[:2], added[2:4], added[4:], [], weights(channels)[0]
     for tensor, *own in zip(graph.weight_gradients * has_weights, sums, squares, doubts):
         total, square, doubt = (each.sum(0, keepdims=True) for each in own)
         scale = abs(total) + square**0.5 + doubt * (1 / for_sums) + 1.0

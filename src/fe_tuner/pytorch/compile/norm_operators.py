@@ -1,6 +1,7 @@
 """One operator for each pass of a norm in training, on every device, in the place of PyTorch's many.
 
 Both give float32, with their dimensions in `order` from the outermost in memory. With no `groups`, it is a batch norm.
+That may be given its last two results, and then adds nothing up.
 """
 
 from typing import Any
@@ -14,23 +15,27 @@ from ..switches import no_autocast
 from .nodes import packed_in_order
 
 
-def _forward(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> tuple[Tensor, ...]:
+def _forward(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int], *given: Tensor) -> Any:
     with no_autocast(x.device):
-        y, mean, rstd = norms.normalized(x, weight, bias, groups, eps)
-        return packed_in_order(y, order), mean.contiguous(), rstd.contiguous()
+        y, *statistics = norms.normalized(x, weight, bias, groups, eps, *given)
+        return packed_in_order(y, order), *(each.clone() if given else each.contiguous() for each in statistics)
 
 
-def _backward(dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, groups: int, order: list[int]) -> Any:
+def _backward(
+    dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, groups: int, order: list[int], *given: Tensor
+) -> Any:
     with no_autocast(x.device):
-        dx, dweight, dbias = norms.gradients(dy, x, mean, rstd, weight, groups)
-        return packed_in_order(dx, order), dweight, dbias
+        dx, *sums = norms.gradients(dy, x, mean, rstd, weight, groups, *given)
+        return packed_in_order(dx, order), *(each.clone() if given else each for each in sums)
 
 
-def _forward_shapes(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int]) -> Any:
+def _forward_shapes(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, order: list[int], *_: Any) -> Any:
     return _results(x, order, (x.shape[0], groups) if groups else x.shape[1:2])
 
 
-def _backward_shapes(dy: Tensor, x: Tensor, mean: Any, rstd: Any, weight: Any, groups: int, order: list[int]) -> Any:
+def _backward_shapes(
+    dy: Tensor, x: Tensor, mean: Any, rstd: Any, weight: Any, groups: int, order: list[int], *_: Any
+) -> Any:
     return _results(x, order, x.shape[1:2])
 
 
@@ -40,7 +45,8 @@ def _results(x: Tensor, order: list[int], others: Any) -> tuple[Tensor, ...]:
 
 
 def _defined(name: str, tensors: str, numbers: str, run: Any, shapes: Any) -> Any:
-    return define(name, f"({tensors}, {numbers}, int[] order) -> (Tensor, Tensor, Tensor)", run, shapes)
+    given = "Tensor? first=None, Tensor? second=None"
+    return define(name, f"({tensors}, {numbers}, int[] order, {given}) -> (Tensor, Tensor, Tensor)", run, shapes)
 
 
 NORM = _defined("norm", "Tensor x, Tensor? weight, Tensor? bias", "int groups, float eps", _forward, _forward_shapes)

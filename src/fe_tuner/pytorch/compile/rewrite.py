@@ -130,18 +130,22 @@ def _apply(proposal: Proposal, name: str, early: list[fx.Node]) -> None:
     last, views = proposal.fusion.last, proposal.fusion.views
     replaced, outputs = (last, *proposal.others), layers[name].graph.outputs
     orders = [
-        order_of(value(node).stride() if node else own.strides) for node, own in zip(replaced, outputs, strict=True)
+        [0, 1] if views and node else order_of(value(node).stride() if node else own.strides)
+        for node, own in itertools.zip_longest(replaced, outputs)
     ]
     with last.graph.inserting_before(last):
-        layer = emit(RUN, name, proposal.operands, [0, 1] * len(outputs) if views else list(itertools.chain(*orders)))
+        layer = emit(RUN, name, proposal.operands, list(itertools.chain(*orders)))
         layer.meta[IS_LAYER] = True
         results = {node: item(layer, place) for place, node in enumerate(replaced) if node}
         for view in views:
             results = {node: emit(view.target, result, *view.args[1:]) for node, result in results.items()}
+        sums = [item(layer, place) for place in range(len(replaced), len(outputs))]
     for node in early:
         last.prepend(node)
     for node, result in results.items():
         node.replace_all_uses_with(result)
+    if proposal.then:
+        proposal.then(sums)
     for node in results:
         _erase_unused(node)
 

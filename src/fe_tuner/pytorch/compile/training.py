@@ -7,7 +7,7 @@ from torch import fx
 
 from .. import private
 from . import pooling
-from .fusing import convolution, convolution_gradients, linear, norm, norm_gradient
+from .fusing import convolution, convolution_gradients, linear, norm, norm_gradient, norm_sums
 from .fusing.proposal import Context
 from .nodes import aten, is_layer
 from .rewrite import Kind, keep_the_layout, rewrite
@@ -18,9 +18,11 @@ _DATA_GRADIENTS = Kind(convolution_gradients.TARGETS, convolution_gradients.data
 _WEIGHT_GRADIENTS = Kind(convolution_gradients.TARGETS, convolution_gradients.weight_proposals)
 # The backward pass goes first. What it computes again then has no reader there, and so the forward pass can fuse it.
 _KINDS = (
+    Kind(norm_gradient.TARGETS, norm_sums.backward_proposals),
     Kind(norm_gradient.TARGETS, norm_gradient.proposals),
     _WEIGHT_GRADIENTS,
     _DATA_GRADIENTS,
+    Kind(norm.TARGETS, norm_sums.forward_proposals),
     Kind(norm.TARGETS, norm.proposals),
     Kind(convolution.TARGETS, convolution.proposals),
     Kind(linear.TARGETS, linear.proposals),

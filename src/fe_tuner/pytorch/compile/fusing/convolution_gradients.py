@@ -15,6 +15,7 @@ from ..session import Blueprint
 from .convolution import peer_of, product_of
 from .growth import Fusion, Growth
 from .proposal import Context, Proposal
+from .sums import with_a_bias_gradient
 
 TARGETS = (aten.convolution_backward.default,)
 
@@ -38,12 +39,17 @@ def data_proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     """Propose it with the pointwise work after it, as a forward pass of the opposite kind, and then bare."""
     if not (result := items(node)[0]):
         return
-    (dy, _, w, *_), bare = node.args, _blueprint(node, "dgrad")
-    fusion = Growth(value(result).dtype).fusions(result)[0]
+    (dy, _, w, *_), fusion = node.args, Growth(value(result).dtype).fusions(result)[0]
     if fusion.words and fusion.must_be_stored:
         with contextlib.suppress(ArgumentError):  # a transposed convolution cannot have every padding
-            yield product_of(_as_a_forward_pass(bare), dy, w, None).proposal(fusion, context)
-    yield Proposal(bare, [uncopied(dy), w], Fusion(result))
+            yield from with_a_bias_gradient(lambda: with_an_epilogue(node, fusion, context))
+    yield Proposal(_blueprint(node, "dgrad"), [uncopied(dy), w], Fusion(result))
+
+
+def with_an_epilogue(node: fx.Node, fusion: Fusion, context: Context) -> Proposal:
+    """The data gradient, as a forward pass of the opposite kind."""
+    dy, _, w, *_ = node.args
+    return product_of(_as_a_forward_pass(_blueprint(node, "dgrad")), dy, w, None).proposal(fusion, context)
 
 
 def _as_a_forward_pass(bare: Blueprint) -> Blueprint:

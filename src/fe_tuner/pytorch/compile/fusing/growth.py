@@ -54,6 +54,7 @@ class Fusion(NamedTuple):
     views: tuple[fx.Node, ...] = ()
     is_cut_short: bool = False  # it could hold more, and that would save no pass
     activations: tuple[tuple[fx.Node, Term], ...] = ()  # of `last`, as further outputs
+    sums: tuple[Term, ...] = ()  # to add up for each channel, in which CORE is `last`
 
     @property
     def terms(self) -> list[Term]:

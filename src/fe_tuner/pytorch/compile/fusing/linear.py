@@ -12,6 +12,7 @@ from ..session import Blueprint
 from .folding import Product
 from .growth import MULTIPLY, Growth
 from .proposal import Context, Proposal
+from .sums import with_a_bias_gradient
 
 TARGETS = (aten.addmm.default, aten.mm.default)
 _FEWEST_ROWS_TO_TRANSPOSE = 16  # of the input, for each row of the weight
@@ -34,7 +35,10 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     layout = "nt" if context.constant_weights or value(b).stride(0) == 1 or is_tall else "nn"
     blueprint = Blueprint("matmul", {"b": example_shape(b), "dtype": dtype, "layout": layout}, Peer(compiled=True), "")
     product = Product(blueprint, (a, b, bias), lambda filter, scale: emit(MULTIPLY, filter, scale), [1, 0])
-    yield product.proposal(fusion, context)
+    if context.trains:
+        yield from with_a_bias_gradient(lambda: product.proposal(fusion, context))
+    else:
+        yield product.proposal(fusion, context)
 
 
 def _has_a_weight(a: fx.Node, b: fx.Node, context: Context) -> bool:

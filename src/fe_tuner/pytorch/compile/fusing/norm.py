@@ -22,14 +22,17 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     if result is None:
         raise ArgumentError("nothing reads its result")
     x, dtype = uncopied(node.args[0]), settings["dtype"]
-    settings |= {"eps": node.args[4]} | ({"stats": True} if "groups" in settings else {})
+    if given := node.args[6:]:
+        settings["given_stats"], statistics = True, []
+    else:
+        settings |= {"eps": node.args[4]} | ({"stats": True} if "groups" in settings else {})
     fusions = [each for each in Growth(dtype).fusions(result) if value(each.last).dtype == dtype]
     if not fusions:
         raise ArgumentError("its result is needed in float32")
     for fusion in fusions:
         if "groups" in settings or all(each.operand.kind != "sample" for each in fusion.inputs):
             with node.graph.inserting_before(fusion.last):
-                core = [x, *weights(node, settings)]
+                core = [x, *given, *weights(node, settings)]
             words = f"fused: {', '.join(fusion.words) or 'nothing'} ({fusion.end})"
             blueprint = Blueprint(op, settings, Peer(compiled=True, finishes=True), words)
             yield proposal(blueprint, core, fusion)._replace(others=tuple(statistics))

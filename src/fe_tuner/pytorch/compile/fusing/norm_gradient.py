@@ -28,25 +28,32 @@ _MOST_ELEMENTS = 3  # operands, which are read twice. With more, it is cheaper t
 
 
 def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
-    (_, x, mean, rstd, *_), (dx, *weight_gradients) = node.args, items(node)
-    if mean.target is not operator.getitem or (forward := mean.args[0]).target is not NORM or dx is None:
-        raise ArgumentError("its input needs no gradient, or its forward pass is elsewhere")
-    (op, settings), growth = norm.described(forward, context), Growth(value(x).dtype)
-    last, residual = _result(dx, growth)
-    gradient = _Upstream(node, items(forward)[0], growth).gradient()
+    (_, x, mean, rstd, *_), (dx, *weight_gradients), given = node.args, items(node), node.args[7:]
+    forward, gradient = upstream(node)
+    (op, settings), (last, residual) = norm.described(forward, context), _result(dx, Growth(value(x).dtype))
     first, *others = gradient.inputs
     operands = {each.operand.name: each.operand.words for each in others}
     settings |= {"gradient": text(gradient.term), "operands": operands}
-    settings |= {"keep_gradient": bool(gradient.kept), "residual": bool(residual)}
+    settings |= {"keep_gradient": bool(gradient.kept), "residual": bool(residual)} | (
+        {"given_sums": True} if given else {}
+    )
     words = f"fused: {', '.join([text(gradient.term)] * (gradient.term != DY.name) + ['residual'] * bool(residual))}"
     blueprint = Blueprint(f"{op}_backward", settings, Peer(compiled=True, finishes=True), words.removesuffix("fused: "))
     graph = blueprint.graph(example_shape(x))
     assert isinstance(graph, NormBackward)
     with node.graph.inserting_before(last):
-        core = [uncopied(first.node), uncopied(x), mean, rstd, *norm.weights(forward, settings)]
+        core = [uncopied(first.node), uncopied(x), mean, rstd, *norm.weights(forward, settings), *given]
         inputs = [*core, *as_operands(others, graph.operands[1:], Fusion(last)), *map(uncopied, residual)]
     results = (*weight_gradients[: len(graph.weight_gradients)], *gradient.kept)
     yield Proposal(blueprint._replace(words=blueprint.words or "fused: nothing"), inputs, Fusion(last), results)
+
+
+def upstream(node: fx.Node) -> tuple[fx.Node, "Gradient"]:
+    """The node of the norm's forward pass, and the work that leads to the gradient of its result."""
+    _, x, mean, *_ = node.args
+    if mean.target is not operator.getitem or (forward := mean.args[0]).target is not NORM or not items(node)[0]:
+        raise ArgumentError("its input needs no gradient, or its forward pass is elsewhere")
+    return forward, _Upstream(node, items(forward)[0], Growth(value(x).dtype)).gradient()
 
 
 def _result(dx: fx.Node, growth: Growth) -> tuple[fx.Node, list[fx.Node]]:
@@ -65,7 +72,7 @@ def _result(dx: fx.Node, growth: Growth) -> tuple[fx.Node, list[fx.Node]]:
     return dx, []
 
 
-class _Gradient(NamedTuple):
+class Gradient(NamedTuple):
     term: Term
     inputs: list[Input]  # the first is dy
     kept: list[fx.Node]  # its own node, if others read that too
@@ -84,7 +91,7 @@ class _Upstream:
                 self._recomputed.add(node)
                 waiting |= node.users.keys()
 
-    def gradient(self) -> _Gradient:
+    def gradient(self) -> Gradient:
         """The largest fusion among those that leave Inductor the fewest tensors to write."""
         found = []
         for nodes, kept in self._fusions():
@@ -111,7 +118,7 @@ class _Upstream:
             nodes, waiting = [*nodes, node], waiting | set(node.all_input_nodes)
             yield nodes, kept
 
-    def _as_gradient(self, nodes: list[fx.Node], kept: list[fx.Node]) -> _Gradient:
+    def _as_gradient(self, nodes: list[fx.Node], kept: list[fx.Node]) -> Gradient:
         inputs: dict[fx.Node, Input] = {}
 
         def term_of(given: Any) -> Any:
@@ -133,7 +140,7 @@ class _Upstream:
         elements = sum(each.operand.kind == "element" for each in found)
         if not 0 < elements <= _MOST_ELEMENTS + len(kept) or len(found) > MOST_OPERANDS:
             raise ArgumentError("no expression can hold it")
-        return _Gradient(term, found, kept)
+        return Gradient(term, found, kept)
 
     def _is_pointwise(self, node: fx.Node) -> bool:
         try:

@@ -1,6 +1,6 @@
 """A fused graph that may replace some nodes, with the nodes of its operands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import fx
 from ....fusion.epilogue import CORE
 from ....fusion.expression import Term, substituted, text
 from ....ops.fused import Fused
+from ....ops.summed.graph import Summed
 from ....ops.tensor import Tensor
 from ..nodes import VIEWS, aten, converted, emit, example_shape, inverse, uncopied, value
 from ..session import Blueprint
@@ -31,6 +32,7 @@ class Proposal(NamedTuple):
     fusion: Fusion
     others: tuple[fx.Node | None, ...] = ()  # what its further outputs replace
     into: fx.Node | None = None  # the node that puts its result into a buffer, which it replaces too
+    then: Callable[[list[fx.Node]], None] | None = None  # takes the nodes of its sums, once it is in the graph
 
 
 def proposal(
@@ -41,11 +43,14 @@ def proposal(
     kinds = {name: "float32 " * each.operand.is_float32 + each.operand.kind for name, each in inputs.items()}
     terms = (substituted(term, {CORE: start}) for term in fusion.terms)
     settings: dict[str, Any] = {"epilogue": ", ".join(map(text, terms)), "operands": kinds}
+    settings |= {"sums": ", ".join(map(text, fusion.sums))} if fusion.sums else {}
     graph = blueprint._replace(settings=blueprint.settings | settings).graph(example_shape(core[0]))
-    assert isinstance(graph, Fused)
+    assert isinstance(graph, Fused | Summed)
     with fusion.last.graph.inserting_before(fusion.last):
         operands = as_operands([inputs[each.name] for each in graph.epilogue.operands], graph.operands, fusion)
-    blueprint = blueprint._replace(settings=blueprint.settings | graph.anonymous.epilogue.arguments)
+    anonymous = graph.anonymous
+    settings = anonymous.epilogue.arguments | ({"sums": anonymous.sums.text} if isinstance(anonymous, Summed) else {})
+    blueprint = blueprint._replace(settings=blueprint.settings | settings)
     return Proposal(blueprint, core + operands, fusion, tuple(node for node, _ in fusion.activations))
 
 
