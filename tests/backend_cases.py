@@ -61,6 +61,10 @@ def _bottleneck(net, x):
     return y.relu_()
 
 
+def _modulated_layer_norm(net, x, scale):
+    return net.norm(net.first(x).permute(0, 2, 3, 1)) * (1 + scale) + scale.cos()
+
+
 def _convnext(net, x):
     y = net.narrow(F.gelu(net.widen(net.norm(net.depthwise(x).permute(0, 2, 3, 1)))))
     return net.after(y.permute(0, 3, 1, 2) * net.gamma.reshape(1, -1, 1, 1) + x)
@@ -290,7 +294,31 @@ CASES = {
             after=conv(),
         ),
         [IMAGE],
-        [("conv", {}), ("conv", {}), ("matmul", {"activation": "gelu"}), ("matmul", {"residual": True})],
+        [
+            ("conv", {}),
+            ("conv", {}),
+            ("matmul", {"activation": "gelu"}),
+            ("matmul", {"residual": True}),
+            ("layer_norm", {}),
+        ],
+    ),
+    "a layer norm with a scale and a shift for each sample": Case(
+        lambda: Net(_modulated_layer_norm, first=conv(), norm=nn.LayerNorm(16, elementwise_affine=False)),
+        [IMAGE, (2, 1, 1, 16)],
+        [("conv", {}), ("layer_norm", {"affine": False, "operands": {"a1": "sample", "a2": "sample"}})],
+    ),
+    "an RMS norm over channels, and SiLU": Case(
+        lambda: Net(
+            lambda net, x: net.second(F.silu(net.norm(net.first(x).movedim(1, -1)).movedim(-1, 1))),
+            first=conv(),
+            norm=nn.RMSNorm(16),
+            second=conv(16, 8),
+        ),
+        [IMAGE],
+        [("conv", {}), ("conv", {}), ("layer_norm", {"rms": True, "activation": "silu"})],
+    ),
+    "layer norms that Inductor can fuse stay": Case(
+        lambda: Net(lambda net, x: (net.norm(x + x.sin()), net.norm(x).sum(1)), norm=nn.LayerNorm(8)), [(2, 5, 8)], []
     ),
     "rows that Inductor has padded": Case(
         lambda: Net(lambda net, x: F.gelu(net.linear(F.pad(x, (0, 0, 0, 3)))[:-3]), linear=nn.Linear(8, 16)),

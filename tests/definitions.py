@@ -84,6 +84,8 @@ FUNCTIONS = {
 def finish_by_definition(graph, y, arrays):
     """Each output, by name. Python itself evaluates an expression, and a short form is written out."""
     settings, pixels = graph.arguments, (..., *[None] * (0 if graph.op == "matmul" else y.ndim - 2))
+    if graph.op == "layer_norm":
+        pixels = (*pixels, slice(None))
     values = {
         operand.name: arrays[tensor.name] if operand.kind == "element" else arrays[tensor.name][pixels]
         for operand, tensor in zip(graph.epilogue.operands, graph.operands)
@@ -136,6 +138,18 @@ def differentiate_a_norm_by_definition(graph, arrays):
         dx = rstd * weight * (g - shift - normal * slope)
     dx = dx + arrays["residual"] if graph.residual else dx
     return {"dx": dx, "dweight": (g * normal).sum(others), "dbias": g.sum(others), "gradient": g}
+
+
+def layer_norm_by_definition(graph, arrays):
+    x, weight = arrays["x"], arrays["weight"] if graph.affine else 1
+    rstd = ((x**2).mean(-1, keepdims=True) if graph.rms else x.var(-1, keepdims=True)) + graph.eps
+    normal, rstd = (x - x.mean(-1, keepdims=True) * (not graph.rms)) * rstd**-0.5, rstd**-0.5
+    if graph.op == "layer_norm":
+        return finish_by_definition(graph, normal * weight + (arrays["bias"] if len(graph.weights) > 1 else 0), arrays)
+    dy, rows, channels = arrays["dy"], tuple(range(x.ndim - 1)), x.shape[-1]
+    jacobian = np.eye(channels) - ((not graph.rms) + normal[..., None] * normal[..., None, :]) / channels
+    dx = (jacobian @ (dy * weight)[..., None])[..., 0] * rstd
+    return {"dx": dx, "dweight": (dy * normal).sum(rows), "dbias": dy.sum(rows), "dx_sum": dx.sum(rows)}
 
 
 def _length(graph, arrays, side, b):
@@ -226,6 +240,8 @@ def evaluate(graph, inputs):
     arrays |= {tensor.name: np.zeros(tensor.shape) for tensor in graph.outputs}
     if "sdpa" in graph.op:
         results = attend_by_definition(graph, arrays)
+    elif graph.op.startswith("layer_norm"):
+        results = layer_norm_by_definition(graph, arrays)
     elif graph.op.endswith("norm"):
         results = normalize_by_definition(graph, arrays)
     elif graph.op.endswith("norm_backward"):

@@ -160,6 +160,16 @@ def random_norm_of_training(random, op, large=False):
     )
 
 
+def random_layer_norm(random, op, large=False):
+    x = [random.choice([1, 2, 3, 7] + [29] * large) for _ in range(random.choice([1, 2, 3]))]
+    x.append(random.choice([2, 3, 8, 20, 96, 129, 384] + [768, 2048, 5001, 8192] * large))
+    given = {"rms": random.random() < 0.4, "eps": random.choice([1e-5, 0.1]), "dtype": random.choice(DTYPES[:3])}
+    given |= random.choice([{}, {"affine_dtype": "float32"}, {"affine": False}])
+    if op == "layer_norm_backward":
+        return fe_tuner.layer_norm_backward(x, **given, dx_sum=random.random() < 0.5)
+    return at_times_an_expression(fe_tuner.layer_norm(x, **given, **random_activation(random)), given | {"x": x})
+
+
 def fused(random, graph):
     """With a random epilogue, if the pass can have one."""
     if graph.op not in PRODUCTS:

@@ -70,6 +70,11 @@ def _convnext(net, x):
     return x + y.permute(0, 3, 1, 2)
 
 
+def _normed_over_channels(net, x):
+    y = net.norm(net.first(x).permute(0, 2, 3, 1))
+    return net.second(y.permute(0, 3, 1, 2))
+
+
 def _reads_its_statistics(net, x):
     y = net.norm(net.conv(x))
     return F.relu(y + (x * net.norm.running_mean.clone().sum() * 0).to(y.dtype))
@@ -149,6 +154,14 @@ CASES = {
             ("matmul", {"epilogue": "y + a1, gelu(y + a1)"}),
             ("matmul", {"b": [8, 32], "operands": {"a1": "element"}, "layout": "nt"}),
         ],
+    ),
+    "a layer norm": Case(
+        lambda: Net(_normed_over_channels, first=conv(), norm=nn.LayerNorm(16, 1e-3), second=conv(16, 8)),
+        [("layer_norm", {"eps": 1e-3}), ("layer_norm_backward", {"eps": 1e-3, "dx_sum": True})],
+    ),
+    "an RMS norm": Case(
+        lambda: Net(_normed_over_channels, first=conv(bias=False), norm=nn.RMSNorm(16), second=conv(16, 8)),
+        [("layer_norm", {"rms": True}), ("layer_norm_backward", {"rms": True, "dx_sum": None})],
     ),
     "linear layers round ReLU": Case(
         lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)),

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .ops.attention.builders import sdpa, sdpa_backward
     from .ops.conv.builders import conv, conv_dgrad, conv_transpose, conv_wgrad
     from .ops.graph import Graph
+    from .ops.layer_norm.builders import layer_norm, layer_norm_backward
     from .ops.matmul.builders import matmul
     from .ops.norm.builders import batch_norm, group_norm
     from .ops.norm_backward.builders import batch_norm_backward, group_norm_backward
@@ -36,6 +37,8 @@ __all__ = [
     "conv_wgrad",
     "group_norm",
     "group_norm_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "load",
     "matmul",
     "preload",

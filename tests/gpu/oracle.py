@@ -122,6 +122,8 @@ def prologue(graph, inputs):
 def epilogue(graph, y, inputs):
     """Each output."""
     arguments, pixels = graph.arguments, (..., *[None] * (0 if graph.op == "matmul" else y.ndim - 2))
+    if graph.op == "layer_norm":
+        pixels = (*pixels, slice(None))
     values = [
         inputs[t.name] if o.kind == "element" else inputs[t.name][pixels]
         for o, t in zip(graph.epilogue.operands, graph.operands)
@@ -170,6 +172,19 @@ def norm_gradients(graph, inputs):
         taken = ((inputs["x"].detach() - mean) * rstd * slope + shift) * graph.x[1] / dx.numel()
         dx, others = (gradient - taken) * rstd * (_by_channel(graph, leaves[1].detach()) if graph.affine else 1), []
     return [dx + inputs["residual"] if graph.residual else dx, *others, *[gradient] * graph.keep_gradient]
+
+
+def layer_norm(graph, inputs):
+    """Either pass."""
+    leaves = [inputs[name].requires_grad_() for name in ("x", "weight")[: 1 + graph.affine]]
+    if len(graph.weights) > 1:
+        leaves.append(inputs.get("bias", torch.zeros_like(leaves[1])).requires_grad_())
+    norm = torch.nn.functional.rms_norm if graph.rms else torch.nn.functional.layer_norm
+    y = norm(leaves[0], leaves[0].shape[-1:], *leaves[1:], eps=graph.eps)
+    if graph.op == "layer_norm":
+        return epilogue(graph, y.detach(), inputs)
+    dx, *others = torch.autograd.grad(y, leaves, inputs["dy"])
+    return [dx, *others, *[dx.flatten(0, -2).sum(0)] * graph.dx_sum]
 
 
 def with_sums(graph, outputs, inputs):
@@ -261,6 +276,8 @@ def expected(graph, inputs, rounds_first=False):
             return with_sums(graph, epilogue(graph.plain, rounded(y), real), real)
         if graph.op == "matmul":
             return with_sums(graph, epilogue(graph.plain, rounded(real["a"] @ real["b"]), real), real)
+        if graph.op.startswith("layer_norm"):
+            return layer_norm(graph, real)
         if graph.op.endswith("norm"):
             found = (real["mean"], real["rstd"]) if graph.given_stats else statistics(graph, real["x"], graph.eps)
             return epilogue(graph, normalized(graph, real, *found), real) + list(found) * graph.stats

@@ -4,7 +4,7 @@ import itertools
 from random import Random
 
 import pytest
-from feature_cases import NORMS, for_own_attention
+from feature_cases import NORMS, for_own_attention, random_layer_norm
 from form_cases import large_filter, narrow_weight_gradient
 from kernel_cases import RULES, depthwise_case, epilogue_case, form_case, norm_case, training_norm_case
 
@@ -200,3 +200,10 @@ def test_a_norm_is_tuned_stored_and_loaded_like_any_graph(settings):
     loaded = fe_tuner.load(graph, on_miss="error", forms=False)
     assert loaded.check == "reference"
     assert_right(loaded)
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "layer_norm_backward"])
+def test_drawn_tilings_of_layer_norms(op):
+    random, gpu = Random(op), open_device().platform.gpu
+    graphs = [random_layer_norm(random, op, large=True) for _ in range(16)]
+    assert_cases_are_right((graph, random.choice(norms.programs(graph, gpu))) for graph in graphs if graph.x[-1] > 3)

@@ -63,7 +63,10 @@ def test_pytorchs_own_way_to_run_a_layer_is_its_definition(name, without_inducto
             "a gate is the next layer's prologue",
             [["convolution"], ["convolution"], ["relu", "convolution", "relu_"]],
         ),
-        ("ConvNeXt block", [["convolution"], ["convolution", "relu_"], ["mm", "relu_"], ["mm", "add_"]]),
+        (
+            "ConvNeXt block",
+            [["convolution"], ["convolution", "relu_"], ["mm", "relu_"], ["mm", "add_"], ["native_layer_norm"]],
+        ),
     ],
 )
 def test_a_plan_is_timed_against_the_passes_that_inductor_would_make(name, operators, without_inductor):

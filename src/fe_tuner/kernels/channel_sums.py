@@ -61,9 +61,12 @@ def channel_sums(
 
 @triton.jit
 def total_sums(partials: tl.tensor, totals: tl.tuple, parts: tl.tensor, STARTS_EARLY: tl.constexpr) -> None:
-    """A warp for each channel."""
+    """A warp for each channel. Each pair of `totals` has its own channels in `partials`."""
     channel = tl.program_id(0).to(tl.int64)
     await_previous_kernel(STARTS_EARLY)
-    pair = tl.split(merged(partials, channel, 1, parts, 1, 32, 16))
+    found = ()  # type: tl.tuple
+    for pair in tl.static_range((len(totals) + 1) // 2):
+        first, second = tl.split(merged(partials, pair * tl.num_programs(0) + channel, 1, parts, 1, 32, 16))
+        found += (first, second)
     for place in tl.static_range(len(totals)):
-        tl.store(totals[place] + channel + tl.arange(0, 1), pair[place])
+        tl.store(totals[place] + channel + tl.arange(0, 1), found[place])

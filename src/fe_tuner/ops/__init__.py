@@ -6,13 +6,15 @@ from typing import Any
 from .attention.builders import sdpa, sdpa_backward
 from .conv import builders as conv_builders
 from .graph import Computation, Graph, call_text
+from .layer_norm import builders as row_builders
 from .matmul.builders import matmul
 from .norm.builders import batch_norm, group_norm
 from .norm_backward.builders import batch_norm_backward, group_norm_backward
 
 _CONVOLUTIONS = (conv_builders.conv, conv_builders.conv_dgrad, conv_builders.conv_wgrad, conv_builders.conv_transpose)
 _NORMS = (group_norm, group_norm_backward, batch_norm, batch_norm_backward)
-_ALL: tuple[Callable[..., Graph], ...] = (*_CONVOLUTIONS, matmul, sdpa, sdpa_backward, *_NORMS)
+_ROW_NORMS = (row_builders.layer_norm, row_builders.layer_norm_backward)
+_ALL: tuple[Callable[..., Graph], ...] = (*_CONVOLUTIONS, matmul, sdpa, sdpa_backward, *_NORMS, *_ROW_NORMS)
 BUILDERS = {builder.__name__: builder for builder in _ALL}
 
 __all__ = ["BUILDERS", "Computation", "Graph", "describe", "rebuild"]

@@ -23,6 +23,9 @@ def family_of(problem: dict[str, Any]) -> tuple[str, list[int]] | None:
     sizes = []
     if "a" in rest:
         sizes, rest["a"], rest["b"] = [math.prod(rest["a"][:-1])], len(rest["b"]), rest["b"][-2:]
+    if problem["op"].startswith("layer_norm"):
+        *rows, rest["channels"] = rest.pop("x")
+        sizes = [math.prod(rows)]
     for name in filter(rest.__contains__, _FREE):
         if name != "v":  # its sizes are those of k
             sizes += [size for axis, size in enumerate(rest[name]) if axis in _FREE[name]]

@@ -12,6 +12,7 @@ from ..fusion.epilogue import CORE, Epilogue
 from ..fusion.evaluation import evaluate
 from ..fusion.functions import FUNCTIONS as POINTWISE
 from ..fusion.functions import OPERATORS
+from ..ops.layer_norm.graph import LayerNorm, LayerNormBackward
 from ..ops.norm.graph import Norm
 from ..ops.norm_backward.graph import NormBackward
 from ..ops.summed.graph import Summed
@@ -63,6 +64,8 @@ def layer(graph: Any, *inputs: torch.Tensor) -> Any:
             return prepared_call(graph, [tensor.detach() for tensor in inputs])()
     if isinstance(graph, NormBackward):
         return _norm_backward(graph, *inputs)
+    if isinstance(graph, LayerNormBackward):
+        return _layer_norm_backward(graph, *inputs)
     if graph.op.startswith("conv") and graph.epilogue.arguments.keys() <= {"bias"}:
         return convolution(graph, *inputs)
     return _with_epilogue(graph, *inputs)
@@ -79,6 +82,8 @@ def _with_epilogue(graph: Any, *inputs: torch.Tensor) -> Any:
             statistics *= graph.stats
         else:
             y, statistics = torch.group_norm(x, graph.groups, weight, bias, graph.eps), []
+    elif isinstance(graph, LayerNorm):
+        y, statistics = norms.normalized_rows(core[0], core[1:], graph.rms, graph.eps), []
     else:
         y, statistics = product(graph, *core).float(), []
     outputs = _evaluated(graph.epilogue, y, operands, graph.channel_axis)
@@ -96,6 +101,12 @@ def _norm_backward(graph: NormBackward, *inputs: torch.Tensor) -> Any:
     dx = (dx + inputs[-1] if graph.residual else dx).to(inputs[0].dtype)
     others = sums[: len(graph.weight_gradients)] + [gradient.to(dx.dtype, copy=True)] * graph.keep_gradient
     return (dx, *others) if others else dx
+
+
+def _layer_norm_backward(graph: LayerNormBackward, dy: torch.Tensor, x: torch.Tensor, weight: Any = None) -> Any:
+    dx, *sums = norms.gradients_of_rows(dy, x, weight, graph.rms, graph.eps)
+    others = sums[: len(graph.weights)] + [dx.flatten(0, -2).sum(0)] * graph.dx_sum
+    return (dx.to(x.dtype), *others) if others else dx.to(x.dtype)
 
 
 def _with_a_frame(graph: Any, *inputs: torch.Tensor) -> Any:
@@ -117,9 +128,11 @@ def _with_sums(graph: Summed, *inputs: torch.Tensor) -> Any:
 
 
 def _evaluated(expression: Epilogue, core: torch.Tensor, operands: Sequence[torch.Tensor], channel_axis: int) -> Any:
-    values, pixels = {CORE: core}, (..., *[None] * (core.ndim - 1 - channel_axis % core.ndim))
+    values, axis = {CORE: core}, channel_axis % core.ndim
+    between, after = [None] * (axis - 1), [None] * (core.ndim - 1 - axis)
+    places = {"element": (...,), "sample": (slice(None), *between, slice(None), *after)}
     for operand, tensor in zip(expression.operands, operands, strict=True):
-        values[operand.name] = tensor.float() if operand.kind == "element" else tensor.float()[pixels]
+        values[operand.name] = tensor.float()[places.get(operand.kind, (..., *after))]
     return evaluate(expression.outputs, values, functools.partial(_pointwise, core))
 
 

@@ -1,4 +1,6 @@
-"""Both passes of group norm and batch norm in PyTorch's operators, in float32. With no `groups`, it is a batch norm."""
+"""Both passes of the norms in PyTorch's operators, in float32. With no `groups`, it is a batch norm."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -52,3 +54,25 @@ def gradients(
     slope, shift = (by_channel((each * weight).unflatten(-1, (-1, channels)).sum(-1) * rstd / size) for each in sums)
     dx = dy * _spread(by_channel(rstd) * weight, x) - normal * _spread(slope, x) - _spread(shift, x)
     return [dx, *(each.sum(0) if groups else each for each in sums)]
+
+
+def _standardized_rows(x: Tensor, rms: bool, eps: float) -> tuple[Tensor, Tensor]:
+    centred = x.float() if rms else x.float() - x.float().mean(-1, keepdim=True)
+    rstd = torch.rsqrt((centred * centred).mean(-1, keepdim=True) + eps)
+    return centred * rstd, rstd
+
+
+def normalized_rows(x: Tensor, weights: Sequence[Tensor], rms: bool, eps: float) -> Tensor:
+    """A layer norm or an RMS norm, with any weight and then any bias."""
+    y = _standardized_rows(x, rms, eps)[0]
+    for apply, term in zip((torch.mul, torch.add), weights):
+        y = apply(y, term.float())
+    return y
+
+
+def gradients_of_rows(dy: Tensor, x: Tensor, weight: Tensor | None, rms: bool, eps: float) -> list[Tensor]:
+    """Those of x, of the weight and of the bias."""
+    (normal, rstd), dy = _standardized_rows(x, rms, eps), dy.float()
+    weighted, rows = dy if weight is None else dy * weight.float(), list(range(x.ndim - 1))
+    dx = weighted - normal * (weighted * normal).mean(-1, keepdim=True)
+    return [(dx if rms else dx - weighted.mean(-1, keepdim=True)) * rstd, (dy * normal).sum(rows), dy.sum(rows)]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ..ops import BUILDERS, Graph
 from ..ops.framed.graph import INPUT, Framed
+from ..ops.layer_norm.graph import Rows
 from ..ops.norm.groups import Grouped
 from ..ops.product import Product
 from ..ops.summed.graph import Summed
@@ -67,6 +68,8 @@ class Peer(NamedTuple):
         """The function to time, which runs on the graph's inputs or on copies of them."""
         if isinstance(graph, Grouped):
             return _norm_passes(graph, inputs)
+        if isinstance(graph, Rows):
+            return _layer_norm_passes(graph, inputs)
         if isinstance(graph, Framed):
             return self._call_after_a_pass(graph, inputs)
         if isinstance(graph, Summed):
@@ -120,3 +123,11 @@ def _norm_passes(graph: Grouped, inputs: list[torch.Tensor]) -> Callable[[], obj
     if len(images) == 1:
         return lambda: (torch.var_mean(grouped[0], within), images[0].relu())
     return lambda: ([each.sum(within) for each in grouped], torch.add(*images))
+
+
+def _layer_norm_passes(graph: Rows, inputs: list[torch.Tensor]) -> Callable[[], object]:
+    """PyTorch's own kernel. In the backward pass: one that writes dx, and one more for each tensor that sums need."""
+    if graph.op == "layer_norm":
+        return lambda: functional.layer_norm(inputs[0], graph.x[-1:])
+    summed = inputs[: len(graph.outputs) - 1][:2]
+    return lambda: (torch.add(*inputs[:2]), [each.flatten(0, -2).sum(0) for each in summed])

@@ -88,6 +88,8 @@ class Settings(BaseModel):
     sums: Expression = ""
     given_stats: Flag = False
     given_sums: Flag = False
+    rms: Flag = False
+    dx_sum: Flag = False
     x_strides: Strides = _NOT_GIVEN
     y_strides: Strides = _NOT_GIVEN
     other_strides: NamedStrides = _NOT_GIVEN

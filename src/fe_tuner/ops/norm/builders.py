@@ -78,14 +78,18 @@ def checked_geometry(op: str, given: Mapping[str, Any]) -> dict[str, Any]:
     groups = arguments.integer("groups", given["groups"], 1) if "groups" in given else None
     if groups and x[1] % groups:
         raise ArgumentError(f"groups ({groups}) must divide the channels of x ({x[1]})")
-    dtype, layout = dtype_name(given["dtype"]), arguments.choice("layout", given["layout"], LAYOUTS)
-    if is_fp8(dtype):
-        raise ArgumentError(f"dtype cannot be FP8 for {op}")
+    fields, layout = checked_dtypes(op, given), arguments.choice("layout", given["layout"], LAYOUTS)
     if layout != "nhwc" and op != "group_norm":
         raise ArgumentError(f"layout must be 'nhwc' for {op}")
+    arguments.integer(f"the elements of {'one sample of ' * bool(groups)}x", math.prod(x[bool(groups) :]), 1)
+    packed("x", x, fields["dtype"])  # which refuses too many elements
+    return fields | {"x": x, "groups": groups, "layout": layout}
+
+
+def checked_dtypes(op: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A norm's `dtype`, `affine` and `affine_dtype`."""
+    if is_fp8(dtype := dtype_name(given["dtype"])):
+        raise ArgumentError(f"dtype cannot be FP8 for {op}")
     if not (affine := arguments.flag("affine", given["affine"])) and given["affine_dtype"] is not None:
         raise ArgumentError("affine_dtype needs affine=True")
-    arguments.integer(f"the elements of {'one sample of ' * bool(groups)}x", math.prod(x[bool(groups) :]), 1)
-    packed("x", x, dtype)  # which refuses too many elements
-    wider = wider_dtype("affine_dtype", given["affine_dtype"], dtype)
-    return {"x": x, "groups": groups, "affine": affine, "dtype": dtype, "layout": layout, "affine_dtype": wider}
+    return {"dtype": dtype, "affine": affine, "affine_dtype": wider_dtype("affine_dtype", given["affine_dtype"], dtype)}

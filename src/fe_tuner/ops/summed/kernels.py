@@ -22,8 +22,12 @@ def terms_constant(graph: Summed) -> dict[str, Any]:
 def merging_kernel(graph: Summed, partials: Tensor) -> Kernel:
     if graph.eps:
         return statistics_kernel(partials, graph.totals, graph.rows, graph.eps)
-    arguments = {"partials": partials, "totals": graph.totals, "parts": partials.shape[1]}
-    return triton_kernel("channel_sums:total_sums", graph.channels, arguments, warps=1)
+    return totals_kernel(partials, graph.totals)
+
+
+def totals_kernel(partials: Tensor, totals: tuple[Tensor, ...]) -> Kernel:
+    arguments = {"partials": partials, "totals": totals, "parts": partials.shape[1]}
+    return triton_kernel("channel_sums:total_sums", totals[0].span, arguments, warps=1)
 
 
 def separate_kernels(graph: Summed, finishes: bool) -> tuple[list[Kernel], Tensor]:

@@ -18,7 +18,7 @@ from .. import private
 from ..eager.interception import current
 from ..lowering import NO_PADDING
 from ..record.recorder import Recorder
-from . import norm_operators, pooling, prepare, prepare_training, reflecting
+from . import norm_operators, pooling, prepare, prepare_training, reflecting, rms_norm
 from .attention import route_varying
 from .batching import batch_preparations, batch_results
 from .branching import run_weight_gradients_aside
@@ -30,7 +30,7 @@ from .decisions import Decision, journal
 from .deferring import deferred, lacks_no_grad
 from .eager_orders import keep_eagers_order_for_attentions_gradient, keep_eagers_order_for_random_numbers
 from .folded import forget_constants
-from .fusing import group_norm
+from .fusing import group_norm, layer_norm
 from .fusing.pointwise import DERIVATIVES, KEPT_WHOLE
 from .fusing.proposal import Context
 from .fusing.upsampling import UPSAMPLE, upsampled
@@ -99,13 +99,14 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], session: Sessi
     prepare.keep_alphas(module)
     trains = prepare.trains(module)
     varying = [] if trains else route_varying(module, session)
+    rms_norm.expose_rms_norms(module)
     prepare.route_attention(module, session.router.name)
     with inductor.config.patch(config):  # the table follows fallback_random
         table = inductor.decompositions() | {UPSAMPLE: upsampled} | norm_operators.DECOMPOSITIONS
-    table |= reflecting.decompositions(table)
-    in_training = (*DERIVATIVES, *norm_operators.DECOMPOSITIONS, *pooling.TARGETS)
+    table |= rms_norm.DECOMPOSITIONS | reflecting.decompositions(table)
+    in_training = (*DERIVATIVES, *norm_operators.DECOMPOSITIONS, *pooling.TARGETS, *layer_norm.GRADIENTS)
     whole = in_training if trains else (*group_norm.TARGETS, UPSAMPLE)
-    kept = {operator for operator in (*KEPT_WHOLE, *whole) if operator in table}
+    kept = {operator for operator in (*KEPT_WHOLE, *layer_norm.TARGETS, *whole) if operator in table}
     given = weights_among(module, inputs, session.constant_weights and not trains)
     others = {operator: function for operator, function in table.items() if operator not in kept}
     if trains:

@@ -19,10 +19,11 @@ from . import prepare
 from .attention import attend
 from .code import loaded_decisions
 from .nodes import annotations
+from .rms_norm import rms_norm
 from .session import Session
 from .weights import Kind
 
-_OUR_CALLS = (compiled.call, attend, prepare.batch_norm, prepare.instance_norm, prepare.upsample)
+_OUR_CALLS = (compiled.call, attend, prepare.batch_norm, prepare.instance_norm, prepare.upsample, rms_norm)
 _MOST_SETS = 4  # of decisions, for one graph. Each that no longer holds is loaded in vain
 
 

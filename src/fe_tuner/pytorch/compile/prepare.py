@@ -10,9 +10,10 @@ from torch import fx
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ..aten import ATTENTION, FUNCTIONS
+from .. import private
+from ..aten import ATTENTION, FUNCTIONS, has_symbolic_sizes
 from ..eager import compiled
-from ..switches import is_in_a_function, is_transformed
+from ..switches import is_in_a_function, is_transformed, is_under_a_transform
 from ..tensors import example_size
 from .fusing.upsampling import UPSAMPLE, upsampled
 from .nodes import always_equal, name_of
@@ -33,6 +34,14 @@ def trains(module: fx.GraphModule) -> bool:
     """Whether the graph is part of training: autograd records a call, or a reentrant checkpoint may rerun it."""
     results = [example(node) for node in all_nodes(module) if node.op != "placeholder"]
     return is_in_a_function() or any(getattr(result, "grad_fn", None) is not None for result in results)
+
+
+def is_plain(result: Any, graph: fx.Graph) -> bool:
+    """Whether it has a fixed size and no subclass, and no vmap, jvp or the like may run round the graph or in it."""
+    if type(result) is not private.dynamo().FakeTensor or has_symbolic_sizes([result]) or is_under_a_transform():
+        return False
+    names = {*map(name_of, graph.nodes)} - {"autocast_increment_nesting"}
+    return not any(name.endswith(("_increment_nesting", "enter_dual_level")) for name in names)
 
 
 def calls_of_attention(module: fx.GraphModule) -> list[fx.Node]:

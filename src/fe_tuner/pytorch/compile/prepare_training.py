@@ -6,14 +6,21 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from .. import private
-from ..aten import FUNCTIONS, convolution, has_symbolic_sizes, split
-from ..switches import is_under_a_transform
+from ..aten import FUNCTIONS, convolution, split
 from ..tensors import in_order, order_of
 from .fusing.upsampling import spread, transposed_padding
-from .nodes import is_beside, name_of
+from .nodes import is_beside
 from .norm_operators import Normalization
-from .prepare import CONVOLUTIONS, example, is_a_checkpoint, number, restate_calls, restate_interpolate, restatement
+from .prepare import (
+    CONVOLUTIONS,
+    example,
+    is_a_checkpoint,
+    is_plain,
+    number,
+    restate_calls,
+    restate_interpolate,
+    restatement,
+)
 
 
 def expose_norms(module: fx.GraphModule) -> None:
@@ -43,20 +50,12 @@ def _batch_norm_call(result: torch.Tensor, input: fx.Node, training: Any, moment
 
 
 def _norm_call(result: torch.Tensor, x: fx.Node, groups: int, given: dict[str, Any]) -> Any:
-    if not (_is_plain(result, x.graph) and 3 <= result.ndim <= 5 and result.numel() and result.itemsize in (2, 4)):
+    if not (is_plain(result, x.graph) and 3 <= result.ndim <= 5 and result.numel() and result.itemsize in (2, 4)):
         return None
     weight, bias, eps, order = given["weight"], given["bias"], number(given["eps"]), order_of(result.stride())
     if not result.permute(order).is_contiguous() or (weight is None) != (bias is None) or eps is None:
         return None
     return trained_norm, x, weight, bias, groups, eps, order, result.dtype
-
-
-def _is_plain(result: Any, graph: fx.Graph) -> bool:
-    """Whether it has a fixed size and no subclass, and no vmap, jvp or the like may run round the graph or in it."""
-    if type(result) is not private.dynamo().FakeTensor or has_symbolic_sizes([result]) or is_under_a_transform():
-        return False
-    names = {*map(name_of, graph.nodes)} - {"autocast_increment_nesting"}
-    return not any(name.endswith(("_increment_nesting", "enter_dual_level")) for name in names)
 
 
 def trained_norm(x: Any, weight: Any, bias: Any, groups: int, eps: float, order: Any, dtype: Any, *running: Any) -> Any:
@@ -92,7 +91,7 @@ def _merged(up: fx.Node, node: fx.Node) -> tuple[Any, ...] | None:
     if x is not up or {*node.all_input_nodes} != {x, weight, *bias} or isinstance(given.get("padding"), str):
         return None
     # float16's range is too narrow for the sums of some weights.
-    if not _is_plain(result, node.graph) or result.ndim != function.rank or result.dtype == torch.float16:
+    if not is_plain(result, node.graph) or result.ndim != function.rank or result.dtype == torch.float16:
         return None
     padding = transposed_padding(convolution(example(weight).shape, result.dtype, "", **given)[1])
     if not (padding and (call := restatement(up, restate_interpolate)) and max(call[2]) > 1):

@@ -16,7 +16,7 @@ from ..lowering import RUN_INTO
 from ..op import RUN, layers
 from ..tensors import order_of
 from .decisions import Decision, Outlook, Proposed, Remark
-from .fusing import convolution, group_norm, linear
+from .fusing import convolution, group_norm, layer_norm, linear
 from .fusing.proposal import Context, Proposal
 from .nodes import IS_LAYER, emit, example_shape, is_layer, is_tensor, item, readers_before, value
 from .session import Blueprint, Session
@@ -33,7 +33,7 @@ class Kind(NamedTuple):
     proposals: Callable[[fx.Node, Context], Iterator[Proposal]]
 
 
-INFERENCE = tuple(Kind(module.TARGETS, module.proposals) for module in (convolution, linear, group_norm))
+INFERENCE = tuple(Kind(module.TARGETS, module.proposals) for module in (convolution, linear, group_norm, layer_norm))
 
 
 def rewrite(
@@ -130,7 +130,7 @@ def _apply(proposal: Proposal, name: str, early: list[fx.Node]) -> None:
     last, views = proposal.fusion.last, proposal.fusion.views
     replaced, outputs = (last, *proposal.others), layers[name].graph.outputs
     orders = [
-        [0, 1] if views and node else order_of(value(node).stride() if node else own.strides)
+        range(len(own.shape)) if views and node else order_of(value(node).stride() if node else own.strides)
         for node, own in itertools.zip_longest(replaced, outputs)
     ]
     with last.graph.inserting_before(last):

@@ -7,7 +7,7 @@ from torch import fx
 
 from .. import private
 from . import pooling
-from .fusing import convolution, convolution_gradients, linear, norm, norm_gradient, norm_sums
+from .fusing import convolution, convolution_gradients, layer_norm, linear, norm, norm_gradient, norm_sums
 from .fusing.proposal import Context
 from .nodes import aten, is_layer
 from .rewrite import Kind, keep_the_layout, rewrite
@@ -20,12 +20,14 @@ _WEIGHT_GRADIENTS = Kind(convolution_gradients.TARGETS, convolution_gradients.we
 _KINDS = (
     Kind(norm_gradient.TARGETS, norm_sums.backward_proposals),
     Kind(norm_gradient.TARGETS, norm_gradient.proposals),
+    Kind(layer_norm.GRADIENTS, layer_norm.gradient_proposals),
     _WEIGHT_GRADIENTS,
     _DATA_GRADIENTS,
     Kind(norm.TARGETS, norm_sums.forward_proposals),
     Kind(norm.TARGETS, norm.proposals),
     Kind(convolution.TARGETS, convolution.proposals),
     Kind(linear.TARGETS, linear.proposals),
+    Kind(layer_norm.TARGETS, layer_norm.proposals),
 )
 
 

@@ -31,6 +31,7 @@ from .pointwise import DERIVATIVES, KEPT_WHOLE, as_term
 ADD, SUBTRACT, MULTIPLY, DIVIDE = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor
 COPIES = (aten.clone.default, aten.alias.default, CONVERT, *VIEWS)  # where they keep the shape
 _POOLS_AND_JOINS = ("mean", "sum", "var_mean", "amax", "cat", "avg_pool2d", "_low_memory_max_pool_with_offsets")
+_ROW_NORMS = ("native_layer_norm", "native_layer_norm_backward", "rms_norm", "rms_norm_backward")
 _PRODUCTS = (aten.convolution.default, aten.convolution_backward.default)
 FOLDED_TERMS = 2  # a scale and a shift, which count towards an epilogue's limits
 
@@ -121,7 +122,7 @@ def is_fusible(node: fx.Node) -> bool:
     if not hasattr(node.target, "tags"):
         return False
     is_elementwise = torch.Tag.pointwise in node.target.tags or node.target in KEPT_WHOLE | DERIVATIVES
-    return is_elementwise or node.target.overloadpacket.__name__ in _POOLS_AND_JOINS
+    return is_elementwise or node.target.overloadpacket.__name__ in _POOLS_AND_JOINS + _ROW_NORMS
 
 
 class Growth(NamedTuple):
@@ -129,7 +130,7 @@ class Growth(NamedTuple):
 
     dtype: torch.dtype
     weights: Weights | None = None  # if given, leading scales and shifts are kept apart, to be folded
-    takes_views: bool = False  # of a matrix product's rows
+    views: tuple[Any, ...] = ()  # the operators that it goes through, if the layer's channels come last
 
     def fusions(self, start: fx.Node) -> list[Fusion]:
         """The largest fusion that pays and then, if that is another, the largest that has a short form.
@@ -143,9 +144,10 @@ class Growth(NamedTuple):
             return [short._replace(is_cut_short=short is not found[-1])]
         return [largest._replace(is_cut_short=largest is not found[-1]), short]
 
-    def all_fusions(self, start: fx.Node) -> list[Fusion]:
+    def all_fusions(self, start: fx.Node, axis: int = 1) -> list[Fusion]:
         """From the smallest on."""
-        return [Fusion(start), *filter(self._can_end, self._grown(Fusion(start)))]
+        first = Fusion(start, axis)
+        return [first, *filter(self._can_end, self._grown(first))]
 
     def between(self, source: fx.Node, last: fx.Node) -> Fusion | None:
         """The fusion from `source` to `last`, if there is one. The source may have other readers."""
@@ -178,7 +180,7 @@ class Growth(NamedTuple):
         while fusion.last.users:
             user, is_alone = next(iter(fusion.last.users)), len(fusion.last.users) == 1
             try:
-                if is_alone and self.takes_views and (user.target in VIEWS or user.target is aten.permute.default):
+                if is_alone and user.target in self.views:
                     fusion = _through_view(fusion, user)
                 else:
                     fusion = (is_alone and self._folded(fusion, user)) or self._to_the_next_join(
@@ -238,7 +240,7 @@ class Growth(NamedTuple):
             return "channel" if varying else "scalar"
         if always_equal(value(given).shape, result.shape) and value(given).dtype == self.dtype:
             return "element"
-        if varying == {0, 1} and not self.takes_views:
+        if varying == {0, fusion.axis} and result.ndim > 2 and not fusion.views:
             return "sample"
         raise ArgumentError("it varies in another way")
 

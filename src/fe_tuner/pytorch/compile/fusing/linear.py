@@ -7,7 +7,7 @@ from torch import fx
 
 from ....errors import ArgumentError
 from ...peers import Peer
-from ..nodes import CONVERT, always_equal, aten, emit, example_shape, value
+from ..nodes import CONVERT, VIEWS, always_equal, aten, emit, example_shape, value
 from ..session import Blueprint
 from .folding import Product
 from .growth import MULTIPLY, Growth
@@ -26,7 +26,7 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         raise ArgumentError("an exact float32 product is left to cuBLAS")
     a, result = _without_padded_rows(a, node)
-    growth = Growth(dtype, None if context.trains else context.weights, takes_views=True)
+    growth = Growth(dtype, None if context.trains else context.weights, (*VIEWS, aten.permute.default))
     fusion = (context.trains and growth.with_an_activation(result)) or growth.fusions(result)[0]
     if not (fusion.words and fusion.must_be_stored):
         raise ArgumentError("what follows it costs Inductor no pass of its own")

@@ -11,7 +11,7 @@ from ....fusion.expression import Term, substituted, text
 from ....ops.fused import Fused
 from ....ops.summed.graph import Summed
 from ....ops.tensor import Tensor
-from ..nodes import VIEWS, aten, converted, emit, example_shape, inverse, uncopied, value
+from ..nodes import VIEWS, always_equal, aten, converted, emit, example_shape, inverse, uncopied, value
 from ..session import Blueprint
 from ..weights import Weights
 from .growth import Fusion, Input
@@ -63,7 +63,8 @@ def _as_an_operand(given: Input, fusion: Fusion) -> fx.Node:
     if given.operand.kind in ("scalar", "channel"):
         return flat(given.node)
     if given.operand.kind == "sample":
-        return emit(aten.squeeze.dims, given.node, list(range(2, value(given.node).ndim)))
+        sizes = value(given.node).shape
+        return emit(aten.squeeze.dims, given.node, [n for n in range(1, len(sizes)) if always_equal([sizes[n]], [1])])
     node = uncopied(given.node)
     for view in reversed(fusion.views[: given.views]):  # back to the shape of the layer's own result
         if view.target is aten.permute.default:

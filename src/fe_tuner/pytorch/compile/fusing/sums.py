@@ -8,7 +8,7 @@ from torch import fx
 
 from ....errors import ArgumentError
 from ....ops.summed.graph import Summed
-from ..nodes import VIEWS, aten, converted, emit, example_shape, is_beside, value
+from ..nodes import VIEWS, aten, converted, emit, example_shape, inverse, is_beside, value
 from .proposal import Proposal
 
 # On a smaller result, a pass takes little longer than the launch that merges the partial sums.
@@ -42,30 +42,34 @@ def _may_pay(graph: Summed) -> bool:
 def with_a_bias_gradient(propose: Callable[[], Proposal]) -> Iterator[Proposal]:
     """The proposal with the sum of its result, if that is wanted, and then as it is."""
     plain = propose()
-    if not (total := is_large(plain.fusion.last) and _channel_sum(plain.fusion.last, plain.fusion.axis)):
+    if not (total := is_large(plain.fusion.last) and channel_sum(plain.fusion.last, plain.fusion.axis)):
         yield plain
         return
 
-    def replace(sums: list[fx.Node]) -> None:
-        with total.graph.inserting_before(total):
-            shaped = emit(aten.reshape.default, sums[0], list(value(total).shape))
-            total.replace_all_uses_with(converted(shaped, value(total).dtype))
-        total.graph.erase_node(total)
-
-    for summed in with_sums(plain, {"sums": "y"}, "a bias's gradient", replace):
+    for summed in with_sums(plain, {"sums": "y"}, "a bias's gradient", lambda sums: replace_sum(total, sums[0])):
         yield summed
         plain = propose()  # since a rejection erases the nodes of the operands
     yield plain
 
 
-def _channel_sum(node: fx.Node, axis: int) -> fx.Node | None:
-    """A node that adds up all but this axis of the tensor, or of a view with the same last dimension."""
+def replace_sum(total: fx.Node, found: fx.Node) -> None:
+    """Put a layer's vector in the place of a node that has the same values, in any shape and dtype."""
+    with total.graph.inserting_before(max(total, found.next)):
+        shaped = found if value(total).ndim == 1 else emit(aten.reshape.default, found, list(value(total).shape))
+        total.replace_all_uses_with(converted(shaped, value(total).dtype))
+    total.graph.erase_node(total)
+
+
+def channel_sum(node: fx.Node, axis: int) -> fx.Node | None:
+    """A node that adds up all but this axis of the tensor, or of a view that keeps the axis."""
     rank = value(node).ndim
     for user in node.users:
         is_a_sum = user.target is aten.sum.dim_IntList and not user.kwargs and is_beside(node, user)
         if is_a_sum and user.args[1] and {each % rank for each in user.args[1]} == {*range(rank)} - {axis}:
             return user
+        if user.target is aten.permute.default and (found := channel_sum(user, inverse(user.args[1])[axis])):
+            return found
         keeps_the_axis = user.target in VIEWS and axis == rank - 1 and value(user).shape[-1:] == value(node).shape[-1:]
-        if keeps_the_axis and (found := _channel_sum(user, value(user).ndim - 1)):
+        if keeps_the_axis and (found := channel_sum(user, value(user).ndim - 1)):
             return found
     return None
