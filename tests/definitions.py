@@ -137,7 +137,13 @@ def differentiate_a_norm_by_definition(graph, arrays):
         slope, shift = (_by_channel(graph, arrays[name]) * graph.x[1] / g.size for name in ("dweight", "dbias"))
         dx = rstd * weight * (g - shift - normal * slope)
     dx = dx + arrays["residual"] if graph.residual else dx
-    return {"dx": dx, "dweight": (g * normal).sum(others), "dbias": g.sum(others), "gradient": g}
+    return {
+        "dx": dx,
+        "dweight": (g * normal).sum(others),
+        "dbias": g.sum(others),
+        "gradient": g,
+        "dx_sum": dx.sum(others),
+    }
 
 
 def layer_norm_by_definition(graph, arrays):

@@ -155,6 +155,7 @@ def random_norm_of_training(random, op, large=False):
     given = {name: given[name] for name in ("x", "affine", "affine_dtype", "dtype") if name in given}
     flags = {name: random.random() < 0.3 for name in ("keep_gradient", "residual")}
     flags |= {"given_sums": True} if is_given else {}
+    flags |= {"dx_sum": True} if groups and flags["residual"] else {}  # without, it is rounding noise in some graphs
     return getattr(fe_tuner, op)(
         **given, **groups, **flags, **dict(zip(("gradient", "operands"), random.choice(GRADIENTS)))
     )

@@ -115,7 +115,10 @@ CASES = {
     ),
     "a diffusion block": Case(
         diffusion_block,
-        [("group_norm", {"activation": "silu", "stats": True}), ("group_norm_backward", {"residual": True})],
+        [
+            ("group_norm", {"activation": "silu", "stats": True}),
+            ("group_norm_backward", {"residual": True, "dx_sum": True}),
+        ],
     ),
     "instance norm in 3-D": Case(
         lambda: nn.Sequential(nn.Conv3d(4, 6, 3), nn.InstanceNorm3d(6), nn.LeakyReLU(), nn.Conv3d(6, 4, 1)),

@@ -171,7 +171,9 @@ def norm_gradients(graph, inputs):
         mean, rstd, slope, shift = (_by_channel(graph, inputs[name]) for name in ("mean", "rstd", "dweight", "dbias"))
         taken = ((inputs["x"].detach() - mean) * rstd * slope + shift) * graph.x[1] / dx.numel()
         dx, others = (gradient - taken) * rstd * (_by_channel(graph, leaves[1].detach()) if graph.affine else 1), []
-    return [dx + inputs["residual"] if graph.residual else dx, *others, *[gradient] * graph.keep_gradient]
+    dx = dx + inputs["residual"] if graph.residual else dx
+    total = dx.to(getattr(torch, graph.dtype)).double().transpose(0, 1).flatten(1).sum(1)
+    return [dx, *others, *[gradient] * graph.keep_gradient, *[total] * graph.dx_sum]
 
 
 def layer_norm(graph, inputs):

@@ -30,6 +30,12 @@ def test_several_turns_and_slabs_with_wide_offsets(parts, keep_gradient, assert_
     assert_right(graph, backward.program(graph, backward.Tiling(16, 64, parts)))
 
 
+@pytest.mark.parametrize("parts", [1, 3])
+def test_the_sum_of_dx_over_samples_parts_and_slabs(parts, assert_right):
+    graph = fe_tuner.group_norm_backward((3, 24, 15, 19), groups=2, keep_gradient=True, dx_sum=True, dtype="float32")
+    assert_right(graph, backward.program(graph, backward.Tiling(16, 64, parts)))
+
+
 def test_more_sums_than_are_merged_at_once(assert_right, monkeypatch):
     monkeypatch.setattr(backward, "_MERGED_AT_ONCE", 4)
     graph = fe_tuner.group_norm_backward((3, 6, 40), groups=2, dtype="float32")

@@ -92,7 +92,7 @@ def test_the_full_check_finds_a_wrong_element_beside_sums():
     sample = reference(graph, memory, False)
     memory.arrays["y"][1, 3, 2, 1] += 1
     wrong = [each for each in disputed(graph, sample, memory, None, False) if each.error(memory) > each.tolerance]
-    assert [each.tensor.name for each in wrong] == ["y"]
+    assert [each.tensor.name for each in wrong] == ["y", "mean", "rstd"]
 
 
 def test_a_workloads_defaults_give_no_convolution_statistics(tmp_path):

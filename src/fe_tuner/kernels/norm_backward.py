@@ -190,6 +190,7 @@ def norm_gradient(
     weight_gradients: tl.tuple,
     kept: tl.tensor,
     dx: tl.tensor,
+    partials: tl.tensor,
     matrix: tl.tuple,
     divisors: tl.tuple,
     share: tl.tensor,
@@ -204,6 +205,7 @@ def norm_gradient(
     """`share` has the bits of 1 / a group's size. With no `totals`, each channel is a group.
 
     Its two sums are then `given`, by a product whose last rows are still in the cache, or else there is one part.
+    `partials` gets the sums of dx, with a part for each part of each sample.
     """
     number = tl.program_id(0) if given is None else tl.num_programs(0) - 1 - tl.program_id(0)
     place, channels = _place(number, matrix, divisors, VECTOR, COLUMNS), matrix[2] * VECTOR
@@ -222,6 +224,7 @@ def norm_gradient(
         products, values = tl.load(totals + own[0] * 2), tl.load(totals + own[0] * 2 + 1)
         scale = own[2] * share.to(tl.float32, bitcast=True)
     slope, shift, done = products * scale * own[2], values * scale, place[3] * 0
+    added = tl.zeros([ROWS, COLUMNS], tl.float32)
     while done < place[3]:
         tiles = _load_tiles(x, operands, residual, place, done, channels, divisors, ROWS, AT_ONCE, KINDS)
         for n in tl.static_range(AT_ONCE):
@@ -229,5 +232,11 @@ def norm_gradient(
             if kept is not None:
                 tl.store(kept + tiles[n][0], gradient, tiles[n][1])
             result = gradient * own[3] - shift - centred * slope
-            tl.store(dx + tiles[n][0], result if residual is None else result + tiles[n][4].to(tl.float32), tiles[n][1])
+            result = (result if residual is None else result + tiles[n][4].to(tl.float32)).to(dx.dtype.element_ty)
+            tl.store(dx + tiles[n][0], result, tiles[n][1])
+            if partials is not None:
+                added += tl.where(tiles[n][1], result.to(tl.float32), 0.0)
         done += AT_ONCE * ROWS
+    if partials is not None:
+        pair = place[4].to(tl.int64) * divide(tl.num_programs(0), divisors[0])[0] + divide(number, divisors[0])[0]
+        tl.store(partials + pair * 2, tl.sum(added, 0, keep_dims=True).to(tl.float64), place[5])

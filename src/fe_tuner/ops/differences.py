@@ -25,7 +25,7 @@ def disputed(
     graph: Graph, sample: Sequence[Expected], ours: Memory, theirs: Memory | None, tf32: bool
 ) -> Iterator[Expected]:
     """The float64 reference for each region of the outputs in which the two differ. With no second, for all."""
-    for sampled in (each for each in sample if not each.of_outputs):  # those are always checked in full
+    for sampled in sample:
         floor = _floor(sampled, ours)
 
         def differ(axes: list[Axis], sampled: Expected = sampled, floor: float = floor) -> bool:
@@ -36,6 +36,9 @@ def disputed(
             other = Expected(sampled.tensor, index, values, abs(_finite(ours, values)) + floor, sampled.tolerance)
             return not other.error(ours) <= sampled.tolerance
 
+        if sampled.of_outputs:  # which is whole already
+            yield from [sampled] * differ(whole(sampled.tensor.shape))
+            continue
         # A region is as large as the sample, which is known to fit.
         for coarse in filter(differ, blocks(whole(sampled.tensor.shape), max(SAMPLE_ELEMENTS, sampled.values.size))):
             for axes in filter(differ, blocks(coarse, max(sampled.values.size, sampled.tensor.shape[-1]))):

@@ -100,6 +100,7 @@ def _norm_backward(graph: NormBackward, *inputs: torch.Tensor) -> Any:
     dx, *sums = norms.gradients(gradient, x, mean, rstd, weight, groups, *given)
     dx = (dx + inputs[-1] if graph.residual else dx).to(inputs[0].dtype)
     others = sums[: len(graph.weight_gradients)] + [gradient.to(dx.dtype, copy=True)] * graph.keep_gradient
+    others += [dx.float().transpose(0, 1).flatten(1).sum(1) for _ in graph.dx_sums]
     return (dx, *others) if others else dx
 
 

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from ...fusion.epilogue import Epilogue
 from ...hardware import Gpu
+from ...ops.norm.statistics import partial_sums
 from ...ops.norm_backward.graph import DY, NormBackward
+from ...ops.summed.kernels import totals_kernel
 from ...ops.tensor import Tensor, packed
 from ...ops.triton_kernel import Constant, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
 from ...program import Choice, Program
@@ -76,7 +78,7 @@ def _at_once(gradient: Epilogue, more: int = 0) -> int:
 def program(graph: NormBackward, tiling: Tiling) -> Program:
     part_rows = -(-graph.pixels // max(1, tiling.parts))
     parts, vector = -(-graph.pixels // part_rows), graph.widest_vector(graph.x[1])
-    slabs, rows, kept = _slabs(graph, tiling.columns), _rows(graph, tiling), graph.outputs[-1]
+    slabs, rows, kept = _slabs(graph, tiling.columns), _rows(graph, tiling), next(iter(graph.kept), None)
     # Offsets within a part, and the numbers of all rows.
     integer, row = integer_for((part_rows + _LOADS * rows) * graph.x[1]), integer_for(graph.samples * graph.pixels)
     sizes = {
@@ -95,25 +97,27 @@ def program(graph: NormBackward, tiling: Tiling) -> Program:
     gradient, operands, steps, temporaries = graph.gradient, graph.operands, [], []
     last: dict[str, Any] = {"residual": next(iter(graph.residuals), None), "totals": None}
     last["given"] = graph.sums if graph.given_sums else None
-    last |= {"weight_gradients": graph.weight_gradients or None, "kept": kept if graph.keep_gradient else None}
+    last |= {"weight_gradients": graph.weight_gradients or None, "kept": kept}
     if tiling.parts and not graph.given_sums:
         sums = packed("sums'", (graph.samples, graph.x[1], parts, 2), "float32")
         totals = packed("totals'", (graph.product_sizes[0], 2), "float32")
         first = launch("norm_backward:gradient_sums", gradient, operands, {"kept": last["kept"], "sums": sums})
-        steps, temporaries = [first, _totals_kernel(graph, sums, totals)], [sums, totals]
+        steps, temporaries = [first, _merging_kernel(graph, sums, totals)], [sums, totals]
         last |= {"totals": totals, "weight_gradients": None, "kept": None}
-        if graph.keep_gradient:  # which is then less to read than its operands
+        if kept:  # which is then less to read than its operands
             gradient, operands = Epilogue((DY.name,), (DY,), None), (kept,)
     [share] = struct.unpack("<i", struct.pack("<f", 1 / graph.product_sizes[2]))
-    steps.append(
-        launch("norm_backward:norm_gradient", gradient, operands, last | {"dx": graph.outputs[0]}, share=share)
-    )
+    partials = partial_sums(graph.x[1], graph.samples * parts)._replace(name="dx_sums'") if graph.dx_sum else None
+    last |= {"dx": graph.outputs[0], "partials": partials}
+    steps.append(launch("norm_backward:norm_gradient", gradient, operands, last, share=share))
+    if partials:
+        steps, temporaries = [*steps, totals_kernel(partials, graph.dx_sums)], [*temporaries, partials]
     words = "norm gradient kernel (width={width}, threads={threads}, parts={parts})"
     choice = Choice.of("norm_gradient", words, width=tiling.columns, threads=tiling.threads, parts=tiling.parts)
     return Program(tuple(steps), tuple((each.name, each.nbytes) for each in temporaries), (choice,), source=NAME)
 
 
-def _totals_kernel(graph: NormBackward, sums: Tensor, totals: Tensor) -> Any:
+def _merging_kernel(graph: NormBackward, sums: Tensor, totals: Tensor) -> Any:
     arguments = {
         "sums": sums,
         "weight": graph.weights[0] if graph.affine else None,

@@ -12,7 +12,7 @@ from ..graph import Graph
 from ..norm.builders import checked_geometry
 from .graph import DY, NormBackward
 
-_FLAGS = ("keep_gradient", "residual", "given_sums")
+_FLAGS = ("keep_gradient", "residual", "given_sums", "dx_sum")
 
 
 def group_norm_backward(
@@ -27,12 +27,13 @@ def group_norm_backward(
     operands: Mapping[str, str] | None = None,
     keep_gradient: bool = False,
     residual: bool = False,
+    dx_sum: bool = False,
 ) -> Graph:
     """The gradients of `group_norm`. Its plan maps `dy, x, mean, rstd, weight, bias` to `dx, dweight, dbias`.
 
     `gradient` is pointwise work that turns `dy` into the gradient of the norm's result `y`, such as "where(y, dy, 0)"
-    after a ReLU. The plan takes its `operands` too, and with `keep_gradient` returns it last. With `residual`, it takes
-    one more tensor, and adds that to `dx`.
+    after a ReLU. The plan takes its `operands` too, and with `keep_gradient` also returns it. With `residual`, it takes
+    one more tensor, and adds that to `dx`. With `dx_sum`, it returns the sum of `dx` for each channel last.
     """
     return _build("group_norm_backward", locals())
 

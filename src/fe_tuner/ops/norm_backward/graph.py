@@ -16,9 +16,10 @@ DY = Operand("dy", "element")
 @dataclass(frozen=True, repr=False)
 class NormBackward(Grouped):
     gradient: Epilogue  # that of the norm's result `y`, which is its core. `DY` is its first operand
-    keep_gradient: bool  # whether that is the last output
+    keep_gradient: bool  # whether that is an output too
     residual: bool  # whether the last input is added to dx
     given_sums: bool = False  # whether dweight and dbias are inputs
+    dx_sum: bool = False  # whether the last output is the sum of dx for each channel
 
     is_in_cudnn = False
 
@@ -54,9 +55,17 @@ class NormBackward(Grouped):
         """Those among the outputs."""
         return self.sums if self.affine and not self.given_sums else ()
 
+    @property
+    def kept(self) -> tuple[Tensor, ...]:
+        return (self.image("gradient"),) * self.keep_gradient
+
+    @property
+    def dx_sums(self) -> tuple[Tensor, ...]:
+        return (packed("dx_sum", self.x[1:2], "float32"),) * self.dx_sum
+
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self.image("dx"), *self.weight_gradients, *[self.image("gradient")] * self.keep_gradient
+        return self.image("dx"), *self.weight_gradients, *self.kept, *self.dx_sums
 
     @property
     def anonymous(self) -> Self:
@@ -71,6 +80,7 @@ class NormBackward(Grouped):
             "keep_gradient": self.keep_gradient,
             "residual": self.residual,
             "given_sums": self.given_sums,
+            "dx_sum": self.dx_sum,
         }
         return self.arguments_with(settings, {})
 

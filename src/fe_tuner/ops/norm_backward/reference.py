@@ -1,5 +1,6 @@
 """A sample of a norm's backward pass in float64: whole groups for the sums, and some of their pixels for dx."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ..missing_data import Gap
 from ..norm.reference import MEANS, fill_statistics
 from ..norm.sums import Indices, sampled
 from ..sampling import Expected, Memory, Region, tolerance
+from ..summed.totals import expected_total, sum_and_scale
 from ..tensor import DTYPES
 from .graph import NormBackward
 
@@ -74,8 +76,12 @@ def expected(graph: NormBackward, memory: Memory, tf32: bool, region: Region | N
     residual = sum(memory.read(tensor, *places) for tensor in graph.residuals)
     dx = (values * weight - normal * means[0] - means[1]) * rstd + residual
     dx_scale = (scale * abs(weight) + abs(normal) * sizes[0] + sizes[1]) * rstd + abs(residual) + smallest
-    kept = [Expected(graph.outputs[-1], places, values, scale, allowed)] * graph.keep_gradient
-    return [Expected(graph.outputs[0], places, dx, dx_scale, allowed), *found, *kept]
+    found += [Expected(tensor, places, values, scale, allowed) for tensor in graph.kept]
+    total = functools.partial(sum_and_scale, result=graph.outputs[0], axis=1)
+    found += [
+        expected_total(each, graph.samples * graph.pixels, memory, True, total) for each in graph.dx_sums if not region
+    ]
+    return [Expected(graph.outputs[0], places, dx, dx_scale, allowed), *found]
 
 
 def gaps(graph: NormBackward, memory: Memory) -> list[Gap]:

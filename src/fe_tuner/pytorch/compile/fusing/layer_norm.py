@@ -1,5 +1,6 @@
 """Both passes of a layer norm or an RMS norm over the last dimension, where Inductor could fuse them with nothing."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from ..rms_norm import RMS_NORM, RMS_NORM_BACKWARD
 from ..session import Blueprint
 from .growth import Fusion, Growth, is_stored
 from .proposal import Context, Proposal, proposal
-from .sums import channel_sum, replace_sum
+from .sums import channel_sums, replace_sums
 
 TARGETS = (aten.native_layer_norm.default, RMS_NORM)
 GRADIENTS = (aten.native_layer_norm_backward.default, RMS_NORM_BACKWARD)
@@ -92,23 +93,12 @@ def gradient_proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
         raise ArgumentError("its input needs no gradient, or a gradient is in float32")
     if not (is_stored(dy) and Fusion(dx).must_be_stored):
         raise ArgumentError("Inductor fuses it with the work beside it")
-    totals = [*sums[: len(norm.weights)], *filter(None, [channel_sum(dx, value(dx).ndim - 1)])]
-
-    def replace(found: list[fx.Node]) -> None:
-        for total, own in zip(totals, found, strict=True):
-            if total:
-                replace_sum(total, own)
-
+    of_dx = channel_sums(dx, value(dx).ndim - 1)
+    wanted = [*([each] if each else [] for each in sums[: len(norm.weights)]), of_dx]
     if dx.target is CONVERT:  # the layer takes its place, and must come before every reader of the sums
         dx.args[0].append(dx)
     with node.graph.inserting_before(dx):
         operands = [dy, norm.x, *norm.affine()[:1]]
-    has_sum = len(totals) > len(norm.weights)
-    words = "fused: a bias's gradient" if has_sum else "fused: nothing"
-    peer = Peer(compiled=True, finishes=True)
-    yield Proposal(
-        Blueprint("layer_norm_backward", norm.settings | {"dx_sum": has_sum}, peer, words),
-        operands,
-        Fusion(dx),
-        then=replace,
-    )
+    settings, words = norm.settings | {"dx_sum": bool(of_dx)}, "fused: a bias's gradient" if of_dx else "fused: nothing"
+    blueprint = Blueprint("layer_norm_backward", settings, Peer(compiled=True, finishes=True), words)
+    yield Proposal(blueprint, operands, Fusion(dx), then=functools.partial(replace_sums, wanted))

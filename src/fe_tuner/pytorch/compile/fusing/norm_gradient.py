@@ -1,6 +1,7 @@
 """A norm's backward pass, with the pointwise work that leads to its gradient, and a residual's gradient after it."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from . import norm
 from .growth import ADD, COPIES, Fusion, Growth, Input, is_stored
 from .pointwise import as_term
 from .proposal import Context, Proposal, as_operands
+from .sums import channel_sums, replace_sums
 
 TARGETS = (NORM_BACKWARD,)
 
@@ -37,15 +39,18 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     settings |= {"keep_gradient": bool(gradient.kept), "residual": bool(residual)} | (
         {"given_sums": True} if given else {}
     )
-    words = f"fused: {', '.join([text(gradient.term)] * (gradient.term != DY.name) + ['residual'] * bool(residual))}"
-    blueprint = Blueprint(f"{op}_backward", settings, Peer(compiled=True, finishes=True), words.removesuffix("fused: "))
+    totals = channel_sums(last, 1) if "groups" in settings else []
+    settings |= {"dx_sum": True} if totals else {}
+    taken = {text(gradient.term): gradient.term != DY.name, "residual": residual, "a bias's gradient": totals}
+    words = f"fused: {', '.join(filter(taken.__getitem__, taken)) or 'nothing'}"
+    blueprint = Blueprint(f"{op}_backward", settings, Peer(compiled=True, finishes=True), words)
     graph = blueprint.graph(example_shape(x))
     assert isinstance(graph, NormBackward)
     with node.graph.inserting_before(last):
         core = [uncopied(first.node), uncopied(x), mean, rstd, *norm.weights(forward, settings), *given]
         inputs = [*core, *as_operands(others, graph.operands[1:], Fusion(last)), *map(uncopied, residual)]
     results = (*weight_gradients[: len(graph.weight_gradients)], *gradient.kept)
-    yield Proposal(blueprint._replace(words=blueprint.words or "fused: nothing"), inputs, Fusion(last), results)
+    yield Proposal(blueprint, inputs, Fusion(last), results, then=functools.partial(replace_sums, [totals]))
 
 
 def upstream(node: fx.Node) -> tuple[fx.Node, "Gradient"]:

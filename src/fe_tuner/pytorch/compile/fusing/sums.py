@@ -1,6 +1,7 @@
 """Has a product also make the sums for each channel that training wants of its result, such as a bias's gradient."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,34 +43,32 @@ def _may_pay(graph: Summed) -> bool:
 def with_a_bias_gradient(propose: Callable[[], Proposal]) -> Iterator[Proposal]:
     """The proposal with the sum of its result, if that is wanted, and then as it is."""
     plain = propose()
-    if not (total := is_large(plain.fusion.last) and channel_sum(plain.fusion.last, plain.fusion.axis)):
-        yield plain
-        return
-
-    for summed in with_sums(plain, {"sums": "y"}, "a bias's gradient", lambda sums: replace_sum(total, sums[0])):
-        yield summed
-        plain = propose()  # since a rejection erases the nodes of the operands
+    if is_large(plain.fusion.last) and (totals := channel_sums(plain.fusion.last, plain.fusion.axis)):
+        for summed in with_sums(plain, {"sums": "y"}, "a bias's gradient", functools.partial(replace_sums, [totals])):
+            yield summed
+            plain = propose()  # since a rejection erases the nodes of the operands
     yield plain
 
 
-def replace_sum(total: fx.Node, found: fx.Node) -> None:
-    """Put a layer's vector in the place of a node that has the same values, in any shape and dtype."""
-    with total.graph.inserting_before(max(total, found.next)):
-        shaped = found if value(total).ndim == 1 else emit(aten.reshape.default, found, list(value(total).shape))
-        total.replace_all_uses_with(converted(shaped, value(total).dtype))
-    total.graph.erase_node(total)
+def replace_sums(wanted: list[list[fx.Node]], found: list[fx.Node]) -> None:
+    """Put each of a layer's vectors in the place of the nodes that have its values, in any shape and dtype."""
+    for totals, vector in zip(wanted, found):
+        for total in totals:
+            with total.graph.inserting_before(max(total, vector.next)):
+                shape = list(value(total).shape)
+                shaped = vector if len(shape) == 1 else emit(aten.reshape.default, vector, shape)
+                total.replace_all_uses_with(converted(shaped, value(total).dtype))
+            total.graph.erase_node(total)
 
 
-def channel_sum(node: fx.Node, axis: int) -> fx.Node | None:
-    """A node that adds up all but this axis of the tensor, or of a view that keeps the axis."""
-    rank = value(node).ndim
-    for user in node.users:
-        is_a_sum = user.target is aten.sum.dim_IntList and not user.kwargs and is_beside(node, user)
-        if is_a_sum and user.args[1] and {each % rank for each in user.args[1]} == {*range(rank)} - {axis}:
-            return user
-        if user.target is aten.permute.default and (found := channel_sum(user, inverse(user.args[1])[axis])):
-            return found
-        keeps_the_axis = user.target in VIEWS and axis == rank - 1 and value(user).shape[-1:] == value(node).shape[-1:]
-        if keeps_the_axis and (found := channel_sum(user, value(user).ndim - 1)):
-            return found
-    return None
+def channel_sums(node: fx.Node, axis: int) -> list[fx.Node]:
+    """The nodes that add up all but this axis of the tensor, or of a view that keeps the axis."""
+    rank, found = value(node).ndim, []
+    for user in (user for user in node.users if is_beside(node, user)):
+        if user.target is aten.sum.dim_IntList and user.args[1] and not user.kwargs:
+            found += [user] * ({each % rank for each in user.args[1]} == {*range(rank)} - {axis})
+        elif user.target is aten.permute.default:
+            found += channel_sums(user, inverse(user.args[1])[axis])
+        elif user.target in VIEWS and axis == rank - 1 and value(user).shape[-1:] == value(node).shape[-1:]:
+            found += channel_sums(user, value(user).ndim - 1)
+    return found
