@@ -9,16 +9,19 @@ torch = pytest.importorskip("torch")
 
 from backend_cases import Net, conv  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
+from gpu import oracle  # noqa: E402
 from model_checks import Side, faults_of, own_faults  # noqa: E402
 from random_models import draw  # noqa: E402
 from torch import nn  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from training_cases import CASES, WITH_SUMS, Case, has_layers, normed  # noqa: E402
 
 from fe_tuner.pytorch import summary  # noqa: E402
 from fe_tuner.pytorch.compile.rehearsal import interpreted  # noqa: E402
-from fe_tuner.pytorch.op import Layer  # noqa: E402
+from fe_tuner.pytorch.op import Layer, by_pytorch  # noqa: E402
+from fe_tuner.pytorch.tensors import copied  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -55,6 +58,25 @@ def test_sums_under_autocast_through_inductor(name, small_layers_make_sums):
 def test_a_graph_that_makes_or_takes_sums_may_lose(name, losers, small_layers_make_sums, without_inductor):
     graphs = graphs_if_right(WITH_SUMS[name].drawn(), wins=lambda graph: not graph.arguments.keys() & losers.split())
     assert any("where" in repr(graph) for graph in graphs)
+
+
+@pytest.mark.parametrize(
+    "case", [*WITH_SUMS.values(), *map(CASES.get, ["a diffusion block", "a layer norm", "an RMS norm"])]
+)
+def test_pytorch_can_run_each_graph_and_its_peer(case, small_layers_make_sums, without_inductor):
+    session, drawn = ByDefinition(), case.drawn()
+    session.compile(drawn.model)(drawn.inputs[0])
+    assert session.graphs
+    for graph, peer in dict(zip(session.graphs, session.peers)).items():
+        inputs = [copied(torch.randn(tensor.shape), tensor) for tensor in graph.inputs]
+        if "rstd" in (named := dict(zip(graph.tensor_names, inputs))):
+            for name, values in zip(("mean", "rstd"), oracle.statistics(graph, named["x"], 1e-5)):
+                named[name].copy_(values)
+        found = tree_leaves(by_pytorch(graph, *inputs))
+        torch.testing.assert_close(
+            found, [each.float() for each in oracle.expected(graph, inputs)], atol=3e-3, rtol=1e-3
+        )
+        peer.call(graph, inputs)()
 
 
 def test_only_a_large_layer_makes_sums(monkeypatch, without_inductor):

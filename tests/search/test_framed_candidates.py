@@ -1,4 +1,4 @@
-"""The candidates of a graph with a prologue or slices, from cuDNN's deviceless mode and from every source."""
+"""The candidates of a graph with a prologue, slices or sums, from cuDNN's deviceless mode and from every source."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from random import Random
 import cards
 import form_cases
 import pytest
-from feature_cases import fused, in_a_frame
+from feature_cases import SUMS, fused, in_a_frame, summed
 
 import fe_tuner
 from fe_tuner.candidates import all_sources
@@ -117,6 +117,26 @@ COPIED, PROLOGUE, EPILOGUE = "copied_slices", "separate_prologue", "separate_epi
 )
 def test_cudnn_gets_what_is_safe_of_the_graph_and_builds_it(graph, variants, apart):
     assert apart(built_variants, graph) == variants
+
+
+def test_every_program_of_a_graph_with_sums_ends_with_them(apart):
+    found, random = set(), Random(0)
+    drawn = (graph for graph in (maker(random) for maker in MAKERS * 8) if graph.op in ("conv", "conv_transpose"))
+    for graph in [summed(random, each).anonymous for each in drawn if each.layout == "nhwc"][:16]:
+        programs = [program for each in apart(offers, graph).values() for program in each]
+        assert len(set(map(str, programs))) == len(programs), graph
+        for program in programs:
+            buffers = {*graph.tensor_names, *dict(program.temporaries)}
+            assert {name for step in program.steps for name in step.operands} <= buffers
+            assert program.steps[-1].operands[1:] == tuple(tensor.name for tensor in graph.totals)
+            assert Program.from_json(json.loads(json.dumps(program.to_json()))).to_json() == program.to_json()
+            found.add((program.source, bool(program.frame)))
+    assert found >= {("listed", True), ("forms", True), ("implicit GEMM", True), ("implicit GEMM", False)}
+
+
+@pytest.mark.parametrize(("number", "rests"), [(0, [()]), (1, [(), (EPILOGUE,)]), (4, [(EPILOGUE,)])])
+def test_cudnn_builds_the_product_before_the_sums(number, rests, apart):
+    assert apart(built_variants, layer(slices="", **SUMS[number])) == {("separate_sums", *rest) for rest in rests}
 
 
 def catalog_of(graph):
