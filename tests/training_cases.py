@@ -85,6 +85,35 @@ def _frozen(model):
     return model
 
 
+class _FrozenNorm(nn.BatchNorm2d):
+    """It keeps to its running statistics in training too."""
+
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
+
+
+class _ScaledGradient(torch.autograd.Function):
+    """Only its backward pass scales the layer's result for each channel."""
+
+    @staticmethod
+    def forward(ctx, y, scale):
+        ctx.save_for_backward(y, scale)
+        return y.cumsum(-1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        y, scale = ctx.saved_tensors
+        return y * scale * gradient, None
+
+
+def _with_frozen_norms(learns):
+    def block():
+        norm = _FrozenNorm(8).requires_grad_(learns)
+        return Net(lambda net, x: F.relu(net.norm(net.conv(x)) + x), conv=conv(8, 8, bias=False), norm=norm)
+
+    return nn.Sequential(block(), block(), conv(8, 8))
+
+
 def _bottleneck(net, x):
     return F.relu(net.shortcut(x) + net.third(F.relu(net.second(F.relu(net.first(x))))))
 
@@ -176,6 +205,21 @@ CASES = {
     ),
     "a frozen part": Case(
         lambda: _frozen(nn.Sequential(normed(), nn.ReLU(), normed())), [("batch_norm_backward", RELU)]
+    ),
+    "frozen norms": Case(
+        lambda: _with_frozen_norms(learns=False),
+        [("conv_transpose", {"epilogue": "where(a2, a1 + y, 0) * a3, where(a2, a1 + y, 0)"})],
+    ),
+    "frozen statistics": Case(
+        lambda: _with_frozen_norms(learns=True), [("conv", {"epilogue": "relu((y - a1) * a2 * a3 + a4 + a5), y"})]
+    ),
+    "a scale that only the backward pass applies": Case(
+        lambda: Net(
+            lambda net, x: _ScaledGradient.apply(net.conv(x), net.scale),
+            conv=conv(8, 8),
+            scale=nn.Buffer(torch.randn(8, 1, 1)),
+        ),
+        [("conv", {"bias": True})],
     ),
     "one norm twice": Case(
         lambda: Net(lambda net, x: net.part(net.part(x).relu()), part=normed()), [("batch_norm_backward", RELU)]

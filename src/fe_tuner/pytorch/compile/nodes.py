@@ -87,6 +87,13 @@ def is_beside(first: fx.Node, second: fx.Node) -> bool:
     return first.op == "placeholder" or annotations(first) == annotations(second)
 
 
+def in_the_same_pass(first: fx.Node, second: fx.Node) -> bool:
+    """Whether no output's gradient comes in between two nodes of a joint graph."""
+    tangents = (node for node in first.graph.find_nodes(op="placeholder") if "tangents" in node.target)
+    start = min((user for node in tangents for user in node.users), default=first.graph.output_node())
+    return len({(node < start, node.meta.get("partitioner_tag")) for node in (first, second)}) == 1
+
+
 def uncopied(node: fx.Node) -> fx.Node:
     """The node before any copies that only change the layout."""
     return uncopied(node.args[0]) if node.target is aten.clone.default and is_beside(node.args[0], node) else node

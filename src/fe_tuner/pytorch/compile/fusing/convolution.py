@@ -35,7 +35,7 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     if found := is_beside(x, node) and upsampling.as_transposed(blueprint, x):
         up, before, arranged = found
         ways.append((product_of(up, before, w, bias, arranged), fusions[0]))
-    if context.trains and (wider := growth.with_an_activation(node)):
+    if context.trains and (wider := growth.with_a_scaled_copy(node) or growth.with_an_activation(node)):
         ways.append((product, wider))
     ways += [(product, fusion) for fusion in ([*fusions, Fusion(node)] if fusions[-1].words else fusions)]
     if not context.trains:

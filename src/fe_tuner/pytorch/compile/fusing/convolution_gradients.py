@@ -39,9 +39,11 @@ def data_proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     """Propose it with the pointwise work after it, as a forward pass of the opposite kind, and then bare."""
     if not (result := items(node)[0]):
         return
-    (dy, _, w, *_), fusion = node.args, Growth(value(result).dtype).fusions(result)[0]
-    if fusion.words and fusion.must_be_stored:
-        with contextlib.suppress(ArgumentError):  # a transposed convolution cannot have every padding
+    (dy, _, w, *_), growth = node.args, Growth(value(result).dtype)
+    with contextlib.suppress(ArgumentError):  # a transposed convolution cannot have every padding
+        if wider := growth.with_a_scaled_copy(result):
+            yield with_an_epilogue(node, wider, context)
+        if (fusion := growth.fusions(result)[0]).words and fusion.must_be_stored:
             yield from with_a_bias_gradient(lambda: with_an_epilogue(node, fusion, context))
     yield Proposal(_blueprint(node, "dgrad"), [uncopied(dy), w], Fusion(result))
 

@@ -17,6 +17,7 @@ from ..nodes import (
     always_equal,
     aten,
     has_the_shape_of,
+    in_the_same_pass,
     inverse,
     is_beside,
     is_layer,
@@ -55,11 +56,12 @@ class Fusion(NamedTuple):
     views: tuple[fx.Node, ...] = ()
     is_cut_short: bool = False  # it could hold more, and that would save no pass
     activations: tuple[tuple[fx.Node, Term], ...] = ()  # of `last`, as further outputs
+    earlier: tuple[tuple[fx.Node, Term], ...] = ()  # nodes on the way to `last` that others read, as further outputs
     sums: tuple[Term, ...] = ()  # to add up for each channel, in which CORE is `last`
 
     @property
     def terms(self) -> list[Term]:
-        return [self.term, *(term for _, term in self.activations)]
+        return [self.term, *(term for _, term in self.activations + self.earlier)]
 
     @property
     def short_form(self) -> Epilogue | None:
@@ -72,7 +74,7 @@ class Fusion(NamedTuple):
         """What it takes in. A batch norm is a scale and a shift."""
         operators = {operator for operator, _ in self.affine}
         found = ["scale"] * bool(operators & {MULTIPLY, DIVIDE}) + ["shift"] * bool(operators & {ADD, SUBTRACT})
-        if self.activations or not (short := self.short_form):
+        if self.activations or self.earlier or not (short := self.short_form):
             return [*found, *map(text, self.terms)]
         given = short.arguments
         found += [name.replace("_", " ") for name in ("sample_bias", "residual") if name in given]
@@ -162,15 +164,32 @@ class Growth(NamedTuple):
     def with_an_activation(self, start: fx.Node) -> Fusion | None:
         """The largest fusion with a second output, if one of its readers is a function of it alone, and is stored."""
         fusion = self.all_fusions(start)[-1]
+        for each in self._from_each_reader(fusion):
+            if each.inputs == fusion.inputs:
+                return fusion._replace(activations=((each.last, each.term),))
+        return None
+
+    def with_a_scaled_copy(self, start: fx.Node) -> Fusion | None:
+        """The largest fusion with a second output, if one reader scales it for each channel, as a frozen norm does.
+
+        The fusion ends at that reader, whose operands may be computed late.
+        """
+        fusion = self.all_fusions(start)[-1]
+        for each in self._from_each_reader(fusion):
+            added = [own.operand.kind for own in each.inputs[len(fusion.inputs) :]]
+            if "channel" in added and in_the_same_pass(fusion.last, each.last):
+                return each._replace(earlier=((fusion.last, fusion.term),))
+        return None
+
+    def _from_each_reader(self, fusion: Fusion) -> Iterator[Fusion]:
+        """If its result has several readers: the fusions through each one that would save a pass, largest first."""
         for reader in fusion.last.users if len(fusion.last.users) > 1 else ():
             with contextlib.suppress(ArgumentError):
                 first = self._to_the_next_join(fusion, [reader])
                 for each in reversed([first, *self._grown(first)]):
-                    adds_nothing = each.inputs == fusion.inputs and each.views == fusion.views
-                    is_a_function = adds_nothing and each.term != fusion.term
+                    is_a_function = each.views == fusion.views and each.term != fusion.term
                     if is_a_function and self._can_end(each) and each.must_be_stored:
-                        return fusion._replace(activations=((each.last, each.term),))
-        return None
+                        yield each
 
     def _can_end(self, fusion: Fusion) -> bool:
         return value(fusion.last).dtype == self.dtype and (not fusion.views or _has_strides_of_its_views(fusion))

@@ -51,7 +51,7 @@ def proposal(
     anonymous = graph.anonymous
     settings = anonymous.epilogue.arguments | ({"sums": anonymous.sums.text} if isinstance(anonymous, Summed) else {})
     blueprint = blueprint._replace(settings=blueprint.settings | settings)
-    return Proposal(blueprint, core + operands, fusion, tuple(node for node, _ in fusion.activations))
+    return Proposal(blueprint, core + operands, fusion, tuple(node for node, _ in fusion.activations + fusion.earlier))
 
 
 def as_operands(inputs: Sequence[Input], tensors: Sequence[Tensor], fusion: Fusion) -> list[fx.Node]:
