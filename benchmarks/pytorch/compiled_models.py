@@ -36,8 +36,8 @@ from torch._inductor import cudagraph_trees  # which works only in the thread th
 
 import fe_tuner.pytorch
 from benchmarks import peer
-from benchmarks.pytorch import layer_limits
-from benchmarks.pytorch.zoo import MODELS, Job, output_of
+from benchmarks.pytorch import errors, layer_limits
+from benchmarks.pytorch.zoo import MODELS, Job
 from benchmarks.turns import in_turns
 from fe_tuner.cli.output import table
 from fe_tuner.files import locked
@@ -99,13 +99,6 @@ def kernel_times(step: Step) -> Counter[str]:
     return times
 
 
-def errors(model: torch.nn.Module, x: torch.Tensor, results: dict[str, torch.Tensor]) -> dict[str, float]:
-    """The norm of each result's error against the model in float64, over the norm of that one's result."""
-    with torch.no_grad():
-        exact = output_of(copy.deepcopy(model).double().eval(), x.double())
-    return {side: float((result - exact).norm() / exact.norm()) for side, result in results.items()}
-
-
 def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor) -> Step:
     """Compile a step in that mode. Its first call makes no graph, since those belong to the thread that measures."""
     step = marked(job.step(torch.compile(copy.deepcopy(model), dynamic=False, mode="reduce-overhead"), x))
@@ -124,21 +117,17 @@ def _peak_from_nothing(step: Step) -> int:
     return peak
 
 
-def _first_errors(job: Job, built: Any, model: Any, x: torch.Tensor, results: dict[str, Any]) -> dict[str, Any]:
-    results = {"eager": job.step(model, x)(), **results}
-    return {name: errors(each, x, results) for name, each in {"original": built, "rounded": model}.items()}
-
-
 def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
     """Compile both sides. The result measures them, and adds a line to the file `rows`."""
     _set_up(folder)
     (job, contest, options, *_), frozen = task, task.contest in ("constant", "max-autotune")
     model, x = job.make(built := job.build())
     twin, mode = copy.deepcopy(model), "max-autotune-no-cudagraphs" if contest == "max-autotune" else None
-    theirs = job.step(torch.compile(twin, dynamic=False, mode=mode), x)
-    ours = job.step(
-        torch.compile(model, dynamic=False, backend="fe_tuner", options=options | {"constant_weights": frozen}), x
-    )
+    compiled = {
+        "Inductor": torch.compile(twin, dynamic=False, mode=mode),
+        "ours": torch.compile(model, dynamic=False, backend="fe_tuner", options=options | {"constant_weights": frozen}),
+    }
+    theirs, ours = (job.step(each, x) for each in compiled.values())
     started = time.perf_counter()
     first = {"ours": ours()}
     print(f"{job}, {contest}: ours is compiled after {time.perf_counter() - started:.0f} s", file=sys.stderr)
@@ -146,7 +135,7 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
         first["Inductor"] = theirs()
     found: dict[str, Any] = {"model": job.name, "batch": job.batch, "contest": contest, "versions": peer.versions()}
     if job.batch == 1 and not job.training:
-        found["errors"] = _guarded(_first_errors, job, built, model, x, first) or {}
+        found["errors"] = _guarded(errors.in_inference, job, built, model, x, first) or {}
     is_reduced = task.reduce_overhead and not frozen
     others = [step] if is_reduced and (step := _guarded(_reducing_overhead, job, twin, x)) else []
     del first, built
@@ -167,6 +156,9 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
         }
         if task.limits and contest == "constant" and job.batch > 1:
             found["layers"] = _guarded(layer_limits.measure, ours)
+        if job.batch == 1 and job.training:  # last, since replay times a step's first calls
+            torch.backends.cudnn.benchmark = False
+            found["errors"] = _guarded(errors.in_training, job, x, compiled) or {}
         with open(rows, "a") as file:
             print(json.dumps(found | {"summary": list(fe_tuner.pytorch.summary(model))}), file=file)
 
@@ -224,8 +216,8 @@ def report(rows: list[dict[str, Any]]) -> None:
             print(f"{way}: {geometric_mean(gains or [1]):.3f}x on the convolutional models; at worst {worst:.3f}x")
         _report_replay(own)
         for row in own:
-            for weights, found in row.get("errors", {}).items():
-                print(f"{row['model']}, {weights} weights:", ", ".join(f"{side} {e:.2e}" for side, e in found.items()))
+            for name, found in row.get("errors", {}).items():
+                print(f"{row['model']}, {name}:", ", ".join(f"{side} {e:.2e}" for side, e in found.items()))
             if row["batch"] > 1:
                 print(f"{row['model']}, our kernels:", shares(row["kernels"]["ours"]))
         layer_limits.report({row["model"]: row["layers"] for row in own if row.get("layers")})
@@ -252,7 +244,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS)[:10], metavar="NAME")
     parser.add_argument("--contests", nargs="+", choices=CONTESTS, default=["constant"])
-    parser.add_argument("--batches", nargs="+", choices=["small", "large"], default=["small", "large"])
+    parser.add_argument("--batches", nargs="+", default=["1", "large"], metavar="BATCH", help="numbers, or large")
     parser.add_argument(
         "--reduce-overhead", action="store_true", help="also call Inductor in that mode, unless it is frozen"
     )
@@ -277,7 +269,7 @@ def main() -> None:
             )
             for contest in settings.contests
             for name in settings.only
-            for batch in ({"small": 1, "large": MODELS[name].large_batch}[size] for size in settings.batches)
+            for batch in (MODELS[name].large_batch if size == "large" else int(size) for size in settings.batches)
         ]
         file = settings.json or Path(folder, "rows.jsonl")
         file.write_text(file.read_text() if settings.resume and file.exists() else "")

@@ -1,9 +1,10 @@
 """How soon a new process has a compiled model's first result, under Inductor and under the backend.
 
-    python -m benchmarks.pytorch.first_result [--model ResNet-50] [--live]
+    python -m benchmarks.pytorch.first_result [--model ResNet-50] [--live | --training]
 
 Each side runs twice: with no cache of any kind, and then with those that it has left. The clock starts once the model
-is on the GPU. Weights are constant, and Inductor freezes them, unless they are --live.
+is on the GPU. Weights are constant, and Inductor freezes them, unless they are --live. With --training,
+the result is a whole step.
 """
 
 import argparse
@@ -14,16 +15,23 @@ import tempfile
 import time
 
 SIDES = ("inductor", "fe_tuner")
-CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "FE_TUNER_CACHE")
+CACHES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TRITON_HOME",
+    "CUDA_CACHE_PATH",
+    "CUPY_CACHE_DIR",
+    "FE_TUNER_CACHE",
+)
 
 
-def seconds_to_first_result(side: str, name: str, live: bool) -> float:
+def seconds_to_first_result(side: str, name: str, live: bool, training: bool) -> float:
     import torch
     import torch._inductor.config
 
     from benchmarks.pytorch.zoo import MODELS, Job
 
-    job = Job(name, False, MODELS[name].large_batch)
+    job = Job(name, training, MODELS[name].large_batch)
     model, x = job.make()
     torch.cuda.synchronize()
     started = time.perf_counter()
@@ -38,10 +46,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ResNet-50")
     parser.add_argument("--live", action="store_true")
+    parser.add_argument("--training", action="store_true")
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     settings = parser.parse_args()
     if settings.side:
-        return print(seconds_to_first_result(settings.side, settings.model, settings.live))
+        live = settings.live or settings.training
+        return print(seconds_to_first_result(settings.side, settings.model, live, settings.training))
     for side in SIDES:
         with tempfile.TemporaryDirectory() as folder:
             environment = os.environ | {name: os.path.join(folder, name) for name in CACHES}

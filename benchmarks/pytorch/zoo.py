@@ -104,6 +104,10 @@ def output_of(model: Callable[[torch.Tensor], object], x: torch.Tensor) -> torch
     return next(iter(result.values())) if isinstance(result, dict) else result
 
 
+def loss_of(output: torch.Tensor) -> torch.Tensor:
+    return output.to(torch.promote_types(output.dtype, torch.float32)).square().mean()
+
+
 def _settle_batch_norms(model: torch.nn.Module, x: torch.Tensor) -> None:
     """Give them the statistics of a batch, as training would, so that activations stay in float16's range."""
     if norms := [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]:
@@ -149,7 +153,7 @@ class Job(NamedTuple):
 
         def train() -> None:
             with self.autocast():
-                loss = output_of(model, next(inputs)).float().square().mean()
+                loss = loss_of(output_of(model, next(inputs)))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()  # last, so that another model's steps in between find the allocator as they left it

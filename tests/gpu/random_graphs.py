@@ -50,6 +50,13 @@ def in_a_frame(random):
     return cases.in_a_frame(random, graph, step=random.choice([1, 8]))
 
 
+def with_sums(random):
+    makers = [convolution, form_cases.for_tensor_cores, form_cases.for_tensor_cores]
+    while (graph := random.choice(makers)(random)).op not in cases.PRODUCTS or graph.layout == "nchw":
+        pass
+    return cases.summed(random, graph)
+
+
 def attention(random):
     op = random.choice(list(cases.ATTENTIONS))
     if random.random() < 0.6:
@@ -74,6 +81,8 @@ MAKERS = [
     norm,
     *[in_a_frame] * 3,
     *[lambda random: cases.random_norm_of_training(random, random.choice(cases.NORMS), large=True)] * 2,
+    with_sums,
+    lambda random: cases.random_layer_norm(random, random.choice(["layer_norm", "layer_norm_backward"]), large=True),
 ]
 
 
