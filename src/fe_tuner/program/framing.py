@@ -39,11 +39,8 @@ def framed(graph: Computation, program: Program, inner: Graph | None = None) -> 
     else:
         assert isinstance(graph, Framed)
         after = [epilogue_kernel(graph, copies)] if is_bare else kernels_after(graph, copies)
-        before, temporaries, has_prologue = (
-            kernels_before(graph, copies),
-            [*copies.values()],
-            not graph.prologue.is_empty,
-        )
+        before, temporaries = kernels_before(graph, copies), [*copies.values()]
+        has_prologue = not graph.prologue.is_empty
         has_copies = any(name != INPUT or not has_prologue for name in copies)
         frame = [_SEPARATE_PROLOGUE] * has_prologue + [_COPIED_SLICES] * has_copies
     return program._replace(

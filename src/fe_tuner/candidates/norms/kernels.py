@@ -37,8 +37,8 @@ def program(graph: Norm, tiling: Tiling) -> Program:
     groups, size, warps = graph.product_sizes[0], graph.product_sizes[2], tiling.threads // 32
     x, shared, channels_first = graph.core_inputs[0], _shared_arguments(tiling), None
     sums = partial_sums(groups, tiling.parts) if tiling.parts > 1 and not graph.given_stats else None
-    pairs = packed("statistics'", (groups,), "int64") if sums and tiling.merged and not graph.stats else None
-    statistics = (pairs,) if pairs else graph.statistics * (graph.given_stats or tiling.merged)
+    pairs = packed("statistics'", (groups,), "int64") if sums and tiling.merged else None
+    statistics = (pairs,) if pairs else graph.statistics * graph.given_stats
     steps: list[Kernel] = []
     if sums:
         arguments = {"x": x, "sums": sums} | shared
@@ -56,7 +56,7 @@ def program(graph: Norm, tiling: Tiling) -> Program:
         "sums": None if statistics else sums,
         "statistics": statistics or None,
         "tensors": graph.operands + graph.outputs[: len(graph.epilogue.outputs)],
-        **({"saved": graph.statistics} if graph.stats and not statistics else {}),
+        **({"saved": graph.statistics} if graph.stats else {}),
         **shared,
         "numbers": numbers(size, graph.eps),
         "channels_first": channels_first,

@@ -36,9 +36,8 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     first, *others = gradient.inputs
     operands = {each.operand.name: each.operand.words for each in others}
     settings |= {"gradient": text(gradient.term), "operands": operands}
-    settings |= {"keep_gradient": bool(gradient.kept), "residual": bool(residual)} | (
-        {"given_sums": True} if given else {}
-    )
+    settings |= {"keep_gradient": bool(gradient.kept), "residual": bool(residual)}
+    settings |= {"given_sums": True} if given else {}
     totals = channel_sums(last, 1) if "groups" in settings else []
     settings |= {"dx_sum": True} if totals else {}
     taken = {text(gradient.term): gradient.term != DY.name, "residual": residual, "a bias's gradient": totals}
