@@ -272,7 +272,7 @@ def main() -> None:
             for batch in (MODELS[name].large_batch if size == "large" else int(size) for size in settings.batches)
         ]
         file = settings.json or Path(folder, "rows.jsonl")
-        file.write_text(file.read_text() if settings.resume and file.exists() else "")
+        file.open("a" if settings.resume else "w").close()
         tasks = _unmeasured(tasks, _rows(file))
         # One process takes all contests of a job, which share their plans and cuDNN's choices.
         jobs = sorted({task.job for task in tasks}, key=lambda job: (not job.training, -_weights(job.name), job))

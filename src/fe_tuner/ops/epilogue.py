@@ -113,7 +113,7 @@ def _checked_expression(given: Mapping[str, Any], vector_dtype: str) -> Epilogue
     operands = checked_operands(given["operands"], vector_dtype)
     outputs = checked_terms("epilogue", given["epilogue"], CORE, operands)
     for operand in operands:
-        if not any(operand.name in parts(output) for output in outputs):
+        if not read_by(outputs, (operand,)):
             raise ArgumentError(f"operands has {operand.name!r}, which the epilogue does not use")
     short = as_short_form(outputs[0], operands) if len(outputs) == 1 else None
     if short and short.arguments.keys() <= given.keys() and not _would_swap(short, operands, vector_dtype):

@@ -22,8 +22,9 @@ class Gap(NamedTuple):
     channel_axis: int | None = None  # of `reached`, if some outputs have only channels
 
     def reached_in(self, output: Tensor) -> list[Axis]:
-        has_only_channels = self.channel_axis is not None and len(output.shape) == 1
-        return [self.reached[self.channel_axis or 0]] if has_only_channels else self.reached
+        if self.channel_axis is None or len(output.shape) > 1:
+            return self.reached
+        return [self.reached[self.channel_axis]]
 
     @property
     def dependents(self) -> int:

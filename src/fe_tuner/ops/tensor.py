@@ -111,5 +111,10 @@ def pitch_of(tensor: Tensor) -> int:
     return min((tensor.strides[axis] for axis in axes if tensor.shape[axis] > 1), default=tensor.shape[1])
 
 
+def widest_vector(dtype: str, run: int) -> int:
+    """How many elements can move as one, of a run of neighbours."""
+    return math.gcd(ALIGNMENT // DTYPES[dtype].itemsize, run)
+
+
 def scale_tensor(name: str) -> Tensor:
     return packed(name, (1,), "float32", role="scale")

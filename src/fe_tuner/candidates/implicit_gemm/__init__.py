@@ -1,7 +1,5 @@
 """Tensor-core kernels of our own, for layers that memory or latency bounds, small groups, and any epilogue."""
 
-from typing import cast
-
 from ...hardware import Gpu
 from ...ops import Graph
 from ...ops.conv.graph import Convolution
@@ -12,7 +10,7 @@ from ...search.options import Options
 from ...search.source import Candidate, Context, Source
 from . import gathering, patches
 from .layer import Layer, layers
-from .offers import MOST_CANDIDATES, Offer, may_have_kernels, ranked, ranked_in_place
+from .offers import MOST_CANDIDATES, MOST_IN_PLACE, Offer, may_have_kernels, ranked, ranked_in_place
 
 
 def _offers(graph: Convolution, gpu: Gpu, summed: Summed | None = None) -> list[Offer]:
@@ -27,7 +25,9 @@ def candidates(graph: Graph, gpu: Gpu, constant_weights: bool = False, most: int
     return ranked(graph, lambda inner: _offers(inner, gpu), constant_weights, most) if may_have_kernels(graph) else []
 
 
-def candidates_with_sums(graph: Summed, gpu: Gpu, constant_weights: bool = False, most: int = 6) -> list[Candidate]:
+def candidates_with_sums(
+    graph: Summed, gpu: Gpu, constant_weights: bool = False, most: int = MOST_IN_PLACE
+) -> list[Candidate]:
     """Those whose product makes the sums, the most promising first."""
     return ranked(graph.inner, lambda inner: _offers(inner, gpu, graph), constant_weights, most, graph)
 
@@ -43,8 +43,9 @@ class ImplicitGemm(Source):
 
     def candidates_in_place(self, context: Context, graph: Wrapped) -> list[Candidate]:
         gpu = context.bench.gpu()
-        if not isinstance(graph, Framed):
-            return candidates_with_sums(cast(Summed, graph), gpu, context.options.constant_weights)
+        if isinstance(graph, Summed):
+            return candidates_with_sums(graph, gpu, context.options.constant_weights)
+        assert isinstance(graph, Framed)
         offers = [*gathering.offers_in_place(graph, gpu), *patches.offers_in_place(graph, gpu)]
         return ranked_in_place(graph, offers, _offers(graph.inner, gpu)) if offers else []
 

@@ -108,7 +108,8 @@ def work_of(layer: Layer, tiling: Tiling, gpu: Gpu, whole: Framed | None = None)
     )
 
 
-def _offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> Iterator[Offer]:
+def offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> Iterator[Offer]:
+    """The tilings that fit the GPU."""
     for tiling in TILINGS:
         if (work := work_of(layer, tiling, gpu, whole)).steps == 1:  # fewer stages leave room for more blocks
             work = work_of(layer, tiling := tiling._replace(stages=2), gpu, whole)
@@ -119,16 +120,11 @@ def _offers(layer: Layer, gpu: Gpu, whole: Framed | None = None) -> Iterator[Off
             yield Offer(time_us, partial(program, layer, tiling, whole=whole), (_WORDS, layer.merged))
 
 
-def offers(layer: Layer, gpu: Gpu) -> list[Offer]:
-    """The tilings that fit the GPU."""
-    return list(_offers(layer, gpu))
-
-
 def offers_in_place(graph: Framed, gpu: Gpu) -> list[Offer]:
     """Those whose one kernel reads and writes the slices, and applies the prologue.
 
     They merge no groups, since only a packed result can be mended.
     """
     return (
-        list(_offers(Layer(graph.inner, 1), gpu, graph)) if fits_in_place(graph) and float(gpu.capability) >= 8 else []
+        list(offers(Layer(graph.inner, 1), gpu, graph)) if fits_in_place(graph) and float(gpu.capability) >= 8 else []
     )

@@ -23,7 +23,7 @@ from .layer import PIECE_BYTES
 MOST_CANDIDATES = 12
 # No layer with a smaller estimated gain has been seen to beat cuDNN. Through a form, cuDNN's estimate errs more.
 _HOPELESS, _HOPELESS_IN_A_FORM = 0.9, 0.7
-_MOST_FORMS, _MOST_IN_PLACE = 3, 6
+_MOST_FORMS, MOST_IN_PLACE = 3, 6
 _EACH_ALIKE = 0.05  # what each earlier offer of the same kind adds to an estimate, since those err together
 _PROMISE_IF_LEVEL, _MOST_PROMISE, _EACH_PLACE = 1.2, 1.4, 0.91
 
@@ -113,7 +113,7 @@ def ranked(
 
 def ranked_in_place(graph: Framed, offers: Sequence[Offer], for_the_plain: Sequence[Offer]) -> list[Candidate]:
     """The promise follows the gain over the plain graph's best, between the kernels that do the frame's work."""
-    found = _in_order(offers, _MOST_IN_PLACE)
+    found = _in_order(offers, MOST_IN_PLACE)
     rival_us = frame_us(graph) + min(cudnn_estimate_us(graph.inner), *(each.estimated_us for each in for_the_plain))
     promises = _promises(rival_us / found[0].estimated_us, _EACH_PLACE)
     return [Candidate(offer.program(graph.inner.tensor_names), promise) for offer, promise in zip(found, promises)]

@@ -1,6 +1,5 @@
 """The tilings of a layer norm's two passes, and the launches of `kernels/layer_norm.py` for each."""
 
-import math
 import struct
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from ...hardware import Gpu
 from ...ops.layer_norm.graph import LayerNorm, LayerNormBackward, Rows
 from ...ops.norm.statistics import partial_sums
 from ...ops.summed.kernels import totals_kernel
-from ...ops.tensor import ALIGNMENT, DTYPES
+from ...ops.tensor import widest_vector
 from ...ops.triton_kernel import Constant, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
 from ...program import Choice, Program
 from .kernels import NAME
@@ -37,13 +36,9 @@ class Tiling(NamedTuple):
     parts: int = 0
 
 
-def _vector(graph: Rows) -> int:
-    return math.gcd(ALIGNMENT // DTYPES[graph.dtype].itemsize, graph.x[-1])
-
-
 def tilings(graph: Rows, gpu: Gpu) -> list[Tiling]:
     """The most promising first."""
-    found, lanes = [], power_of_two(graph.x[-1]) // _vector(graph)
+    found, lanes = [], power_of_two(graph.x[-1]) // widest_vector(graph.dtype, graph.x[-1])
     for warps, vectors, *on_an_sm in _FORWARD if isinstance(graph, LayerNorm) else _BACKWARD:
         warps = min(_MOST_WARPS, max(warps, lanes // (32 * vectors)))
         rows = max(1, 32 * warps * vectors // lanes)
@@ -56,7 +51,7 @@ def tilings(graph: Rows, gpu: Gpu) -> list[Tiling]:
 
 def _sizes(graph: Rows, tiling: Tiling) -> tuple[dict[str, Any], dict[str, Any]]:
     """The integers and the constants that both kernels take."""
-    channels, vector = graph.x[-1], _vector(graph)
+    channels, vector = graph.x[-1], widest_vector(graph.dtype, graph.x[-1])
     integer = integer_for((graph.rows + (tiling.tiles + tiling.parts + 1) * tiling.rows) * channels)
     numbers = struct.unpack("<2i", struct.pack("<2f", 1 / channels, graph.eps))
     constants = {"RMS": graph.rms, "VECTOR": vector, "ROWS": tiling.rows, "COLUMNS": power_of_two(channels)}

@@ -7,7 +7,8 @@ import numpy as np
 from ..finished import finished, telling_size
 from ..missing_data import Gap
 from ..norm.reference import MEANS
-from ..sampling import BLOCK_ELEMENTS, SAMPLE_ELEMENTS, Axis, Expected, Memory, Region, blocks, sample, tolerance, whole
+from ..sampling import SAMPLE_ELEMENTS, Expected, Memory, Region, sample, tolerance
+from ..summed.totals import added_up
 from ..tensor import DTYPES
 from .graph import LayerNorm, LayerNormBackward
 
@@ -25,19 +26,15 @@ def fill_inputs(graph: Pass, memory: Memory, hard: bool) -> None:
 def expected(graph: Pass, memory: Memory, tf32: bool, region: Region | None) -> list[Expected]:
     is_of_rows = region and len(region.axes) > 1
     rows = region.axes[:-1] if region and is_of_rows else sample(graph.x[:-1], SAMPLE_ELEMENTS // 4 // graph.x[-1])
-    at, allowed = _whole_rows(graph, rows), tolerance(graph.dtype, graph.x[-1])
+    at, allowed = np.ix_(*rows, np.arange(graph.x[-1])), tolerance(graph.dtype, graph.x[-1])
     if isinstance(graph, LayerNorm):
         normal, _, doubt = _normalized(graph, memory, at)
         weight, bias = [memory.read(tensor, at[-1]) for tensor in graph.weights] + [1.0, 0.0][len(graph.weights) :]
         scale = (abs(normal) + 1.0 + doubt / allowed) * abs(weight) + abs(bias) + DTYPES[graph.dtype].smallest_normal
         return finished(graph, memory, Expected(graph.result, at, normal * weight + bias, scale, allowed))
-    values, scale = _gradients(graph, memory, at, allowed)["dx_sum"]
+    values, scale = _gradients(graph, memory, memory.read(graph.inputs[0], *at), at, allowed)["dx_sum"]
     dx = Expected(graph.outputs[0], at, values, scale, allowed)
     return [dx] if is_of_rows else [dx, *_sums(graph, memory)]
-
-
-def _whole_rows(graph: Pass, rows: list[Axis]) -> tuple[Any, ...]:
-    return np.ix_(*rows, np.arange(graph.x[-1]))
 
 
 def _normalized(graph: Pass, memory: Memory, at: tuple[Any, ...]) -> tuple[Any, Any, Any]:
@@ -48,13 +45,13 @@ def _normalized(graph: Pass, memory: Memory, at: tuple[Any, ...]) -> tuple[Any, 
     return (x - mean) * rstd, rstd, abs(mean) * rstd * DTYPES["float32"].rounding * 8
 
 
-def _gradients(graph: LayerNormBackward, memory: Memory, at: tuple[Any, ...], allowed: float) -> dict[str, Any]:
+def _gradients(
+    graph: LayerNormBackward, memory: Memory, dy: Any, at: tuple[Any, ...], allowed: float
+) -> dict[str, Any]:
     """The terms of each sum, and their scales."""
-    (normal, rstd, doubt), dy = _normalized(graph, memory, at), memory.read(graph.inputs[0], *at)
-    weighted, size = (
-        dy * (memory.read(graph.weights[0], at[-1]) if graph.affine else 1.0),
-        abs(normal) + doubt / allowed,
-    )
+    normal, rstd, doubt = _normalized(graph, memory, at)
+    weighted = dy * (memory.read(graph.weights[0], at[-1]) if graph.affine else 1.0)
+    size = abs(normal) + doubt / allowed
 
     def mean(values: Any) -> Any:
         return values.mean(-1, keepdims=True)
@@ -66,12 +63,13 @@ def _gradients(graph: LayerNormBackward, memory: Memory, at: tuple[Any, ...], al
 
 
 def _sums(graph: LayerNormBackward, memory: Memory) -> list[Expected]:
-    channels, allowed, found = graph.x[-1], tolerance("float32", graph.rows), []
-    for rows in blocks(whole(graph.x[:-1]), BLOCK_ELEMENTS // 8 // channels) if graph.sums else ():
-        terms = _gradients(graph, memory, _whole_rows(graph, rows), allowed)
-        pairs = (terms[tensor.name] for tensor in graph.sums)
-        found.append([each.reshape(-1, channels).sum(0) for values, scale in pairs for each in (values, scale**2)])
-    totals = list(map(sum, zip(*found)))
+    channels, allowed = graph.x[-1], tolerance("float32", graph.rows)
+
+    def terms(dy: Any, at: tuple[Any, ...]) -> list[Any]:
+        found = _gradients(graph, memory, dy, at, allowed)
+        return [each for values, scale in (found[tensor.name] for tensor in graph.sums) for each in (values, scale**2)]
+
+    totals = added_up(memory, graph.inputs[0], -1, terms) if graph.sums else []
     return [
         Expected(tensor, (np.arange(channels),), total, abs(total) + squares**0.5 + 1e-30, allowed)
         for tensor, total, squares in zip(graph.sums, totals[::2], totals[1::2])

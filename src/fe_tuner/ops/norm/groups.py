@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..graph import Graph
-from ..tensor import DTYPES, Tensor, packed
+from ..tensor import Tensor, packed, widest_vector
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,8 +55,7 @@ class Grouped(Graph):
         return self.samples * self.sample_groups, 1, self.group_channels * self.pixels
 
     def widest_vector(self, run: int) -> int:
-        """How many elements can move as one, of a run of neighbours."""
-        return math.gcd(16 // DTYPES[self.dtype].itemsize, run)
+        return widest_vector(self.dtype, run)
 
     def image(self, name: str) -> Tensor:
         return packed(name, self.x, self.dtype, (0, *range(2, len(self.x)), 1) if self.layout == "nhwc" else None)

@@ -1,11 +1,10 @@
 """The launches of `kernels/channel_sums.py`, and what a product needs to give the partial sums itself."""
 
-import math
 from typing import Any
 
 from ..kernel import Kernel
 from ..norm.statistics import partial_sums, statistics_kernel
-from ..tensor import ALIGNMENT, Tensor
+from ..tensor import Tensor, widest_vector
 from ..triton_kernel import Constant, divisor, epilogue_constants, integer_for, power_of_two, triton_kernel
 from .graph import Summed
 
@@ -33,7 +32,7 @@ def totals_kernel(partials: Tensor, totals: tuple[Tensor, ...]) -> Kernel:
 def separate_kernels(graph: Summed, finishes: bool) -> tuple[list[Kernel], Tensor]:
     """A pass over the result and the merging, with their temporary. If the pass `finishes`, it applies the epilogue."""
     result = graph.inner.result
-    vector = math.gcd(ALIGNMENT // result.itemsize, graph.channels)
+    vector = widest_vector(result.dtype, graph.channels)
     columns = min(power_of_two(graph.channels), _WIDEST_BYTES // result.itemsize, 32 * vector)
     at_once = 4 if graph.sums.count("element") < 2 else 2
     rows, slabs = at_once * _THREADS * vector // columns, -(-graph.channels // columns)

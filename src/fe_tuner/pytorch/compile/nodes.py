@@ -117,6 +117,12 @@ def unconverted(node: fx.Node) -> fx.Node:
     return node
 
 
+def after_its_cast(node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    """The node's only reader, if that is a cast and the node is not in this dtype. Otherwise the node."""
+    is_only_cast = value(node).dtype != dtype and [user.target for user in node.users] == [CONVERT]
+    return next(iter(node.users)) if is_only_cast else node
+
+
 def _is_wide_float(node: fx.Node) -> bool:
     return value(node).is_floating_point() and value(node).itemsize > 1
 

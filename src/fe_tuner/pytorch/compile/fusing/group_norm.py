@@ -35,6 +35,5 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     for fusion in (each for each in fusions if value(each.last).dtype == dtype):
         with node.graph.inserting_before(fusion.last):
             affine = [converted(term, own) for term in given]
-        words = f"fused: {', '.join(fusion.words) or 'nothing'} ({fusion.end})"
-        blueprint = Blueprint("group_norm", settings, Peer(compiled=True, finishes=True), words)
+        blueprint = Blueprint("group_norm", settings, Peer(compiled=True, finishes=True), fusion.summary)
         yield proposal(blueprint, [narrow, *affine], fusion)

@@ -96,6 +96,10 @@ class Fusion(NamedTuple):
         return f"no epilogue takes the {name} that follows"
 
     @property
+    def summary(self) -> str:
+        return f"fused: {', '.join(self.words) or 'nothing'} ({self.end})"
+
+    @property
     def must_be_stored(self) -> bool:
         """Whether Inductor would spend a pass over the result on these nodes, and not do them on a reader's way in."""
         return _must_be_stored(self.activations[0][0] if self.activations else self.last)

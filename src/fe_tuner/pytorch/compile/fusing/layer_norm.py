@@ -10,7 +10,7 @@ from torch import fx
 
 from ....errors import ArgumentError
 from ...peers import Peer
-from ..nodes import CONVERT, aten, converted, items, unconverted, value
+from ..nodes import CONVERT, after_its_cast, aten, converted, items, unconverted, value
 from ..rms_norm import RMS_NORM, RMS_NORM_BACKWARD
 from ..session import Blueprint
 from .growth import Fusion, Growth, is_stored
@@ -73,8 +73,9 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
     fusion = stored[-1]
     with node.graph.inserting_before(fusion.last):
         core = [norm.x, *norm.affine()]
-    words = f"fused: {', '.join(fusion.words) or 'nothing'} ({fusion.end})"
-    yield proposal(Blueprint("layer_norm", norm.settings, Peer(compiled=True, finishes=True), words), core, fusion)
+    yield proposal(
+        Blueprint("layer_norm", norm.settings, Peer(compiled=True, finishes=True), fusion.summary), core, fusion
+    )
 
 
 def gradient_proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
@@ -87,8 +88,7 @@ def gradient_proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
             raise ArgumentError("its forward pass is elsewhere")
         eps = mean.args[0].args[-1]
     norm, dy, (dx, *sums) = _described(x, weights, eps, context), unconverted(dy), items(node)
-    if dx and value(dx).dtype != norm.settings["dtype"] and [user.target for user in dx.users] == [CONVERT]:
-        [dx] = dx.users
+    dx = dx and after_its_cast(dx, norm.settings["dtype"])
     if not dx or {value(dx).dtype, value(dy).dtype} != {norm.settings["dtype"]}:
         raise ArgumentError("its input needs no gradient, or a gradient is in float32")
     if not (is_stored(dy) and Fusion(dx).must_be_stored):

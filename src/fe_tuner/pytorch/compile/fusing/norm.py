@@ -33,8 +33,7 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
         if "groups" in settings or all(each.operand.kind != "sample" for each in fusion.inputs):
             with node.graph.inserting_before(fusion.last):
                 core = [x, *given, *weights(node, settings)]
-            words = f"fused: {', '.join(fusion.words) or 'nothing'} ({fusion.end})"
-            blueprint = Blueprint(op, settings, Peer(compiled=True, finishes=True), words)
+            blueprint = Blueprint(op, settings, Peer(compiled=True, finishes=True), fusion.summary)
             yield proposal(blueprint, core, fusion)._replace(others=tuple(statistics))
 
 

@@ -14,7 +14,7 @@ from ....fusion.expression import Term, text
 from ....fusion.syntax import number
 from ....ops.norm_backward.graph import DY, NormBackward
 from ...peers import Peer
-from ..nodes import CONVERT, aten, example_shape, is_tensor, items, uncopied, value
+from ..nodes import after_its_cast, aten, example_shape, is_tensor, items, uncopied, value
 from ..norm_operators import NORM, NORM_BACKWARD
 from ..session import Blueprint
 from . import norm
@@ -62,8 +62,7 @@ def upstream(node: fx.Node) -> tuple[fx.Node, "Gradient"]:
 
 def _result(dx: fx.Node, growth: Growth) -> tuple[fx.Node, list[fx.Node]]:
     """The node of dx in the dtype of x, or of its sum with another gradient. In that case, also the other."""
-    if value(dx).dtype != growth.dtype:
-        [dx] = dx.users if [user.target for user in dx.users] == [CONVERT] else [dx]
+    dx = after_its_cast(dx, growth.dtype)
     if value(dx).dtype != growth.dtype:
         raise ArgumentError("its result is needed in float32")
     for user in dx.users if len(dx.users) == 1 else ():
