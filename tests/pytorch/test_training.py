@@ -67,6 +67,8 @@ def test_pytorch_can_run_each_graph_and_its_peer(case, small_layers_make_sums, w
     session, drawn = ByDefinition(), case.drawn()
     session.compile(drawn.model)(drawn.inputs[0])
     assert session.graphs
+    Side(drawn, "cpu", session.compile).step(drawn.inputs[0])
+    assert has_layers(session.graphs, case.layers)
     for graph, peer in dict(zip(session.graphs, session.peers)).items():
         inputs = [copied(torch.randn(tensor.shape), tensor) for tensor in graph.inputs]
         if "rstd" in (named := dict(zip(graph.tensor_names, inputs))):
@@ -77,6 +79,14 @@ def test_pytorch_can_run_each_graph_and_its_peer(case, small_layers_make_sums, w
             found, [each.float() for each in oracle.expected(graph, inputs)], atol=3e-3, rtol=1e-3
         )
         peer.call(graph, inputs)()
+
+
+def test_the_summary_names_the_sums_after_the_whole_expression(small_layers_make_sums, without_inductor):
+    session, drawn, notes = ByDefinition(), WITH_SUMS["linear layers round GELU"].drawn(), {}
+    session.note = lambda subject, words, on_plan=False: notes.update({subject: words})
+    Side(drawn, "cpu", session.compile).step(drawn.inputs[0])
+    [words] = (words for subject, words in notes.items() if "sums=" in subject)
+    assert words.startswith("fused: y * (0.5 + ") and words.endswith("), with a bias's gradient")
 
 
 def test_only_a_large_layer_makes_sums(monkeypatch, without_inductor):

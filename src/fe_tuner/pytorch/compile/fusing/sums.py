@@ -27,9 +27,7 @@ def with_sums(
 ) -> Iterator[Proposal]:
     """The proposal with these further arguments of its builder, if that may pay. `then` takes the sums' nodes."""
     own = proposal.blueprint
-    fused, _, end = own.words.partition(" (")
-    words = f"{fused}, {words} ({end}".replace("nothing, ", "").removesuffix(" (")
-    blueprint = own._replace(settings=own.settings | settings, words=words)
+    blueprint = own._replace(settings=own.settings | settings, words=f"{own.words}, with {words}")
     with contextlib.suppress(ArgumentError):
         graph = blueprint.graph(example_shape(proposal.operands[0]))
         if isinstance(graph, Summed) and _may_pay(graph):
