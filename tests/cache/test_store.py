@@ -9,6 +9,7 @@ import time
 
 import pytest
 from entries import A100, GRAPH, OLD_SOFTWARE, PLATFORM, REPLAY, children, entry, names, numbered, stored, together
+from gpu.random_graphs import case
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +18,8 @@ from fe_tuner.batch.stale import stale_work
 from fe_tuner.cache import open_store
 from fe_tuner.cache.choose import Miss, look_up
 from fe_tuner.cache.entry import LARGEST_ENTRY_BYTES, Comparison, decode
+from fe_tuner.cache.index import members
+from fe_tuner.ops.family import family_of
 from fe_tuner.plans import tuning
 from fe_tuner.search.bench import Trial
 from fe_tuner.search.options import Options, Restrictions
@@ -280,6 +283,14 @@ def variant(**change):
 def test_a_miss_says_why(cache, fields, restrictions, reason):
     miss = look_up(stored(cache, entry(**fields)), GRAPH, PLATFORM, Restrictions(**restrictions))
     assert reason in miss.reason and not miss.stale
+
+
+def test_every_operation_can_miss_and_be_found_from_another_size(cache):
+    for graph in {graph.op: graph for graph, _ in map(case, range(300))}.values():
+        store = open_store(cache / graph.op)
+        assert "no entry for this graph" in look_up(store, graph, PLATFORM, ANYTHING).reason
+        stored(cache / graph.op, entry(graph))
+        assert graph.key in members(store.index(), family_of(graph.problem)[0])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Which of a problem's entries answers a request, and why none does."""
 
 import contextlib
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -126,8 +127,9 @@ def _nearest_problem(store: Store, graph: Computation) -> str:
 def _siblings(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """The same graph in another dtype or layout. Searching the whole cache would make a miss slow."""
     others = {"dtype": ("float16", "bfloat16", "float32"), "layout": ("nchw", "nhwc", "bhsd", "bshd", "nn", "nt")}
-    for argument, values in others.items():
-        for value in values:
+    build = BUILDERS[graph.op]
+    for argument in filter(inspect.signature(build).parameters.__contains__, others):
+        for value in others[argument]:
             with contextlib.suppress(ArgumentError):
-                if (sibling := BUILDERS[graph.op](**graph.arguments | {argument: value})) != graph:
+                if (sibling := build(**graph.arguments | {argument: value})) != graph:
                     yield argument, sibling
