@@ -111,7 +111,7 @@ def _with_frozen_norms(learns):
         norm = _FrozenNorm(8).requires_grad_(learns)
         return Net(lambda net, x: F.relu(net.norm(net.conv(x)) + x), conv=conv(8, 8, bias=False), norm=norm)
 
-    return nn.Sequential(block(), block(), conv(8, 8))
+    return nn.Sequential(conv(8, 8), block(), block(), conv(8, 8))  # the first gives the residuals autocast's dtype
 
 
 def _bottleneck(net, x):

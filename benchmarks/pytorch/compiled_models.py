@@ -107,6 +107,12 @@ def _reducing_overhead(job: Job, model: torch.nn.Module, x: torch.Tensor) -> Ste
     return step
 
 
+def _warmed_up(step: Step) -> Step:
+    for _ in range(3):
+        step()
+    return step
+
+
 def _peak_from_nothing(step: Step) -> int:
     """On another stream, where the step can fill no gaps between the model's tensors."""
     torch.cuda.synchronize()
@@ -128,23 +134,23 @@ def prepare(folder: str, rows: Path, task: Task) -> Callable[[], None]:
         "ours": torch.compile(model, dynamic=False, backend="fe_tuner", options=options | {"constant_weights": frozen}),
     }
     theirs, ours = (job.step(each, x) for each in compiled.values())
-    started = time.perf_counter()
-    first = {"ours": ours()}
-    print(f"{job}, {contest}: ours is compiled after {time.perf_counter() - started:.0f} s", file=sys.stderr)
-    with torch._inductor.config.patch(freezing=frozen):
-        first["Inductor"] = theirs()
+    first, sides = {}, [("ours", ours), ("Inductor", theirs)]
+    for side, step in sides if job.batch == 1 else reversed(sides):  # so that not all jobs queue for the GPU at once
+        started = time.perf_counter()
+        with torch._inductor.config.patch(freezing=frozen and side == "Inductor"):
+            first[side] = step()
+        print(f"{job}, {contest}: {side} is compiled after {time.perf_counter() - started:.0f} s", file=sys.stderr)
     found: dict[str, Any] = {"model": job.name, "batch": job.batch, "contest": contest, "versions": peer.versions()}
     if job.batch == 1 and not job.training:
         found["errors"] = _guarded(errors.in_inference, job, built, model, x, first) or {}
     is_reduced = task.reduce_overhead and not frozen
-    others = [step] if is_reduced and (step := _guarded(_reducing_overhead, job, twin, x)) else []
+    reduced = [step] if is_reduced and (step := _guarded(_reducing_overhead, job, twin, x)) else []
     del first, built
     torch.cuda.empty_cache()
 
     def measure() -> None:
         theirs()  # first, since cuDNN's benchmark cannot run while reduce-overhead records
-        for step in others * 3:
-            step()
+        others = [step for step in reduced if _guarded(_warmed_up, step)]
         held = sum(tensor.nbytes for tensor in (x, *model.parameters(), *model.buffers()))
         found["peak_bytes"] = {"Inductor": held + _peak_from_nothing(theirs), "ours": held + _peak_from_nothing(ours)}
         found["called"] = timing([*others, theirs, ours], 12, _TIMING_S)._asdict()

@@ -177,7 +177,7 @@ def assert_trains_on_plans(case, number, monkeypatch):
         faults = faults_of(drawn, "cuda", lambda model: made.append(model) or compiled(model), fill_free_memory, 5)
     assert not faults and {each.is_backward for each in replays} == {False, True}
     assert {graph.split("(")[0] for graph in on_plans(made[0])} >= {op for op, _ in case.layers}
-    return on_plans(made[0])
+    return list(fe_tuner.pytorch.summary(made[0]))
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(training_cases.CASES)))
@@ -187,9 +187,8 @@ def test_training_runs_on_fused_plans(number, name, monkeypatch):
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(training_cases.WITH_SUMS))[:5])
 def test_products_make_the_sums_in_training(number, name, monkeypatch, small_layers_make_sums):
-    assert any(
-        "sums=" in graph for graph in assert_trains_on_plans(training_cases.WITH_SUMS[name], number, monkeypatch)
-    )
+    rows = assert_trains_on_plans(training_cases.WITH_SUMS[name], number, monkeypatch)
+    assert any("sums=" in row.graph and row.runs_on == "plan" for row in rows), "\n".join(map(str, rows))
 
 
 def test_a_residual_network_learns_real_digits_as_in_eager():
