@@ -48,8 +48,19 @@ def test_products_make_the_sums(name, small_layers_make_sums, without_inductor):
     assert has_layers(graphs := graphs_if_right(WITH_SUMS[name].drawn()), WITH_SUMS[name].layers), graphs
 
 
+@pytest.fixture
+def sums_as_under_cudas_autocast():
+    def in_float32(x, dim, keepdim=False, dtype=None):
+        with torch.autocast("cpu", enabled=False):
+            return x.sum(dim, keepdim, dtype=dtype or (torch.float32 if x.itemsize == 2 else None))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sum.dim_IntList", in_float32, "AutocastCPU")
+        yield
+
+
 @pytest.mark.parametrize("name", ["bottlenecks", "linear layers round GELU"])
-def test_sums_under_autocast_through_inductor(name, small_layers_make_sums):
+def test_sums_under_autocast_through_inductor(name, small_layers_make_sums, sums_as_under_cudas_autocast):
     assert has_layers(graphs_if_right(WITH_SUMS[name].drawn(autocast=torch.bfloat16)), WITH_SUMS[name].layers)
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import fx
 
 from ....errors import ArgumentError
@@ -63,7 +64,8 @@ def channel_sums(node: fx.Node, axis: int) -> list[fx.Node]:
     """The nodes that add up all but this axis of the tensor, or of a view that keeps the axis."""
     rank, found = value(node).ndim, []
     for user in (user for user in node.users if is_beside(node, user)):
-        if user.target is aten.sum.dim_IntList and user.args[1] and not user.kwargs:
+        # CUDA's autocast asks for a sum in float32.
+        if user.target is aten.sum.dim_IntList and user.args[1] and user.kwargs.get("dtype") in (None, torch.float32):
             found += [user] * ({each % rank for each in user.args[1]} == {*range(rank)} - {axis})
         elif user.target is aten.permute.default:
             found += channel_sums(user, inverse(user.args[1])[axis])
