@@ -12,7 +12,10 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Side:
-    """A copy of the model with its own weights. `noise` stands for roundings of its weights and its input."""
+    """A copy of the model with its own weights. `noise` stands for roundings of its weights and its input.
+
+    It does so for a norm's input too, where one rounding can outweigh what the mean leaves.
+    """
 
     def __init__(self, drawn, device, compile=None, exact=False, noise=0.0):
         self.drawn, self.device, self.exact, self.noise = drawn, device, exact, noise
@@ -24,6 +27,8 @@ class Side:
         if exact:
             for weight in self.model.double().parameters():
                 weight.data = self._noisy(weight.data)
+            for norm in (each for each in self.model.modules() if "Norm" in type(each).__name__):
+                norm.register_forward_pre_hook(lambda _, given: tuple(map(self._noisy, given)))
         self.run = compile(self.model) if compile else self.model
 
     def _noisy(self, tensor):

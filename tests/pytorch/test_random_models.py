@@ -41,7 +41,7 @@ def inferring(count, first=60, step=1):
     return itertools.islice((seed for seed in itertools.count(first, step) if draw(seed).mode == "inference"), count)
 
 
-@pytest.mark.parametrize("seed", list(inferring(5, FIRST_TO_CONCATENATE + 10, 2)))
+@pytest.mark.parametrize("seed", list(inferring(6, FIRST_TO_CONCATENATE + 10, 2)))
 def test_a_random_model_that_concatenates_is_right(seed, request):
     if seed > FIRST_TO_CONCATENATE + 10:
         request.getfixturevalue("without_inductor")
