@@ -24,6 +24,7 @@ def assert_compiles(program, gpu):
     for kernel in program.kernels:
         cubin, shared_bytes = compile_triton(kernel.source, gpu.capability)
         assert f".text.{kernel.name}".encode() in cubin and gpu.resident_blocks(shared_bytes) >= 1
+        assert fe_tuner.__path__[0].encode() not in cubin
 
 
 @pytest.mark.parametrize("capability", ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"])

@@ -31,6 +31,7 @@ def compiled_by_triton(text: str, capability: str) -> Any:
     hints = {path: [["tt.divisibility", 16]] for path in _pointers(tuple(types.values()))}
     options = {"num_warps": source["warps"], "maxnreg": source["registers"], "enable_fp_fusion": True}
     options["sanitize_overflow"] = False  # or Triton writes a check of each integer operation, only to drop it
+    options["ptx_options"] = "-suppress-debug-info"  # which holds this machine's paths, and is most of a cubin
     return triton.compile(
         _source_class(function)(function, types, constants | {"STARTS_EARLY": float(capability) >= 9}, hints),
         GPUTarget("cuda", int(capability.replace(".", "")), 32),
