@@ -28,7 +28,7 @@ import fe_tuner
 from fe_tuner.cache import open_store
 from fe_tuner.cache.bundle import LARGEST_BUNDLE_BYTES
 from fe_tuner.cache.choose import look_up
-from fe_tuner.cache.entry import LARGEST_ENTRY_BYTES
+from fe_tuner.cache.entry import LARGEST_ENTRY_BYTES, Comparison
 from fe_tuner.cache.store import entry_path
 from fe_tuner.search.options import Restrictions
 
@@ -73,6 +73,17 @@ def test_equal_entries_give_equal_bytes(bundle, tmp_path):
     cli("cache", "import", bundle)
     cli("cache", "export", tmp_path / "again.zip")
     assert (tmp_path / "again.zip").read_bytes() == bundle.read_bytes()
+
+
+def test_an_entry_that_has_gained_comparisons_is_listed_and_exported_once(cache, tmp_path):
+    one, other = Comparison("one", 1.0, 2.0), Comparison("other", 1.0, 2.0)
+    copies = [entry(comparisons=each) for each in ((), (one,), (one, other))]
+    stored(cache, *copies, again := entry(created=1.0), apart := entry(comparisons=(other._replace(peer="third"),)))
+    cli("cache", "export", tmp_path / "plans.zip")
+    assert {each.encode() for each in open_store(tmp_path / "plans.zip").entries()} == {
+        each.encode() for each in (copies[-1], again, apart)
+    }
+    assert len(cli_json("cache", "list")) == len(cli_json("cache", "show", GRAPH.key)) == 3
 
 
 def test_export_chooses_by_gpu_and_workload(bundle, tmp_path):

@@ -48,6 +48,10 @@ class Entry(NamedTuple):
     def key(self) -> str:
         return digest(self.problem)
 
+    def outdates(self, other: "Entry") -> bool:
+        """Whether this is a copy of the other one, with comparisons added."""
+        return set(other.comparisons) < set(self.comparisons) and other._replace(comparisons=self.comparisons) == self
+
     def to_json(self) -> dict[str, Any]:
         result = self.result
         return {

@@ -59,7 +59,7 @@ def _exported(
     store: Store, gpus: Sequence[str], keys: Collection[str] | None, others: set[str]
 ) -> Iterator[tuple[str, bytes]]:
     unseen, unreadable = set(gpus), {}
-    for file in store.files():
+    for file in store.latest_files():
         if isinstance(file.fault, Unreadable):
             unreadable[file.path] = str(file.fault)
         elif not (entry := file.entry):

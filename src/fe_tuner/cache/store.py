@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -90,9 +91,16 @@ class Store(ABC):
             else:
                 yield File(path, data, entry, None)
 
-    def sound_files(self, key: str | None = None) -> Iterator[tuple[File, Entry]]:
+    def latest_files(self, key: str | None = None) -> Iterator[File]:
+        """Without those that a copy with more comparisons outdates."""
+        for _, group in itertools.groupby(self.files(key), lambda file: file.path.split("/")[1]):
+            files = list(group)
+            entries = [file.entry for file in files if file.entry]
+            yield from (file for file in files if not (file.entry and any(e.outdates(file.entry) for e in entries)))
+
+    def sound_files(self, key: str | None = None, *, latest: bool = False) -> Iterator[tuple[File, Entry]]:
         """The usable entries. Each of the others gets a warning."""
-        for file in self.files(key):
+        for file in self.latest_files(key) if latest else self.files(key):
             if file.entry:
                 yield file, file.entry
             else:

@@ -64,7 +64,8 @@ def list_entries(cache: Cache = None, as_json: AsJson = False) -> None:
     with reporting(as_json):
         store = open_store(cache)
         installed = functools.cache(_installed_software)  # slow, and an empty cache does without it
-        summaries = (_summary(entry, installed()) for _, entry in store.sound_files())  # one plan in memory at a time
+        # Only one graph's plans are in memory at a time.
+        summaries = (_summary(entry, installed()) for _, entry in store.sound_files(latest=True))
         rows = sorted(summaries, key=lambda row: (row["name"], row["created"]))
         if as_json:
             return emit(rows)
@@ -100,7 +101,8 @@ def show(
         stored = {(name, e.key) for _, e in store.sound_files() for name in (e.name, *e.other_names)}
         keys = {key for name, key in stored if name == graph}
         keys = keys or {key for _, key in stored if len(graph) >= 4 and key.startswith(graph.lower())}
-        entries = sorted((entry for key in keys for entry in store.entries(key)), key=lambda entry: entry.created)
+        found = (entry for key in keys for _, entry in store.sound_files(key, latest=True))
+        entries = sorted(found, key=lambda entry: entry.created)
         if not entries:
             hint = arguments.suggestion(graph, {name for name, _ in stored})
             raise ArgumentError(f"no entry in {store.location} has the name or key {graph!r}{hint}")
