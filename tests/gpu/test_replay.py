@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import Calling  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.pytorch.compile.replay import arena, region, trial  # noqa: E402
+from fe_tuner.pytorch.compile.replay import arena, capture, region  # noqa: E402
 
 from .random_models import fill_free_memory, forced_replay  # noqa: E402
 
@@ -196,12 +196,34 @@ def test_training(name, replays):
 
 
 def test_a_gradient_never_lies_in_the_memory_of_a_replayed_forward_pass(replays, monkeypatch):
-    monkeypatch.setattr(
-        trial, "waits_for_the_host", lambda times: threading.current_thread() is threading.main_thread()
-    )
+    monkeypatch.setattr(region, "_obstacles", lambda graph: iter(["a test"] * ("tangents" in str(graph))))
     model, eager = net(nn.Sigmoid()), net(nn.Sigmoid())
     assert_trains_alike(compiled(model), model, eager, accumulate)
     assert {each.is_backward for each in replays} == {False}
+
+
+def test_a_backward_pass_whose_capture_fails_changes_nothing(monkeypatch):
+    def fail(self, key, region, code, inputs, own):
+        capture._Recording(region, lambda inputs: inputs[-1].sum().item(), inputs, own, [])
+
+    monkeypatch.setattr(capture.BackwardCapture, "__init__", fail)
+    model, eager = net(), net()
+    assert_trains_alike(compiled(model), model, eager, with_a_hook)
+    assert "could not be captured" in reasons(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gradients_under_autocast_are_those_of_no_replay(dtype, replays):
+    def gradients(**options):
+        fast, found = compiled(model := net(), **options), []
+        for _ in range(CALLS):
+            with torch.autocast("cuda", dtype):
+                y = fast(x := rows().requires_grad_())
+            found.append(torch.autograd.grad(y.float().square().sum(), [x, *model.parameters()]))
+        return found
+
+    torch.testing.assert_close(gradients(), gradients(cuda_graphs=False), atol=0.02, rtol=0.02, check_stride=True)
+    assert any(each.casts for each in replays)
 
 
 def test_blocks_that_share_their_code(replays):
@@ -363,6 +385,42 @@ def test_sizes_share_their_memory_and_the_least_used_graphs_go(replays):
     model = wide()
     plain = peak(torch.compile(model, dynamic=True))
     assert peak(compiled(model, dynamic=True)) <= 1.25 * plain and len(replays) >= 20
+
+
+PEAK = """
+import torch
+from gpu.random_models import forced_replay
+from gpu.test_replay import *
+width, count, trains = {}
+model = nn.Sequential(*[each for _ in range(8) for each in (nn.Linear(width, width), nn.Tanh())]).cuda()
+x = torch.randn(count, width, device="cuda")
+
+def peak(fast):
+    def step():
+        with torch.autocast("cuda", torch.bfloat16), torch.set_grad_enabled(trains):
+            y = fast(x).float().mean()
+        if trains:
+            y.backward()
+            model.zero_grad()
+
+    torch._C._cuda_clearCublasWorkspaces()
+    step()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(CALLS):
+        step()
+    return torch.cuda.max_memory_reserved()
+
+plain = peak(torch.compile(model))
+with forced_replay() as replays:
+    ours = peak(compiled(model))
+assert replays[-1].is_backward == trains and ours <= 1.25 * plain, (plain >> 20, ours >> 20, reasons(model))
+"""
+
+
+@pytest.mark.parametrize("case", [(256, 16, False), (256, 16, True), (1024, 16, True), (512, 2**16, True)], ids=str)
+def test_a_step_reserves_little_more_than_with_no_replay(case):
+    run_python(PEAK.format(case))
 
 
 @torch.no_grad()

@@ -19,9 +19,11 @@ from fe_tuner.pytorch import private  # noqa: E402
 from fe_tuner.pytorch.compile.addresses import Addresses  # noqa: E402
 from fe_tuner.pytorch.compile.options import checked  # noqa: E402
 from fe_tuner.pytorch.compile.replay import arena, captures, trial  # noqa: E402
+from fe_tuner.pytorch.compile.replay.casts import cast_in_place, defer_casts  # noqa: E402
 from fe_tuner.pytorch.compile.replay.copies import Copier  # noqa: E402
 from fe_tuner.pytorch.compile.replay.region import Region, region_of  # noqa: E402
 from fe_tuner.pytorch.compile.replay.results import Results  # noqa: E402
+from fe_tuner.pytorch.compile.replay.wiring import saved_places, wiring_of  # noqa: E402
 
 aten, CPU, GPU = torch.ops.aten, torch.device("cpu"), torch.device("cuda", 0)
 
@@ -162,6 +164,55 @@ def test_a_gradient_in_the_place_of_a_saved_tensor_is_copied_alone():
     saved = torch.randn(1000)
     [found], _ = handed_over([saved[10:14]], [saved], fixed=(0,), is_backward=True)
     assert found.equal(saved[10:14]) and found.untyped_storage().nbytes() == 16
+
+
+@pytest.mark.parametrize(
+    ("function", "size", "returned", "starts_inside"),
+    [
+        (lambda x: aten.mm(x, x), 8, None, True),
+        (lambda x: aten.mm(x, x), 2**14, None, False),
+        (lambda x: aten.sin(x), 8, None, False),
+        (lambda x: aten.sin(x), 8, 1, True),
+    ],
+)
+def test_a_small_region_that_may_call_cublas_starts_in_an_arena(function, size, returned, starts_inside):
+    graph = traced(lambda x: [function(x)], GPU, shape=(size, size))
+    assert region_of(graph, [], returned, False).starts_inside == starts_inside
+
+
+def test_casts_that_are_left_to_the_copies_give_the_same_gradients(monkeypatch):
+    def gradients(x, y):
+        def wide(tensor):
+            return torch.ops.prims.convert_element_type(tensor, torch.float32)
+
+        product, shared = aten.mm(x, y), wide(aten.mm(y, x))
+        return wide(product), wide(aten.t(aten.mm(x, x))), shared, shared, product, wide(aten.sin(x)), wide(x[:, ::2])
+
+    monkeypatch.setattr("fe_tuner.pytorch.compile.replay.casts._GROUP", 48)
+    inputs = [torch.randn(4, 4).bfloat16() for _ in range(2)]
+    module, wanted = make_fx(gradients, tracing_mode="fake")(*inputs), list(gradients(*inputs))
+    casts = defer_casts(module.graph)
+    assert casts == ((0, 1, 2), (3,))
+    module.recompile()
+    narrow = list(module(*inputs))
+    assert [each.dtype for each in narrow] == [torch.bfloat16] * 5 + [torch.float32] * 2
+    copied, _ = handed_over(narrow, inputs, is_backward=True, casts=casts)
+    cast_in_place(narrow, casts)
+    torch.testing.assert_close([copied, narrow], [wanted, wanted], atol=0, rtol=0, check_stride=True)
+
+
+def test_a_step_shows_which_outputs_a_backward_pass_takes():
+    def outputs():
+        memory = torch.randn(2, 3, 3)
+        return [memory[0], memory[0], memory[0].t(), memory[1], torch.randn(3), 5]
+
+    seen, later, gradient = outputs(), outputs(), torch.randn(3, 2).t()
+    places, backward = saved_places(Region("", CPU, returned=1), seen), Region("", CPU, fixed=(1, 2, 3), copied=(4,))
+    inputs = [5, *(seen[place].detach() for place in (3, 2, 1)), gradient]
+    size, *saved, blank = wiring_of(backward, inputs, places).inputs(later)
+    assert size == 5 and [*map(id, saved)] == [id(later[place]) for place in (3, 2, 1)]
+    assert (blank.shape, blank.stride()) == (gradient.shape, gradient.stride()) and blank is not gradient
+    assert wiring_of(backward, [5, later[3], *inputs[2:]], places) is None
 
 
 def test_addresses_follow_a_tensor_that_moves_or_is_replaced():

@@ -137,6 +137,8 @@ def replaying() -> Any:
         view="_C._dynamo.guards:_reinterpret_tensor",
         copy_each="_C:_VariableFunctions._foreach_copy_",
         extension="_C",
+        keeps_graph="_C._autograd:_get_current_graph_task_keep_graph",
+        mode_at="_C:_get_dispatch_stack_at",
         seeds="_inductor.inductor_prims:seeds",
     )
 
@@ -164,6 +166,11 @@ def schema_of(operator: Any) -> Any:
 def is_lowered(operator: Any) -> bool:
     """Whether Inductor has code of its own for the operator, and does not just call it."""
     return operator in compiler().lowerings and operator not in compiler().fallbacks
+
+
+def only_checks_a_first_call() -> bool:
+    """Whether the only dispatch mode is the one with which AOTAutograd looks for aliases in a graph's first call."""
+    return modes().dispatch_modes() == 1 and type(replaying().mode_at(0)).__name__ == "_AnalyzeCustomOpInputOutputMode"
 
 
 def returned_by_forward() -> int:

@@ -39,6 +39,8 @@ from .nodes import decompose, has_streams, value
 from .options import session_for
 from .outputs import keep_strides_of_slices
 from .rehearsal import recorded
+from .replay.casts import Casts, defer_casts
+from .replay.passes import Pair
 from .replay.region import region_of
 from .retracing import Compiled
 from .rewrite import INFERENCE, rewrite
@@ -178,6 +180,7 @@ class _BothPasses:
 
     def __init__(self, session: Session, given: list[Kind | None], table: dict[Any, Any], kept: set[Any]) -> None:
         self._session, self._given, self._table, self._kept, self._has_layers = session, given, table, kept, False
+        self._pair = Pair()
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def rewrite(self, module: fx.GraphModule) -> None:
@@ -189,15 +192,20 @@ class _BothPasses:
             self.rewrite(module)
         pooling.expand_gradients(module)
         keep_eagers_order_for_attentions_gradient(module.graph)
-        if not self._has_layers:
-            return _finish(self._session, [], None, {}, module, inputs, **settings)
         is_backward = settings.get("is_backward", False)
+        casts = defer_casts(module.graph) if is_backward and self._may_replay(inputs) else ()
+        if not self._has_layers:
+            return _finish(self._session, [], None, {}, module, inputs, None, self._pair, casts, **settings)
         moved = moved_inputs(module.graph, inputs) if is_backward else {}
         self._lay_out(module.graph, moved, _returned(settings), is_backward)
         config = {"force_layout_optimization": True}
         if is_backward and self._session.prepares_weights and run_weight_gradients_aside(module.graph):
             config["reorder_for_peak_memory"] = False  # which would put each end next to its beginning
-        return _finish(self._session, [], None, config, module, inputs, moved, **settings)
+        return _finish(self._session, [], None, config, module, inputs, moved, self._pair, casts, **settings)
+
+    def _may_replay(self, inputs: Sequence[Any]) -> bool:
+        on_a_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+        return on_a_gpu and self._session.cuda_graphs and bool(private.replaying())
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def _lay_out(self, graph: fx.Graph, moved: Moved, returned: int | None, is_backward: bool) -> None:
@@ -226,6 +234,8 @@ def _finish(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     moved: Moved | None = None,
+    pair: Pair | None = None,
+    casts: Casts = (),
     **settings: Any,
 ) -> Compiled:
     """Compile one of AOTAutograd's graphs with Inductor, to be replayed where that pays."""
@@ -235,9 +245,10 @@ def _finish(
     if private.replaying():
         returned, is_backward = _returned(settings), settings.get("is_backward", False)
         region = region_of(module.graph, settings.get("static_input_idxs") or (), returned, is_backward)
+        region = region and region._replace(casts=casts)
         inputs = [*inputs, *map(value, module.graph.find_nodes(op="placeholder")[len(inputs) :])]
     module.recompile()
     # Bundling turns Inductor's own cache off, which must still serve the graphs that AOTAutograd cannot store.
     with inductor.config.patch(config), inductor.autograd_config.patch(bundled_autograd_cache=session.is_portable):
         compiled = session.compile_rest(module, inputs, **settings)
-    return Code(expecting(moved, compiled) if moved else compiled, hoisted, region, decisions, session)
+    return Code(expecting(moved, compiled) if moved else compiled, hoisted, region, decisions, session, pair)

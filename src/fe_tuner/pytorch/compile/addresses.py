@@ -6,11 +6,17 @@ from typing import Any
 import torch
 
 from .. import private
+from ..tensors import order_of
 
 
 def span(tensor: torch.Tensor) -> int:
     """The elements from a tensor's first to its last."""
     return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie side by side, in any order of its axes."""
+    return tensor.permute(order_of(tensor.stride())).is_contiguous()
 
 
 def borrowed(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

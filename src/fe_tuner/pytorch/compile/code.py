@@ -8,6 +8,7 @@ from typing import Any
 from .. import private
 from .constants import Boxed, Hoisted
 from .decisions import Decision
+from .replay.passes import Pair
 from .replay.region import Region
 from .replay.replayer import Replayer
 from .session import Session
@@ -35,16 +36,17 @@ class Code(private.output_code()):  # type: ignore[misc]
         region: Region | None,
         decisions: list[Decision],
         session: Session,
+        pair: Pair | None,
     ) -> None:
         super().__init__()
         self._hoisted, self._region, self.decisions, self._portable = hoisted, region, decisions, session.is_portable
         self._stored: Any = None
-        if replayer := self._take(compiled):
+        if replayer := self._take(compiled, pair):
             replayer.adopt(session)
         private.boxed(self)
 
-    def _take(self, compiled: Boxed) -> Replayer | None:
-        replayer = self._region and Replayer(self._region, compiled)
+    def _take(self, compiled: Boxed, pair: Pair | None = None) -> Replayer | None:
+        replayer = self._region and (pair.replayer if pair else Replayer)(self._region, compiled)
         run = replayer or compiled
         self._compiled, self._run = compiled, self._hoisted.around(run) if self._hoisted else run
         return replayer

@@ -49,13 +49,15 @@ class Held(list[int]):
 class Arena:
     """It serves calls on the stream `caller` alone, whose order keeps them apart on the GPU. They hold the `lock`."""
 
-    def __init__(self, device: Device, caller: torch.cuda.Stream) -> None:
+    def __init__(self, device: Device, caller: torch.cuda.Stream, is_first: bool) -> None:
         self.device, self.caller, self.lock = device, caller, threading.Lock()
+        self.is_first = is_first  # of its kind, for that stream
         self.caller_address = caller.cuda_stream
         self._own_stream = device.cupy.cuda.Stream(non_blocking=True)  # PyTorch's come from a pool, which all share
         self.stream = torch.cuda.ExternalStream(self._own_stream.ptr, device.ordinal)
         self.generation = 0  # a graph holds for as long as this stays the same
         self.is_lent = self.is_large = self._is_expandable = False
+        self.backward: Any = None  # the capture that may follow the replay to which it is lent
         self.most_input_bytes = 0.0  # of a call that may run here without a graph
         self.nbytes = 0
         self._runtime = device.cupy.cuda.runtime
@@ -118,21 +120,27 @@ class Arena:
         """Copy memory on the caller's stream."""
         self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDeviceToDevice, self.caller_address)
 
-    def lend(self, held: list[Any], storage: torch.UntypedStorage) -> None:
-        """Keep the memory held, and the arena from any other call, until the storage dies."""
-        self.is_lent = True
-        lent_storages.add(storage)
-        weakref.finalize(storage, _release, self, held).atexit = False
+    def lend_or_free(self, held: list[Any], lent: torch.UntypedStorage | None, backward: Any) -> None:
+        """Free what a call has held. If it lends a storage, keep that and the arena until the storage dies."""
+        if lent is None:
+            self._free_held(held)
+            return
+        self.is_lent, self.backward = True, backward
+        lent_storages.add(lent)
+        weakref.finalize(lent, _end_loan, self, held).atexit = False
 
-    def release(self, held: list[Any]) -> None:
+    def end_loan(self, held: list[Any]) -> None:
+        self._free_held(held)
+        self.backward, self.is_lent = None, False
+
+    def _free_held(self, held: list[Any]) -> None:
         # Before it unmaps expandable memory, the allocator waits only for the stream that allocated it.
         if self._is_expandable and not self._runtime.streamIsCapturing(self.caller_address):
             self.stream.wait_stream(self.caller)
         held.clear()
-        self.is_lent = False
 
 
-_release = torch.compiler.disable(Arena.release)  # a storage may die anywhere, and Dynamo compiles all that it sees
+_end_loan = torch.compiler.disable(Arena.end_loan)  # a storage may die anywhere, and Dynamo compiles all that it sees
 
 
 class Arenas:
@@ -146,8 +154,11 @@ class Arenas:
         arenas = self._by_kind[lends]
         if all(arena.is_lent for arena in arenas) and len(arenas) < _MOST_LENDERS:
             with self._device.current():
-                arenas.append(Arena(self._device, self._caller))
+                arenas.append(Arena(self._device, self._caller, not arenas))
         return next((arena for arena in arenas if not arena.is_lent), None)
+
+    def first_lender(self) -> Arena | None:
+        return next(iter(self._by_kind[True]), None)
 
     def __iter__(self) -> Iterator[Arena]:
         return iter([*self._by_kind[False], *self._by_kind[True]])

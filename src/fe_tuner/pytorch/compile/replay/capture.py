@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -15,38 +15,64 @@ from ..constants import Boxed
 from .arena import Arena
 from .copies import Copier
 from .region import Region
-from .results import Results
+from .results import Inputs, Results
 
 _LONGEST_WAIT_S = 0.02  # for another thread, which may be finding plans for a new size
 _capturing = threading.RLock()
 
 
+class _Recording:
+    """The graph, with the copies into it and out of it. It empties `inputs`, and adds the code's `outputs`."""
+
+    def __init__(self, region: Region, code: Boxed, inputs: list[Any], arena: Arena, outputs: list[Any]) -> None:
+        self._arena, self._copied = arena, region.copied
+        with arena.device.lock, _no_waits_for_the_device(), torch.cuda.stream(arena.stream):
+            torch_library().scratch(1)  # so that the arena has some memory, even if the code needs none
+            self._staging = Copier([_stage(inputs, place) for place in region.copied], arena.move)
+            kept = _kept(region, inputs)
+            self._graph = CudaGraph(arena.device, lambda _: outputs.extend(code(inputs)), arena.stream.cuda_stream)
+            self.results = Results(region, kept, outputs, region.copied, arena.move)
+        if not self._graph.stays_on_the_gpu:
+            raise RuntimeError("it copies to or from the host")
+
+    def launch(self, inputs: list[Any]) -> None:
+        self._staging.fill_from([*map(inputs.__getitem__, self._copied)])
+        self._graph.launch(self._arena.caller_address)
+
+
+class BackwardCapture:
+    """A backward pass that overwrites what its forward pass has saved. It runs while that has the arena on loan."""
+
+    def __init__(self, key: Hashable, region: Region, code: Boxed, inputs: list[Any], arena: Arena) -> None:
+        self.key, self.used_at = key, 0
+        self._recording = _Recording(region.freeing_its_inputs(), code, inputs, arena, [])
+
+    def replay(self, inputs: list[Any]) -> list[Any]:
+        results = self._recording.results
+        copies = results.allocate(torch_library().empty)
+        self._recording.launch(inputs)
+        outputs, _ = results.take(inputs, copies)
+        inputs.clear()
+        return outputs
+
+
+CaptureBackward = Callable[[list[Any], Arena], BackwardCapture]  # takes the forward pass's outputs, and empties them
+
+
 class Capture:
     """Captures the code without running it. Raises RuntimeError if it cannot. The caller has the arena's lock."""
 
-    def __init__(self, region: Region, code: Boxed, inputs: list[Any], arena: Arena) -> None:
-        self._arena, self._copied, self.used_at = arena, region.copied, 0
-        frees = _count_frees(region.device)
-        with arena.device.lock, _no_waits_for_the_device(), torch.cuda.stream(arena.stream):
-            self._record(region, code, inputs.copy())
-        if not self._graph.stays_on_the_gpu:
-            raise RuntimeError("it copies to or from the host")
+    def __init__(
+        self, region: Region, code: Boxed, inputs: list[Any], arena: Arena, capture_backward: CaptureBackward | None
+    ) -> None:
+        self._arena, self.used_at = arena, 0
+        frees, outputs = _count_frees(region.device), list[Any]()
+        self._recording = _Recording(region, code, inputs.copy(), arena, outputs)
+        self._backward = capture_backward and capture_backward(outputs, arena)
+        outputs.clear()
         if not arena.survey() or _count_frees(region.device) != frees:
             raise RuntimeError("its memory did not stay in place")
         self._generation = arena.generation
-
-    def _record(self, region: Region, code: Boxed, inputs: list[Any]) -> None:
-        staged: list[torch.Tensor] = []
-        torch_library().scratch(1)  # so that the arena has some memory, even if the code needs none
-        for place in region.copied:
-            given = inputs[place]
-            memory = torch_library().scratch(span(given) * given.itemsize)
-            staged.append(borrowed(memory.data_ptr(), span(given), given.dtype, region.device))
-            inputs[place] = given.new_empty(0).set_(memory.untyped_storage(), 0, given.shape, given.stride())
-        arena, outputs = self._arena, list[Any]()
-        self._graph = CudaGraph(arena.device, lambda _: outputs.extend(code(inputs.copy())), arena.stream.cuda_stream)
-        self._staging = Copier(staged, arena.move)
-        self._results = Results(region, inputs, outputs, region.copied, arena.move)
 
     @property
     def holds(self) -> bool:
@@ -54,37 +80,46 @@ class Capture:
 
     def replay(self, inputs: list[Any]) -> list[Any] | None:
         """Run it on the arena's caller's stream. None, with nothing done, if the arena is busy or has lost memory."""
-        arena = self._arena
+        arena, results = self._arena, self._recording.results
         if arena.is_lent or not self.holds or not arena.lock.acquire(timeout=_LONGEST_WAIT_S):
             return None
         try:
             # First, so that the arena's memory can still make room for them.
-            copies = self._results.allocate(torch_library().empty)
+            copies = results.allocate(torch_library().empty)
             if arena.is_lent or not (held := arena.hold()) or not self.holds:
                 return None
-            self._staging.fill_from([*map(inputs.__getitem__, self._copied)])
-            self._graph.launch(arena.caller_address)
-            return _taken(self._results, inputs, copies, arena, held)
+            self._recording.launch(inputs)
+            outputs, lent = results.take(inputs, copies)
+            arena.lend_or_free(held, lent, self._backward)
+            inputs.clear()
+            return outputs
         finally:
             arena.lock.release()
 
 
-def launch_inside(arena: Arena, region: Region, code: Boxed, inputs: list[Any]) -> list[Any]:
-    """Launch the code's kernels one by one, in the arena's memory. The caller has its lock."""
-    held = list(arena.run(lambda: code(inputs.copy())))
-    results = Results(region, inputs, held, (), arena.move)
-    return _taken(results, inputs, results.allocate(torch_library().empty), arena, held)
+def launch_inside(arena: Arena, region: Region, code: Boxed, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Launch the code's kernels one by one, in the arena's memory. The caller has its lock.
+
+    Returns the caller's outputs, and a list that holds the code's own for as long as the arena is lent.
+    """
+    kept = _kept(region, inputs)
+    held = list(arena.run(lambda: code(inputs)))
+    results = Results(region, kept, held, (), arena.move)
+    outputs, lent = results.take(kept, results.allocate(torch_library().empty))
+    arena.lend_or_free(held, lent, None)
+    return outputs, held
 
 
-def _taken(results: Results, inputs: list[Any], copies: list[torch.Tensor], arena: Arena, held: list[Any]) -> list[Any]:
-    """A run's outputs, for its caller. `held` keeps their memory, and is released or lent."""
-    outputs, lent = results.take(inputs, copies)
-    if lent is None:
-        arena.release(held)
-    else:
-        arena.lend(held, lent)
-    inputs.clear()
-    return outputs
+def _stage(inputs: list[Any], place: int) -> torch.Tensor:
+    """Replace an input by one like it in new memory. Returns a vector on that memory, which does not keep it."""
+    given = inputs[place]
+    memory = torch_library().scratch(span(given) * given.itemsize)
+    inputs[place] = given.new_empty(0).set_(memory.untyped_storage(), 0, given.shape, given.stride())
+    return borrowed(memory.data_ptr(), span(given), given.dtype, given.device)
+
+
+def _kept(region: Region, inputs: list[Any]) -> Inputs:
+    return {place: inputs[place] for place in (*region.fixed, *region.copied)}
 
 
 def _count_frees(device: torch.device) -> int:

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 
-from .capture import Capture
+from .capture import BackwardCapture, Capture
 
 Key = tuple[Hashable, ...]  # all that a graph depends on, starting with the sizes
 
@@ -32,7 +32,7 @@ class Captures:
         self._misses: Counter[Hashable] = Counter()
         self._debt = 0
 
-    def count_replay(self, capture: Capture) -> None:
+    def count_replay(self, capture: Capture | BackwardCapture) -> None:
         capture.used_at, self._debt = next(_clock), max(0, self._debt - 1)
 
     def is_due(self, key: Key) -> bool:

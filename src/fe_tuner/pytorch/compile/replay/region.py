@@ -1,5 +1,6 @@
 """What replay must know of one of AOTAutograd's graphs. It is read from the graph once, and stored with the code."""
 
+import math
 import operator
 import re
 from collections.abc import Collection, Iterator
@@ -11,7 +12,9 @@ from torch import fx
 from ... import private
 from ...aten import has_symbolic_sizes
 from ...op import RUN
+from ...tensors import example_size
 from ..nodes import aten, has_streams, is_tensor, value
+from .casts import Casts
 
 # Any other operator may do things on the host, which a replay would leave out.
 _NAMESPACES = {"aten", "prims", "inductor", "fe_tuner"}
@@ -22,6 +25,8 @@ _CAPTURED_WELL = re.compile(
     r"convolution|attention|pool|upsample|_pad\dd|grid_sampler|_norm|addb?mm|_cdist|sort|topk|cum|special_|view_as|^zeros"
 )
 _READS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_IN_CUBLAS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_SMALL = 2**29  # bytes, beside which the workspaces that cuBLAS takes on a second stream would count
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -39,6 +44,12 @@ class Region(NamedTuple):
     seeds: tuple[int, ...] = ()  # how many random seeds each of the last inputs has, which the caller does not pass
     returned: int | None = None  # in a forward pass of training, the outputs from here on are only saved
     is_backward: bool = False
+    casts: Casts = ()  # the outputs that the code leaves to be cast to float32
+    starts_inside: bool = False  # whether its first calls run in an arena, so that cuBLAS meets only that stream
+
+    def freeing_its_inputs(self) -> "Region":
+        """The region of a run that has the only references to its fixed inputs, and whose outputs are all copied."""
+        return self._replace(fixed=())
 
 
 def region_of(graph: fx.Graph, static: Collection[int], returned: int | None, is_backward: bool) -> Region | None:
@@ -76,7 +87,24 @@ def region_of(graph: fx.Graph, static: Collection[int], returned: int | None, is
         scalars=tuple(place for place in used if place not in tensors and not _is_an_unused_seed(inputs[place])),
         seeds=seeds,
         returned=returned,
+        starts_inside=not is_backward and _may_use_cublas(graph, returned) and _least_bytes(graph) < _SMALL,
     )
+
+
+def _may_use_cublas(graph: fx.Graph, returned: int | None) -> bool:
+    """A forward pass cannot tell what its backward pass will call."""
+    return returned is not None or any(node.target in _IN_CUBLAS for node in graph.nodes)
+
+
+def _least_bytes(graph: fx.Graph) -> float:
+    """Those of its inputs, its outputs and its largest tensor, in the call that is being compiled."""
+
+    def nbytes(node: fx.Node) -> float:
+        sizes = map(example_size, value(node).shape)
+        return value(node).itemsize * math.prod(math.inf if size is None else int(size) for size in sizes)
+
+    ends = {*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes}
+    return sum(map(nbytes, filter(is_tensor, ends))) + max(map(nbytes, filter(is_tensor, graph.nodes)))
 
 
 def _name(given: list[fx.Node], returned: int | None, is_backward: bool) -> str:

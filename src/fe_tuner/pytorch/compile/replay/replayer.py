@@ -17,12 +17,14 @@ from ..constants import Boxed
 from ..folded import constant_addresses
 from ..session import Session
 from .arena import Arena, arenas_of, empty_cache_but_for, lent_storages
-from .capture import Capture, launch_inside
+from .capture import BackwardCapture, Capture, launch_inside
 from .captures import Captures, Key
+from .casts import cast_in_place
 from .region import Region, drawn_seeds
 from .trial import Trial
 
 _MOST_SIZES = 1024
+_FIRST_CALLS = 8  # which a small region launches in an arena, unless it is captured sooner
 _MOST_GROWTH = 4  # of the inputs of a call with no graph, over a captured one's, if it is to share that one's arena
 
 
@@ -33,6 +35,7 @@ class Replayer:
         self._region, self._code, self._lends = region, code, region.returned is not None
         self._is_on, self._captures, self._addresses = False, Captures(), Addresses(region.fixed)
         self._trials: dict[Hashable, Trial] = {}
+        self._first_calls = _FIRST_CALLS * region.starts_inside
 
     def holds(self, session: Session) -> bool:
         self.adopt(session)
@@ -56,8 +59,9 @@ class Replayer:
     def __call__(self, inputs: list[Any]) -> Any:
         for count in self._region.seeds:
             inputs.append(drawn_seeds(count, self._region.device))
-        # A hook may use a saved tensor on any stream, where the arena could not follow it.
-        if not self._is_on or is_watched() or (self._lends and has_saved_tensor_hooks()):
+        if not self._is_on or (is_watched() and not private.only_checks_a_first_call()):
+            return self._launch(inputs)
+        if self._lends and has_saved_tensor_hooks():  # which may use a saved tensor on any stream, unlike the arena
             return self._launch(inputs)
         device = self._device
         if device.current_context() == device.context and not torch_library().is_elsewhere(device.ordinal):
@@ -68,35 +72,49 @@ class Replayer:
     def _call(self, inputs: list[Any]) -> Any:
         if torch.cuda.is_current_stream_capturing():
             return self._launch(inputs)
+        return self._run(inputs, torch_library().current_stream(self._region.device.index))
+
+    def _sizes(self, inputs: list[Any]) -> Hashable:
         region, at = self._region, inputs.__getitem__
         sizes = (*[(each.shape, each.stride()) for each in map(at, region.sized)], *map(at, region.numbers))
         if region.scalars:
             sizes += tuple(repr(at(place).item()) for place in region.scalars)  # which tells 0.0 from -0.0
-        trial = self._trials.get(sizes) or self._new_trial(sizes)
+        return sizes
+
+    def _key(self, sizes: Hashable, stream: int, inputs: list[Any]) -> Key:
+        # A filter that a plan has prepared dies with its constant, whose address the next one may get.
+        return sizes, stream, launch_switches(), constant_addresses.deaths, self._addresses.of(inputs)
+
+    def _run(self, inputs: list[Any], stream: int) -> Any:
+        trial = self._trials.get(sizes := self._sizes(inputs)) or self._new_trial(sizes)
         trial.calls += 1
-        stream = torch_library().current_stream(region.device.index)
         if not trial.has_won and self._has_lost(trial, stream):
             return self._launch(inputs)
-        # A filter that a plan has prepared dies with its constant, whose address the next one may get.
-        key = (sizes, stream, launch_switches(), constant_addresses.deaths, self._addresses.of(inputs))
-        for capture in self._captures.by_key.get(key, ()):
-            if (outputs := self._replay(capture, trial, inputs)) is not None:
+        for capture in self._captures.by_key.get(key := self._key(sizes, stream, inputs), ()):
+            if (outputs := self._timed_replay(capture, trial, inputs)) is not None:
                 return outputs
         with beside_any_capture():
-            return self._miss(key, trial, inputs, arenas_of(region.device.index, stream).idle(self._lends))
+            return self._miss(key, trial, inputs, arenas_of(self._region.device.index, stream).idle(self._lends))
 
     def _launch(self, inputs: list[Any]) -> Any:
-        if not (self._region.is_backward and lent_storages):
+        if not self._region.is_backward:
             return self._code(inputs)
+        cast_in_place(outputs := list(self._code(inputs)), self._region.casts)
+        if not lent_storages:
+            return outputs
         # Inductor may leave a gradient in the place of a saved tensor.
         return [
             each.clone() if isinstance(each, torch.Tensor) and each.untyped_storage() in lent_storages else each
-            for each in self._code(inputs)
+            for each in outputs
         ]
 
-    def _replay(self, capture: Capture, trial: Trial, inputs: list[Any]) -> list[Any] | None:
-        outputs = capture.replay(inputs) if trial.has_won else trial.replay(functools.partial(capture.replay, inputs))
-        if outputs is not None:
+    def _timed_replay(self, capture: Capture, trial: Trial, inputs: list[Any]) -> list[Any] | None:
+        if trial.has_won:
+            return self._replay(capture, inputs)
+        return trial.replay(functools.partial(self._replay, capture, inputs))
+
+    def _replay(self, capture: Capture | BackwardCapture, inputs: list[Any]) -> list[Any] | None:
+        if (outputs := capture.replay(inputs)) is not None:
             self._captures.count_replay(capture)
         return outputs
 
@@ -107,25 +125,50 @@ class Replayer:
             try:
                 if not arena.is_lent and self._captures.is_due(key) and trial.launched:
                     capture = self._capture(key, trial, inputs, arena)
-                elif not arena.is_lent and self._input_bytes(inputs) < arena.most_input_bytes:
-                    trial.ran_inside = True
-                    return trial.launch(functools.partial(launch_inside, arena, self._region, self._code, inputs))
+                elif not arena.is_lent and self._belongs_inside(arena, trial, inputs):
+                    return self._launch_inside(arena, trial, inputs)
             finally:
                 arena.lock.release()
-        if capture and (outputs := self._replay(capture, trial, inputs)) is not None:
+        if capture and (outputs := self._timed_replay(capture, trial, inputs)) is not None:
             return outputs
-        trial.ran_outside = True
-        return trial.launch(functools.partial(self._launch, inputs))
+        trial.left_free_memory = True
+        launched = trial.launch(functools.partial(self._launch, inputs))
+        if arena:
+            self._note_launch(trial, launched, arena, [])
+        return launched
+
+    def _belongs_inside(self, arena: Arena, trial: Trial, inputs: list[Any]) -> bool:
+        if self._input_bytes(inputs) < arena.most_input_bytes:
+            return True
+        if not (arena.is_first and self._first_calls > 0):
+            return False
+        self._first_calls -= 1
+        trial.left_free_memory = True  # as Inductor's tuning of its kernels does
+        return True
+
+    def _launch_inside(self, arena: Arena, trial: Trial, inputs: list[Any]) -> list[Any]:
+        def timed(own: list[Any]) -> Any:
+            return trial.launch(functools.partial(self._code, own))
+
+        trial.ran_inside = True
+        outputs, held = launch_inside(arena, self._region, timed, inputs)
+        self._note_launch(trial, outputs, arena, held)
+        return outputs
+
+    def _note_launch(self, trial: Trial, outputs: list[Any], arena: Arena, held: list[Any]) -> None:
+        """A forward pass tells its backward pass of a call that had no graph. `held` is empty unless it ran inside."""
 
     def _input_bytes(self, inputs: list[Any]) -> int:
         return sum(inputs[place].nbytes for place in self._region.copied)
 
     def _capture(self, key: Key, trial: Trial, inputs: list[Any], arena: Arena) -> Capture | None:
-        if trial.ran_outside:  # the memory that those calls left free would now be reserved twice
+        if trial.left_free_memory:
             empty_cache_but_for(arena)
-            trial.ran_outside = False
+            trial.left_free_memory = False
         try:
-            capture = Capture(self._region, self._code, inputs, arena)
+            capture = Capture(
+                self._region, self._code, inputs, arena, trial.capture_backward if arena.is_first else None
+            )
             # A replay frees nothing on its way, so it needs more room than launching does.
             if (room := torch.cuda.mem_get_info(self._region.device)[0] / arena.nbytes) < 1:
                 raise MemoryError("too little of the GPU's memory is free")

@@ -2,16 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import private
-from ...tensors import order_of
-from ..addresses import borrowed, span
+from ..addresses import borrowed, is_dense, span
 from .copies import Copier, Move
 from .region import Region
+
+Inputs = Sequence[Any] | Mapping[int, Any]  # by their places, of which the fixed and the copied ones are enough
 
 
 class _View(NamedTuple):
@@ -27,11 +28,11 @@ class Results:
 
     What the caller can see is copied out, a whole storage at a time, so that aliases stay aliases. What a forward pass
     only saves stays where it is, and is lent. An alias of an input becomes one of the caller's input, unless it is only
-    saved and that input is among the `staged` ones, whose copy is then lent.
+    saved and that input is among the `staged` ones, whose copy is then lent. The region's `casts` are made on the way.
     """
 
     def __init__(
-        self, region: Region, inputs: Sequence[Any], outputs: Sequence[Any], staged: Collection[int], move: Move
+        self, region: Region, inputs: Inputs, outputs: Sequence[Any], staged: Collection[int], move: Move
     ) -> None:
         self._device, self._template = region.device, list(outputs)
         # The bases are some inputs, the copies, the lent memory if any, and then those bases in other dtypes.
@@ -41,25 +42,25 @@ class Results:
         self._passed_on: list[tuple[int, int]] = []  # an output, and the input that it is
         self._repeated: list[tuple[int, int]] = []  # an output, and the earlier one that it is
         self._lent = range(0)  # the addresses
-        of_inputs, copied, lent = self._sort(region, inputs, outputs, staged)
+        self._casts = [place for group in region.casts for place in group]
+        self._narrow = [self._borrowed_like(outputs[place]) for place in self._casts]
+        for place in self._casts:
+            self._template[place] = None
+        of_inputs, copied, lent = self._sort(region, inputs, staged)
         bases = [(inputs[own], [place]) for place, own in of_inputs.items()]
         self._inputs, originals = list(of_inputs.values()), []
         for (address, nbytes), places in copied.items():
             dtype = min((outputs[place].dtype for place in places), key=lambda each: each.itemsize)
             first = outputs[places[0]]
             original = borrowed(address, nbytes // dtype.itemsize, dtype, self._device)
-            if (
-                len(places) == 1
-                and nbytes
-                and first.permute(order_of(first.stride())).is_contiguous()
-                and first.nbytes == nbytes
-            ):
-                original = private.replaying().view(original, first.shape, first.stride(), 0)
+            if len(places) == 1 and nbytes and first.nbytes == nbytes and is_dense(first):
+                original = self._borrowed_like(first)
                 self._whole.append((places.pop(), len(bases)))
             originals.append(original)
             bases.append((original, places))
         self._layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in originals]
-        self._copier = Copier(originals, move)
+        self._layouts += [(tuple(each.shape), each.stride(), torch.float32) for each in self._narrow]
+        self._copier, self._count = Copier(originals, move), len(originals)
         if lent:
             start = min(outputs[place].data_ptr() for place in lent)
             self._lent = range(start - start % 512, max(_end(outputs[place]) for place in lent))
@@ -68,15 +69,22 @@ class Results:
             for place in places:
                 self._add_view(place, outputs[place], number, base, len(bases))
 
+    def _borrowed_like(self, dense: torch.Tensor) -> torch.Tensor:
+        vector = borrowed(dense.data_ptr(), dense.numel(), dense.dtype, self._device)
+        return private.replaying().view(vector, dense.shape, dense.stride(), 0)
+
     def _sort(
-        self, region: Region, inputs: Sequence[Any], outputs: Sequence[Any], staged: Collection[int]
+        self, region: Region, inputs: Inputs, staged: Collection[int]
     ) -> tuple[dict[int, int], dict[tuple[int, int], list[int]], list[int]]:
-        """The outputs that are views of an input, those to copy by their memory, and those to lend."""
+        """The outputs that are views of an input, those to copy by their memory, and those to lend.
+
+        It takes them out of the template.
+        """
         of_inputs, copied, lent = {}, defaultdict[tuple[int, int], list[int]](list), []
         places = (*region.fixed, *region.copied)
         owners = {inputs[place].untyped_storage(): place for place in places}
         given, first = {id(inputs[place]): place for place in places}, dict[tuple[int, bool], int]()
-        for place, output in enumerate(outputs):
+        for place, output in enumerate(self._template):
             if not (isinstance(output, torch.Tensor) and output.device == self._device):
                 continue
             self._template[place], storage = None, output.untyped_storage()
@@ -113,10 +121,15 @@ class Results:
         """The memory for one call's copies. `empty` takes a shape, strides and a dtype."""
         return [*itertools.starmap(empty, self._layouts)]
 
-    def take(self, inputs: Sequence[Any], copies: list[torch.Tensor]) -> tuple[list[Any], torch.UntypedStorage | None]:
+    def take(self, inputs: Inputs, copies: list[torch.Tensor]) -> tuple[list[Any], torch.UntypedStorage | None]:
         """The outputs of a call with these inputs, and the one storage of those that are lent, if any are."""
         view, outputs, lent = private.replaying().view, self._template.copy(), None
+        copies, wide = copies[: self._count], copies[self._count :]
         self._copier.copy_to(copies)
+        if wide:
+            private.replaying().copy_each(wide, self._narrow)
+            for place, each in zip(self._casts, wide):
+                outputs[place] = each
         bases = [*map(inputs.__getitem__, self._inputs), *copies]
         if self._lent:
             bases.append(self._lent_memory())

@@ -56,7 +56,9 @@ class Trial:
 
     def __init__(self, sizes: Hashable) -> None:
         self.sizes, self.calls = sizes, 0
-        self.ran_outside = self.ran_inside = False  # an arena, with no graph
+        self.left_free_memory = False  # whether its launches have reserved memory that its graph would not use
+        self.ran_inside = False  # an arena, with no graph
+        self.capture_backward: Any = None  # for a forward pass, once a step has shown how
         self._begin()
 
     def _begin(self) -> None:
