@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -341,3 +342,37 @@ def test_blocks_that_are_compiled_one_by_one_train_on_plans_at_each_ones_size():
         faults = faults_of(drawn, "cuda", by_block, fill_free_memory, 5)
     assert not faults and {each.is_backward for each in replays} == {False, True}
     assert any(graph.startswith("conv_wgrad") and "3, 8, 3, 2" in graph for graph in on_plans(made[0]))
+
+
+ONE_OF_TWO_RANKS = """
+import copy, torch
+from torch import nn
+from gpu.random_models import forced_replay
+from gpu.test_backend import compiled
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+torch.backends.cudnn.allow_tf32 = False
+torch.manual_seed(0)
+whole = nn.Sequential(nn.Conv2d(8, 16, 3, bias=False), nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 8, 3)).cuda()
+fast = compiled(part := nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)))
+with forced_replay():
+    for _ in range(5):
+        x = torch.randn(2, 3, 8, 12, 12, device="cuda") + torch.arange(2, device="cuda").view(2, 1, 1, 1, 1)
+        found, wanted = fast(x[rank]), whole(x.flatten(0, 1))
+        gradients = torch.autograd.grad(found.square().sum(), list(part.parameters()))
+        for gradient in gradients:
+            torch.distributed.all_reduce(gradient)
+        exact = torch.autograd.grad(wanted.square().sum(), list(whole.parameters()))
+        expected = [wanted.chunk(2)[rank], *exact, *whole.buffers()]
+        for ours, theirs in zip([found, *gradients, *part.buffers()], expected, strict=True):
+            assert (ours - theirs).float().norm() <= 1e-3 * theirs.float().norm()
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_sync_batch_norm_on_two_ranks_is_batch_norm_of_the_whole_batch(tmp_path):
+    def run(rank):
+        run_python(ONE_OF_TWO_RANKS, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(run, range(2)))

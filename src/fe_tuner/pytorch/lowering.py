@@ -11,7 +11,7 @@ import torch
 
 from ..ops.tensor import Tensor, channels_last_strides
 from . import private
-from .op import RUN, define, layers, strides_at
+from .op import RUN, Run, define, layers, strides_at
 
 aten = torch.ops.aten
 
@@ -50,15 +50,20 @@ def _placed(part: torch.Tensor, buffer: torch.Tensor | None, start: int, channel
     return result
 
 
+def placing(run: Run) -> Run:
+    """RUN_INTO's definition, from a way to do RUN's work."""
+
+    def run_into(name: str, inputs: list[torch.Tensor], *where: Any) -> torch.Tensor:
+        return PLACE(run(name, inputs, [])[0], *where)
+
+    return run_into
+
+
 # These give a channels-last buffer with a part from the channel `start` on: a tensor, or a layer's result. With no
 # buffer, the other channels have no values. Lowered, they write in place, so no channel may be written twice.
 _WHERE = "Tensor? buffer, int start, int channels) -> Tensor"
 PLACE = define("place", f"(Tensor part, {_WHERE}", _placed, _new_buffer)
-RUN_INTO = define(
-    "run_into",
-    f"(str name, Tensor[] inputs, {_WHERE}",
-    lambda name, inputs, *where: PLACE(RUN(name, inputs, [])[0], *where),
-)
+RUN_INTO = define("run_into", f"(str name, Tensor[] inputs, {_WHERE}", placing(RUN))
 
 
 @functools.cache

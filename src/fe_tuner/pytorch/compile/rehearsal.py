@@ -13,7 +13,7 @@ from ..aten import ATTENTION, FUNCTIONS, Call, describe, split
 from ..choose import Chooser
 from ..eager import compiled
 from ..eager.interception import current
-from ..lowering import PLACE, RUN_INTO
+from ..lowering import RUN_INTO, placing
 from ..op import RUN, Run, by_pytorch, run_layer
 from ..record.recorder import Recorder
 from . import meta_autocast, prepare
@@ -64,7 +64,7 @@ class Rehearsal(Session):
         for node in module.graph.find_nodes(op="call_function", target=RUN):
             node.target = run_layer  # on the meta device, the operator would only work out its result's shape
         for node in module.graph.find_nodes(op="call_function", target=RUN_INTO):
-            node.target = _run_into
+            node.target = placing(run_layer)
         if self.was_moved:
             meta_autocast.move_back(module.graph)
         return interpreted(module)
@@ -75,10 +75,6 @@ class Rehearsal(Session):
             return by_pytorch(graph, *tensors)
 
         return run
-
-
-def _run_into(name: str, inputs: list[torch.Tensor], *where: Any) -> torch.Tensor:
-    return PLACE(run_layer(name, inputs, [])[0], *where)
 
 
 def interpreted(module: fx.GraphModule) -> Run:
