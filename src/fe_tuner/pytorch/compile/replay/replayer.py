@@ -24,7 +24,7 @@ from .region import Region, drawn_seeds
 from .trial import Trial
 
 _MOST_SIZES = 1024
-_FIRST_CALLS = 8  # which a small region launches in an arena, unless it is captured sooner
+_FIRST_CALLS = 8  # which a small region launches in an arena, unless it has a graph sooner
 _MOST_GROWTH = 4  # of the inputs of a call with no graph, over a captured one's, if it is to share that one's arena
 
 
@@ -177,6 +177,7 @@ class Replayer:
             self._lose(trial, f"it could not be captured: {first_line(error)}")
             return None
         self._captures.add(key, capture)
+        self._first_calls = 0
         if arena.is_large:
             most = self._input_bytes(inputs) * min(_MOST_GROWTH, 1 + room / 2)
             arena.most_input_bytes = max(arena.most_input_bytes, most)
