@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 FIRST_TO_CONCATENATE = 500  # every other seed from here on. Tests name earlier ones for the faults that they found
+FIRST_TO_BRANCH = 600  # the seeds between those
 _MOST_ELEMENTS = 400_000
 _CHANNELS = (1, 2, 3, 4, 6, 8, 8, 12, 16, 16, 24, 32, 64)
 _SIZES = {1: (16, 31, 61, 64, 200), 2: (7, 8, 12, 15, 22), 3: (4, 5, 6, 8)}
@@ -83,9 +84,9 @@ class Drawing:
             raise ValueError("too many tokens")
         return Net(attend, project=nn.Linear(self.channels, 48), causal=self.random.random() < 0.3)
 
-    def norm(self):
+    def norm(self, kinds=("batch", "batch", "batch", "frozen", "group", "group", "instance", "layer", "rms")):
         random, channels, affine = self.random, self.channels, self.random.random() < 0.75
-        kind = random.choice(["batch", "batch", "batch", "frozen", "group", "group", "instance", "layer", "rms"])
+        kind = random.choice(kinds)
         if kind in ("layer", "rms"):
             norm = (nn.LayerNorm if kind == "layer" else nn.RMSNorm)(channels, 1e-2, elementwise_affine=affine)
             return _channels_last(_randomized(norm))
@@ -184,6 +185,51 @@ class Drawing:
 
         return Net(run, first=first, layers=layers)
 
+    def branches(self):
+        """A web of layers, norms and joins, in which a result has any number of readers, and some layers are pooled."""
+        random, width = self.random, self.random.choice([6, 8, 8, 16])
+        first = self.named("Conv", self.channels, width, 1)
+        inner = Drawing(random, self.rank, [[torch.empty(1, width)]])
+        steps = nn.ModuleList(inner.branch() for _ in range(random.randrange(4, 10)))
+        reads = [(max(0, n - random.choice([0, 0, 1, 2])), random.randrange(n + 1)) for n in range(len(steps))]
+
+        def run(net, x, _):
+            found = [net.first(x)]
+            for step, (a, b) in zip(net.steps, reads):
+                found.append(step(found[a], found[b]))
+            unread = [y for n, y in enumerate(found) if all(n != a for a, _ in reads)]
+            return sum(unread[1:], unread[0])
+
+        return Net(run, first=first, steps=steps)
+
+    def branch(self):
+        """A step of that web, which takes two results."""
+        random, width, axes = self.random, self.channels, tuple(range(2, self.rank + 2))
+        taps, groups = random.choice([(1, 1), (1, 1), (3, 1), (3, 1), (3, width)])
+        parts = {
+            "layer": self.named(
+                "Conv", width, width, taps, padding=taps // 2, groups=groups, bias=random.random() < 0.5
+            ),
+            "mix": self.named("Conv", width, width, 1),
+            "norm": self.norm(*[("batch",)] * (random.random() < 0.6)),
+            "act": random.choice([self.activation(), _of_the_last(nn.PReLU(width)), self.arithmetic()][: 1 + taps]),
+        }
+        ways = [
+            *[lambda net, a, b: net.act(net.norm(net.layer(a), None), None)] * 3,
+            *[lambda net, a, b: a + net.layer(net.act(a * 1, None))] * 2,
+            lambda net, a, b: net.act(net.norm(net.layer(a), None) + b, None),
+            lambda net, a, b: b + net.layer(net.act(net.norm(a, None), None)),
+            lambda net, a, b: net.layer(a) + net.mix(b),
+            lambda net, a, b: net.layer(a) + net.mix(a.mean(axes, keepdim=True)),
+            lambda net, a, b: b + net.mix(a.mean(axes, keepdim=True)),
+            lambda net, a, b: net.mix((y := net.norm(net.layer(a), None).relu()).mean(axes, keepdim=True)) + y * b,
+            lambda net, a, b: a * net.mix(b.mean(axes, keepdim=True)).sigmoid(),
+            lambda net, a, b: a * net.layer(b.mean(0, keepdim=True)).tanh(),
+            lambda net, a, b: a * net.layer(b).mean(1, keepdim=True).sigmoid(),
+            lambda net, a, b: (a + b) / 2,
+        ]
+        return Net(random.choice(ways), **parts)
+
     def view(self):
         ways = [
             lambda net, x, _: torch.add(*x.chunk(2, 1)),
@@ -261,7 +307,7 @@ def _extended(step, results):
     return results if fits else None
 
 
-def _steps(random, rank, inputs, concatenates):
+def _steps(random, rank, inputs, block):
     def results_of(steps):
         results = [[x.clone().requires_grad_() * 1] for x in inputs]
         for step in copy.deepcopy(steps):  # which may change its input, and its buffers
@@ -271,8 +317,8 @@ def _steps(random, rank, inputs, concatenates):
     steps, drawing, kinds = [], Drawing(random, rank, results_of([])), []
     for _ in range(random.choice([1, 2, 2, 3])):
         kinds += [random.choice(_BEFORE), random.choice(_LAYERS), *random.choices(_AFTER, k=random.randrange(4))]
-    if concatenates:
-        kinds.insert(random.randrange(len(kinds) + 1), "concatenations")
+    if block:
+        kinds.insert(random.randrange(len(kinds) + 1), block)
     if random.random() < 0.05:
         kinds.insert(len(kinds) // 2, "graph_break")
     for kind in filter(None, kinds):
@@ -294,14 +340,16 @@ def draw(seed):
     more_samples, more_pixels = random.choice([(1, 3), (1, 3), (0, 3), (1, 0)])
     shapes = [(batch + n * more_samples, channels, *(size + n * more_pixels for size in sizes)) for n in range(3)]
     inputs = list(map(torch.randn, shapes))
+    block, first_seed = ("branches", FIRST_TO_BRANCH) if seed % 2 else ("concatenations", FIRST_TO_CONCATENATE)
+    block = block if seed >= first_seed else None
     with torch.enable_grad():
-        steps = _steps(random, rank, inputs, seed >= FIRST_TO_CONCATENATE and seed % 2 == 0)
+        steps = _steps(random, rank, inputs, block)
     also = random.randrange(len(steps) + 1)
     endings = [lambda r: (r[-1],), lambda r: (r[-1],), lambda r: (r[-1], r[also]), lambda r: (r[-1], r[-1][:, :1])]
     model = Net(_run, steps=nn.ModuleList(steps), ending=random.choice([*endings, lambda r: (r[-1].flatten(1),)]))
     precisions = [(torch.float16, None)] * 3 + [(torch.bfloat16, None), (torch.float32, None), (torch.float32, None)]
     dtype, autocast = random.choice([*precisions, (torch.float32, torch.float16), (torch.float32, torch.bfloat16)])
-    mode = random.choice(["inference"] * 7 + ["training", "training", "fine-tuning"])
+    mode = random.choice(["inference"] * (3 if block == "branches" else 7) + ["training", "training", "fine-tuning"])
     weights = random.choice(["live", "changed", "constant"][: 3 if mode == "inference" else 2])
     dynamic = random.choice([None, None, None, True, False] if mode == "inference" else [None, None, False])
     missing_data = mode == "inference" and random.random() < 0.25

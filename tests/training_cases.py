@@ -123,6 +123,11 @@ def bottleneck(inputs=8, outputs=32):
     return Net(_bottleneck, shortcut=nn.Identity() if inputs == outputs else normed(inputs, outputs, 1), **parts)
 
 
+def _pooled_branch(net, x):
+    y = F.relu(net.first(x))
+    return net.pooled(y.mean((2, 3), keepdim=True)) + y.flip(-1)
+
+
 RELU = {"gradient": "where(y, dy, 0)"}
 CASES = {
     "residual blocks": Case(
@@ -262,6 +267,10 @@ WITH_SUMS = {
     ),
     "linear layers round GELU": CASES["linear layers round GELU"]._replace(layers=[("matmul", {"sums": "y"})]),
     "linear layers round ReLU": CASES["linear layers round ReLU"]._replace(layers=[("matmul", {"sums": "y"})]),
+    "a pooled branch, whose data gradient is smaller than the norm's": Case(
+        lambda: Net(_pooled_branch, first=normed(), pooled=conv(8, 8, 1)),
+        [_GIVEN[0], ("batch_norm_backward", {"given_sums": None})],
+    ),
     **{
         name: CASES[name]._replace(layers=_GIVEN[:1])
         for name in ("a frozen part", "one norm twice", "a residual that depends on the running statistics")

@@ -1,6 +1,6 @@
 """Runs many random models under the backend, each layer on a plan that is drawn by lot, and compares with float64.
 
-PYTHONPATH=tests python -m gpu.random_models --count 600
+PYTHONPATH=tests python -m gpu.random_models --count 700
 """
 
 import argparse
@@ -142,7 +142,7 @@ def run(seeds, processes):
         for future in as_completed(futures):
             seed, error = futures[future], future.exception()
             own, shared, winners, replays = ([repr(error)], [], [], 0) if error else future.result()
-            counts.update(models=1, failed=bool(own), shared=bool(shared), replayed=bool(replays))
+            counts.update(models=1, failed=int(bool(own)), shared=int(bool(shared)), replayed=int(bool(replays)))
             sources.update(winners)
             for fault in own:
                 print(f"seed {seed}, FAILED: {fault}", flush=True)
@@ -162,7 +162,7 @@ if __name__ == "__main__":
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=600)
+    parser.add_argument("--count", type=int, default=700)
     parser.add_argument("--processes", type=int, default=16)
     settings = parser.parse_args()
     sys.exit(0 if random_models.run(range(settings.first, settings.first + settings.count), settings.processes) else 1)

@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from backend_cases import Net, assert_like_eager, randomized  # noqa: E402
+from backend_cases import CASES, Net, assert_like_eager, example_inputs, randomized  # noqa: E402
 from by_definition import ByDefinition  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
@@ -82,3 +82,11 @@ def test_a_web_of_steps_keeps_its_result(first):
         assert_like_eager(compiled, model, *inputs, msg=lambda text, seed=seed: f"seed {seed}: {text}")
         expressions += sum("epilogue" in graph.arguments for graph in session.graphs)
     assert expressions >= 2
+
+
+def test_a_fusion_whose_operand_has_another_shape_than_its_graphs_is_not_made(monkeypatch):
+    monkeypatch.setattr("fe_tuner.pytorch.compile.fusing.proposal.flat", lambda node: node)
+    session, model = ByDefinition(), CASES["Snake"].build()
+    with torch.no_grad():
+        assert_like_eager(session.compile(model), model, *example_inputs(CASES["Snake"]))
+    assert session.graphs and "sin" not in repr(session.graphs)

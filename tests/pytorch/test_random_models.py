@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 from by_definition import ByDefinition, WithEntries  # noqa: E402
 from model_checks import faults_of, own_faults  # noqa: E402
-from random_models import FIRST_TO_CONCATENATE, draw  # noqa: E402
+from random_models import FIRST_TO_BRANCH, FIRST_TO_CONCATENATE, draw  # noqa: E402
 from torch import nn  # noqa: E402
 
 from fe_tuner.pytorch import load, save  # noqa: E402
@@ -46,6 +46,13 @@ def test_a_random_model_that_concatenates_is_right(seed, request):
     if seed > FIRST_TO_CONCATENATE + 10:
         request.getfixturevalue("without_inductor")
     session, compile = by_definition(drawn := draw(seed), 0.6 if seed % 4 == 0 else 1)
+    assert not own_faults(drawn, "cpu", compile)[0], drawn
+    assert session.calls
+
+
+@pytest.mark.parametrize("seed", range(FIRST_TO_BRANCH + 1, FIRST_TO_BRANCH + 13, 2))
+def test_a_random_model_that_branches_is_right(seed, small_layers_make_sums, without_inductor):
+    session, compile = by_definition(drawn := draw(seed))
     assert not own_faults(drawn, "cpu", compile)[0], drawn
     assert session.calls
 

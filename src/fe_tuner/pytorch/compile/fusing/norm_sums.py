@@ -65,7 +65,8 @@ def _is_its_own_data_gradient(norm: fx.Node, node: fx.Node) -> bool:
 def _from_the_product(norm: fx.Node, forward: fx.Node, gradient: norm_gradient.Gradient) -> tuple[fx.Node, Fusion]:
     """The node of a convolution's gradients, and the fusion from its data gradient to the norm's gradient."""
     _, x, mean, rstd, *_ = norm.args
-    if not (source := next((each for each in gradient.inputs if _is_its_own_data_gradient(norm, each.node)), None)):
+    elements = (each for each in gradient.inputs if each.operand.kind == "element")
+    if not (source := next((each for each in elements if _is_its_own_data_gradient(norm, each.node)), None)):
         raise ArgumentError("no data gradient leads to it alone")
     inputs = [each for each in gradient.inputs if each is not source]
 

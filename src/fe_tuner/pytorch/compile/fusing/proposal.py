@@ -1,5 +1,6 @@
 """A fused graph that may replace some nodes, with the nodes of its operands."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,19 @@ class Proposal(NamedTuple):
     others: tuple[fx.Node | None, ...] = ()  # what its further outputs replace
     into: fx.Node | None = None  # the node that puts its result into a buffer, which it replaces too
     then: Callable[[list[fx.Node]], None] | None = None  # takes the nodes of its sums, once it is in the graph
+
+    def fits_its_graph(self) -> bool:
+        """Whether its nodes have the shapes and the dtypes of the graph's tensors. A plan's call does not check."""
+
+        def fits(node: fx.Node, own: Tensor, size: Callable[[Sequence[int]], object] = tuple) -> bool:
+            return size(example_shape(node)) == size(own.shape) and value(node).dtype == getattr(torch, own.dtype)
+
+        graph = self.blueprint.graph(example_shape(self.operands[0]))
+        results = zip((self.fusion.last, *self.others), graph.outputs)
+        size = math.prod if self.fusion.views else tuple
+        return all(map(fits, self.operands, graph.inputs)) and all(
+            fits(node, own, size) for node, own in results if node
+        )
 
 
 def proposal(
