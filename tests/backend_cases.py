@@ -127,6 +127,28 @@ def _excited(net, x):
     return net.last(y * net.gate(y.mean((2, 3), keepdim=True)).sigmoid())
 
 
+def _parallel_blocks(net, x):
+    y = net.up(x)
+    return sum(y + layer(F.leaky_relu(y, slope)) for layer, slope in zip(net.layers, (0.1, 0.1, 0.2)))
+
+
+def _preactivated(net, x):
+    y = net.first(x)
+    shortcut = net.shortcut(y)
+    return shortcut + net.second(net.before(y))
+
+
+def preactivated(before, first=None, second=None):
+    parts = {"first": first or conv(), "shortcut": conv(16, 8, 1), "second": second or conv(16, 8)}
+    return Net(_preactivated, before=before, **parts)
+
+
+def _snake_layer():
+    return Net(
+        lambda net, y: y + torch.sin(net.alpha * y) ** 2 / net.alpha, alpha=nn.Parameter(torch.rand(16, 1, 1) + 1)
+    )
+
+
 def _sliced(channels):
     return [63 * channels, 1, 7 * channels, channels]
 
@@ -417,6 +439,55 @@ CASES = {
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3)), nn.Sigmoid()),
         [(2, 8, 21)],
         [("conv", {"activation": "sigmoid"})],
+    ),
+    "PReLU": Case(
+        lambda: nn.Sequential(conv(), nn.PReLU(16), conv(16, 8), nn.GroupNorm(2, 8), nn.PReLU()),
+        [IMAGE],
+        [
+            ("conv", {"epilogue": "leaky_relu(y + a1, a2)"}),
+            ("conv", {"bias": True}),
+            ("group_norm", {"epilogue": "leaky_relu(y, a1)", "operands": {"a1": "scalar"}}),
+        ],
+    ),
+    "parallel blocks share a second output": Case(
+        lambda: Net(
+            _parallel_blocks,
+            up=nn.ConvTranspose1d(16, 8, 4, 2, 1),
+            layers=nn.ModuleList(nn.Conv1d(8, 8, taps, padding=taps // 2) for taps in (3, 5, 7)),
+        ),
+        [(2, 16, 21)],
+        [("conv_transpose", {"epilogue": "leaky_relu(y + a1, 0.1), y + a1"}), *[("conv", {})] * 3],
+    ),
+    "Snake is a second output": Case(
+        lambda: preactivated(_snake_layer()),
+        [IMAGE],
+        [("conv", {"epilogue": "y + a1 + sin(a2 * (y + a1)) ** 2 / a2, y + a1"}), ("conv", {}), ("conv", {})],
+    ),
+    "a norm is a second output of a layer that reads a slice": Case(
+        lambda: nn.Sequential(
+            Net(lambda net, x: net.conv(x)[:, 8:], conv=conv()),
+            preactivated(
+                nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), nn.ZeroPad2d(1)),
+                first=nn.Sequential(conv(), nn.BatchNorm2d(16)),
+                second=conv(16, 8, padding=0),
+            ),
+        ),
+        [IMAGE],
+        [
+            ("conv", {}),
+            ("conv", {"epilogue": "relu((y + a1 - a2) * a3 + a4), y + a1", "x_strides": _sliced(16)}),
+            *[("conv", {"epilogue": None})] * 2,
+        ],
+    ),
+    "a prologue needs no second output": Case(
+        lambda: preactivated(nn.SiLU(), second=conv(16, 8, 1)),
+        [IMAGE],
+        [("conv", {"epilogue": None}), ("conv", {}), ("conv", {"prologue": "silu(x)"})],
+    ),
+    "an activation that Inductor's padding applies stays": Case(
+        lambda: preactivated(nn.ELU(), second=conv(16, 8, padding_mode="reflect")),
+        [IMAGE],
+        [("conv", {"epilogue": None})] * 3,
     ),
 }
 

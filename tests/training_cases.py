@@ -239,6 +239,19 @@ CASES = {
         lambda: Net(lambda net, x: checkpoint(net.part, x, use_reentrant=False).sin(), part=diffusion_block()),
         [("group_norm", {"activation": "silu"}), ("group_norm_backward", {})],
     ),
+    "a second output that reads the first twice": Case(
+        lambda: Net(
+            lambda net, x: (y := net.first(x)).sin() + net.second(y * net.scale + y),
+            first=conv(8, 8, bias=False),
+            second=conv(8, 8),
+            scale=nn.Buffer(torch.randn(8, 1, 1)),
+        ),
+        [("conv", {"epilogue": "y * a1 + y, y"})],
+    ),
+    "PReLU": Case(
+        lambda: nn.Sequential(normed(), nn.PReLU(8), conv(), nn.PReLU(16), conv(16, 8)),
+        [("batch_norm", {}), ("conv", {"epilogue": "leaky_relu(y + a1, a2), y + a1"})],
+    ),
 }
 
 # What their graphs are when the products make the sums, as large ones do.

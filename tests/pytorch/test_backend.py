@@ -7,7 +7,18 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from backend_cases import CASES, IMAGE, Net, assert_has_layers, assert_like_eager, conv, example_inputs, randomized  # noqa: E402
+from backend_cases import (  # noqa: E402
+    CASES,
+    IMAGE,
+    Net,
+    assert_has_layers,
+    assert_like_eager,
+    conv,
+    example_inputs,
+    flat,
+    preactivated,
+    randomized,
+)
 from by_definition import ByDefinition  # noqa: E402
 from gpu import oracle  # noqa: E402
 from torch import nn  # noqa: E402
@@ -48,9 +59,8 @@ def test_pytorchs_own_way_to_run_a_layer_is_its_definition(name, without_inducto
     session.compile(randomized(CASES[name].build()))(*example_inputs(CASES[name]))
     for graph in session.graphs:
         inputs = [copied(torch.randn(tensor.shape), tensor) for tensor in graph.inputs]
-        torch.testing.assert_close(
-            native.layer(graph, *inputs), oracle.expected(graph, inputs)[0].float(), atol=1e-4, rtol=1e-4
-        )
+        wanted = [each.float() for each in oracle.expected(graph, inputs)]
+        torch.testing.assert_close(flat(native.layer(graph, *inputs)), wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +161,26 @@ def test_the_grad_mode_inside_the_model_decides(without_inductor):
     assert [graph.op for graph in session.graphs] == ["conv_transpose", "conv_wgrad", "conv", "conv_transpose"]
 
 
+def test_a_second_output_that_loses_leaves_the_layer_its_frame(without_inductor):
+    session = ByDefinition(wins=lambda graph: len(graph.outputs) == 1)
+    model = randomized(CASES["a norm is a second output of a layer that reads a slice"].build())
+    assert_like_eager(session.compile(model), model, torch.randn(IMAGE))
+    assert session.graphs[1].inputs[0].is_slice and session.calls == 4
+
+
+def test_an_activation_too_long_for_a_second_output_leaves_the_layer_its_epilogue(without_inductor):
+    first = nn.Sequential(conv(), *[nn.Tanh()] * 60)
+    session, model = ByDefinition(), preactivated(nn.ReLU(), first)
+    assert_like_eager(session.compile(model), model, torch.randn(IMAGE))
+    assert repr(session.graphs[0]).count("tanh") == 60 and session.calls == 3
+
+
+def test_repeated_activations_that_are_returned_stay_apart(without_inductor):
+    model = Net(lambda net, x: (net.conv(x.relu()), x.relu(), x.relu()), conv=conv())
+    _, first, second = ByDefinition().compile(model)(torch.randn(IMAGE))
+    assert first.data_ptr() != second.data_ptr()
+
+
 def test_a_fusion_that_loses_is_tried_bare(without_inductor):
     session = ByDefinition(wins=lambda graph: "activation" not in graph.arguments)
     model = randomized(nn.Sequential(conv(bias=False), nn.BatchNorm2d(16), nn.SiLU()))
@@ -212,7 +242,9 @@ def test_autocast_is_followed(name, without_inductor):
     assert {graph.dtype for graph in session.graphs if graph.op != "group_norm"} == {"bfloat16"}
 
 
-@pytest.mark.parametrize("name", ["bottleneck", "diffusion block", "upsampling", "ConvNeXt block"])
+@pytest.mark.parametrize(
+    "name", ["bottleneck", "diffusion block", "upsampling", "ConvNeXt block", "Snake is a second output"]
+)
 def test_sizes_that_vary_need_one_compilation(name):
     case, session = CASES[name], ByDefinition(constant_weights=True)
     compiled = session.compile(model := randomized(case.build()), dynamic=True)

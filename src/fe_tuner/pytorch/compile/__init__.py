@@ -31,6 +31,7 @@ from .deferring import deferred, lacks_no_grad
 from .eager_orders import keep_eagers_order_for_attentions_gradient, keep_eagers_order_for_random_numbers
 from .folded import forget_constants
 from .fusing import group_norm, layer_norm
+from .fusing.convolution import merge_repeated_activations
 from .fusing.pointwise import DERIVATIVES, KEPT_WHOLE
 from .fusing.proposal import Context
 from .fusing.upsampling import UPSAMPLE, upsampled
@@ -150,6 +151,7 @@ def _compile_aten(
     prepares_weights = settings.get("is_inference") and session.prepares_weights
     with torch.no_grad():
         if settings.get("is_inference"):
+            merge_repeated_activations(module.graph)
             share_buffers(module.graph, weights, session.takes)
         has_layers = settings.get("is_inference") and rewrite(module.graph, session, context, INFERENCE, decisions)
         _decompose(module, table, kept)

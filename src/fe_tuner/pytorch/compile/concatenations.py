@@ -11,7 +11,7 @@ from torch import fx
 
 from ..lowering import PLACE, can_write_in_place
 from ..tensors import order_of
-from .fusing import convolution
+from .fusing.convolution import is_ungrouped
 from .fusing.growth import Growth, is_fusible
 from .fusing.slices import SPLITS, Channels, can_be_a_slice, channels_of
 from .nodes import CONVERT, argument, aten, emit, has_streams, is_view, uncopied, value
@@ -26,7 +26,7 @@ def share_buffers(graph: fx.Graph, weights: Weights, takes: Callable[[torch.devi
     results = {
         fusion.last
         for node in graph.nodes
-        if _is_a_convolution(node) and takes(value(node).device) and not weights.decide(node)
+        if is_ungrouped(node) and takes(value(node).device) and not weights.decide(node)
         for fusion in Growth(value(node).dtype, weights).all_fusions(node)
     }
     movable = {node for node in results if _memory_format(node) is not None and all(map(_reads_slices, node.users))}
@@ -42,11 +42,6 @@ def share_buffers(graph: fx.Graph, weights: Weights, takes: Callable[[torch.devi
     for old, new in moved.items():
         old.replace_all_uses_with(new, new.__lt__)
     graph.eliminate_dead_code()
-
-
-def _is_a_convolution(node: fx.Node) -> bool:
-    """One that is neither transposed nor grouped."""
-    return node.target in convolution.TARGETS and not node.args[6] and node.args[8] == 1
 
 
 def _joins_channels(node: fx.Node) -> bool:
@@ -81,7 +76,7 @@ def _reads_slices(node: fx.Node) -> bool:
     """Whether the node needs no copy of an input that has gaps."""
     if node.target in (aten.clone.default, CONVERT, *SPLITS) or channels_of(node):
         return all(map(_reads_slices, node.users))
-    return _is_a_convolution(node) or is_fusible(node)
+    return is_ungrouped(node) or is_fusible(node)
 
 
 def _is_read_as_it_is(node: fx.Node) -> bool:

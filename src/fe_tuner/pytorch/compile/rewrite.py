@@ -120,7 +120,7 @@ def _apply_first_to_win(proposals: Iterator[Proposal], accept: Accept) -> None:
     for proposal in proposals:
         x, early = proposal.operands[0], readers_before(filter(None, proposal.others), proposal.fusion.last)
         blueprint = proposal.blueprint._replace(varies=has_symbolic_sizes([value(x)]))
-        is_sound = early.isdisjoint(proposal.operands) and proposal.fits_its_graph()
+        is_sound = {*early, *proposal.others}.isdisjoint(proposal.operands) and proposal.fits_its_graph()
         if is_sound and (name := accept(blueprint, example_shape(x), value(x).device)):
             return _write_in_place(proposal, name) if proposal.into else _apply(proposal, name, sorted(early))
         for operand in dict.fromkeys(proposal.operands):

@@ -1,6 +1,7 @@
 """A convolution or a transposed one, with the padding or upsampling before it and the epilogue after it."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 from torch import fx
@@ -14,13 +15,14 @@ from . import upsampling
 from .folding import Product
 from .frames import framed
 from .growth import MULTIPLY, Fusion, Growth
+from .pointwise import ACTIVATION_OPERATORS
 from .proposal import Context, Proposal
 
 TARGETS = (aten.convolution.default,)
 
 
 def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
-    """Propose the convolution fully fused, then without its frame and its upsampling, and with ever less after it."""
+    """Propose it fully fused, then with no second output, frame or upsampling, and with ever less after it."""
     x, w, bias, *geometry = node.args
     if node.all_input_nodes != list(dict.fromkeys(filter(None, (x, w, bias)))) or example_shape(w) != value(w).shape:
         raise ArgumentError("its filter or its geometry varies from call to call")
@@ -39,12 +41,39 @@ def proposals(node: fx.Node, context: Context) -> Iterator[Proposal]:
         ways.append((product, wider))
     ways += [(product, fusion) for fusion in ([*fusions, Fusion(node)] if fusions[-1].words else fusions)]
     if not context.trains:
+        if wider := growth.with_a_function_of_weights(node, _is_stored_for_a_convolution):
+            yield framed(ways[0][0].proposal(wider, context), context)
         first = ways[0][0].proposal(ways[0][1], context)
         yield (in_a_frame := framed(first, context))
         if in_a_frame is first:  # it has been tried as it is
             del ways[0]
     for own, fusion in ways:
         yield own.proposal(fusion, context)
+
+
+def is_ungrouped(node: fx.Node) -> bool:
+    """Whether it is a convolution that is neither grouped nor transposed."""
+    return node.target in TARGETS and not node.args[6] and node.args[8] == 1
+
+
+def _is_stored_for_a_convolution(x: fx.Node) -> bool:
+    """Whether one reads it as its input, and cannot compute it as a prologue."""
+    first, *others = x.users
+    if not others and is_ungrouped(first) and math.prod(value(first.args[1]).shape[2:]) == 1:
+        return False
+    inputs = (x, *(user for user in x.users if user.target in (aten.clone.default, aten.constant_pad_nd.default)))
+    return any(user.target in TARGETS and user.args[0] is each for each in inputs for user in each.users)
+
+
+def merge_repeated_activations(graph: fx.Graph) -> None:
+    """Where convolutions read the same activation of one tensor, as parallel blocks do, they then share one node."""
+    found: dict[object, fx.Node] = {}
+    for node in [node for node in graph.nodes if node.target in ACTIVATION_OPERATORS]:
+        if all(user.target in TARGETS for user in node.users):
+            first = found.setdefault((node.target, node.args, *node.kwargs.items()), node)
+            if first is not node and is_beside(first, node):
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
 
 
 def peer_of(x: fx.Node) -> Peer:

@@ -66,7 +66,7 @@ def _with_slices(proposal: Proposal) -> Proposal:
     last, blueprint = proposal.fusion.last, proposal.blueprint
     found = [in_memory(operand) if place != 1 else None for place, operand in enumerate(proposal.operands)]
     into = next((user for user in last.users if len(last.users) == 1 and user.target is PLACE), None)
-    pitches = (*(each.pitch if each else 0 for each in found), into.args[3] if into else 0)
+    pitches = (*(each.pitch if each else 0 for each in found), into.args[3] if into else 0, *[0] * len(proposal.others))
     if not any(pitches):
         return proposal
     peer = blueprint.peer._replace(finishes=blueprint.peer.finishes or bool(into))

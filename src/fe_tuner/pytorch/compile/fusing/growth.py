@@ -1,7 +1,7 @@
 """Grows a fusion from a layer's result, node by node, for as long as an epilogue can hold what they compute."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -182,17 +182,30 @@ class Growth(NamedTuple):
         for each in self._from_each_reader(fusion):
             added = [own.operand.kind for own in each.inputs[len(fusion.inputs) :]]
             if "channel" in added and in_the_same_pass(fusion.last, each.last):
-                return each._replace(earlier=((fusion.last, fusion.term),))
+                return each
+        return None
+
+    def with_a_function_of_weights(self, start: fx.Node, is_wanted: Callable[[fx.Node], bool]) -> Fusion | None:
+        """The largest fusion with a second output, if one reader is a function of it and of weights, as Snake is.
+
+        The fusion ends at that function, for which `is_wanted` must hold.
+        """
+        fusion = self.all_fusions(start)[-1]
+        for each in self._from_each_reader(fusion):
+            added = each.inputs[len(fusion.inputs) :]
+            if is_wanted(each.last) and all(self.weights and self.weights.decide(own.node) for own in added):
+                return each
         return None
 
     def _from_each_reader(self, fusion: Fusion) -> Iterator[Fusion]:
         """If its result has several readers: the fusions through each one that would save a pass, largest first."""
         for reader in fusion.last.users if len(fusion.last.users) > 1 else ():
             with contextlib.suppress(ArgumentError):
-                first = self._to_the_next_join(fusion, [reader])
+                first = self._to_the_next_join(fusion._replace(earlier=((fusion.last, fusion.term),)), [reader])
                 for each in reversed([first, *self._grown(first)]):
                     is_a_function = each.views == fusion.views and each.term != fusion.term
-                    if is_a_function and self._can_end(each) and each.must_be_stored:
+                    fits = sum(map(_size, each.terms)) <= MOST_CALLS and self._can_end(each)
+                    if is_a_function and fits and each.must_be_stored:
                         yield each
 
     def _can_end(self, fusion: Fusion) -> bool:
@@ -218,7 +231,7 @@ class Growth(NamedTuple):
 
         They go in the graph's order, so a tensor from outside cannot depend on any of them.
         """
-        terms: dict[fx.Node, Term] = {fusion.last: fusion.term}
+        terms = dict(fusion.earlier) | {fusion.last: fusion.term}
         inputs, waiting = list(fusion.inputs), set(readers)
 
         def term_of(given: Any) -> Term:
@@ -269,7 +282,7 @@ class Growth(NamedTuple):
 
     def _folded(self, fusion: Fusion, node: fx.Node) -> Fusion | None:
         """The fusion with the node among its affine steps, if it is one that can join them."""
-        if not self.weights or node.target not in (ADD, SUBTRACT, MULTIPLY, DIVIDE) or node.kwargs:
+        if not self.weights or fusion.earlier or node.target not in (ADD, SUBTRACT, MULTIPLY, DIVIDE) or node.kwargs:
             return None
         self.require_alike(fusion, node)
         (first, second), is_shift = node.args, node.target in (ADD, SUBTRACT)

@@ -7,12 +7,14 @@ from typing import Any
 from torch import fx
 
 from ....fusion.expression import Call, Term, substituted
-from ....fusion.functions import FUNCTIONS, OPERATORS
+from ....fusion.functions import ACTIVATIONS, FUNCTIONS, OPERATORS
 from ....fusion.syntax import call, parse
 from ..nodes import aten
 
 # Inductor's table would take these apart before a fusion could see them.
 KEPT_WHOLE = {getattr(aten, row.aten).default for name, row in FUNCTIONS.items() if row.aten and name not in OPERATORS}
+KEPT_WHOLE |= {aten._prelu_kernel.default}
+ACTIVATION_OPERATORS = {getattr(aten, row.aten).default for row in ACTIVATIONS.values()}
 
 
 def _times(alpha: Term, term: Term) -> Term:
@@ -30,6 +32,7 @@ _SPELLINGS: dict[str, Callable[..., Term]] = {
     "clamp_min": lambda x, least: call("maximum", x, least),
     "clamp_max": lambda x, most: call("minimum", x, most),
     "hardtanh": lambda x, least, most: call("minimum", call("maximum", x, least), most),
+    "_prelu_kernel": lambda x, slope: call("leaky_relu", x, slope),
 }
 
 
