@@ -36,17 +36,14 @@ class Proposal(NamedTuple):
     then: Callable[[list[fx.Node]], None] | None = None  # takes the nodes of its sums, once it is in the graph
 
     def fits_its_graph(self) -> bool:
-        """Whether its nodes have the shapes and the dtypes of the graph's tensors. A plan's call does not check."""
-
-        def fits(node: fx.Node, own: Tensor, size: Callable[[Sequence[int]], object] = tuple) -> bool:
-            return size(example_shape(node)) == size(own.shape) and value(node).dtype == getattr(torch, own.dtype)
-
+        """Whether its nodes have the shapes of the graph's tensors, which a plan's call takes on trust."""
         graph = self.blueprint.graph(example_shape(self.operands[0]))
         results = zip((self.fusion.last, *self.others), graph.outputs)
         size = math.prod if self.fusion.views else tuple
-        return all(map(fits, self.operands, graph.inputs)) and all(
-            fits(node, own, size) for node, own in results if node
-        )
+        operands = [(example_shape(node), value(node).dtype) for node in self.operands]
+        if operands != [(own.shape, getattr(torch, own.dtype)) for own in graph.inputs]:
+            return False
+        return all(size(example_shape(node)) == size(own.shape) for node, own in results if node)
 
 
 def proposal(
