@@ -5,6 +5,7 @@ import gc
 import logging
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -19,7 +20,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_cases import Calling  # noqa: E402
 
 import fe_tuner.pytorch  # noqa: E402
-from fe_tuner.pytorch.compile.replay import arena, capture, region  # noqa: E402
+from fe_tuner.pytorch.compile.replay import arena, capture, loans, region  # noqa: E402
 
 from .random_models import fill_free_memory, forced_replay  # noqa: E402
 
@@ -181,7 +182,7 @@ def assert_trains_alike(fast, model, eager, step):
             with torch.no_grad():
                 for parameter in own.parameters():
                     parameter.mul_(0.9)
-        assert not arena.lent_storages
+        assert not any(each.is_lent for arenas in arena._by_stream.values() for each in arenas)
         kept.append(found)
     close(*zip(*kept))
 
@@ -195,6 +196,28 @@ def test_training(name, replays):
         assert {each.is_backward for each in replays} == {False, True}
 
 
+@torch._functorch.config.patch(donated_buffer=False)
+def test_saved_tensors_are_used_again_unless_the_program_keeps_one():
+    fast, storages = compiled(net()), []
+
+    def step(keep=lambda tensor: None):
+        y = fast(rows())
+        [*_, saved] = (each for each in y.grad_fn.saved_tensors if each.untyped_storage() in loans.lent_storages)
+        storages.append(weakref.ref(saved.untyped_storage()))
+        kept = keep(saved)
+        del saved, _
+        y.sum().backward()
+        return kept
+
+    for _ in range(CALLS):
+        step()
+    assert storages[-1]() is storages[-2]() is not None
+    kept = step(torch.detach)
+    wanted = kept.clone()
+    fast(rows()).sum().backward()
+    torch.testing.assert_close(kept, wanted, atol=0, rtol=0, equal_nan=True)
+
+
 def test_a_gradient_never_lies_in_the_memory_of_a_replayed_forward_pass(replays, monkeypatch):
     monkeypatch.setattr(region, "_obstacles", lambda graph: iter(["a test"] * ("tangents" in str(graph))))
     model, eager = net(nn.Sigmoid()), net(nn.Sigmoid())
@@ -203,7 +226,7 @@ def test_a_gradient_never_lies_in_the_memory_of_a_replayed_forward_pass(replays,
 
 
 def test_a_backward_pass_whose_capture_fails_changes_nothing(monkeypatch):
-    def fail(self, key, region, code, inputs, own):
+    def fail(self, key, region, code, inputs, own, saved):
         capture._Recording(region, lambda inputs: inputs[-1].sum().item(), inputs, own, [])
 
     monkeypatch.setattr(capture.BackwardCapture, "__init__", fail)

@@ -21,6 +21,7 @@ from fe_tuner.pytorch.compile.options import checked  # noqa: E402
 from fe_tuner.pytorch.compile.replay import arena, captures, trial  # noqa: E402
 from fe_tuner.pytorch.compile.replay.casts import cast_in_place, defer_casts  # noqa: E402
 from fe_tuner.pytorch.compile.replay.copies import Copier  # noqa: E402
+from fe_tuner.pytorch.compile.replay.loans import Lender  # noqa: E402
 from fe_tuner.pytorch.compile.replay.region import Region, region_of  # noqa: E402
 from fe_tuner.pytorch.compile.replay.results import Results  # noqa: E402
 from fe_tuner.pytorch.compile.replay.wiring import saved_places, wiring_of  # noqa: E402
@@ -158,6 +159,28 @@ def test_what_is_only_saved_is_lent_until_the_last_of_it_dies():
     assert alive() is not None
     del last
     assert alive() is None
+
+
+class Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, saved):
+        ctx.save_for_backward(saved)
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [None, lambda x: x, torch.detach, lambda x: x[1:], lambda x: Saving.apply(torch.ones(1, requires_grad=True), x)],
+    ids=["nothing", "itself", "an alias", "a view", "autograd"],
+)
+def test_lent_tensors_are_used_again_only_if_nothing_else_reaches_them(keep):
+    memory = torch.randn(1024)
+    lender = Lender({3: memory[256:260], 5: memory[512:520].view(torch.uint8)})
+    lent = lender.lend()
+    kept = keep and keep(lent[0])
+    assert lender.take_back(lent) == (kept is None)
+    assert (lender.lend()[0] is lent[0]) == (kept is None)
+    assert lender.lend()[0] is not lent[0]
 
 
 def test_a_gradient_in_the_place_of_a_saved_tensor_is_copied_alone():

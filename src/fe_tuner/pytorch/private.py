@@ -21,6 +21,7 @@ _DEVICE_WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 _MARK = re.compile(r"^_dynamo_.*(dynamic|unbacked)|^_has_dynamo_dim_marking")  # in the name of a tensor's attribute
 
 version = operator.attrgetter("_version")  # how often PyTorch has changed a tensor in place
+tensor_users = operator.methodcaller("_use_count")  # its references in C++, of which Python's object is one
 
 
 def switches() -> Any:
@@ -140,7 +141,13 @@ def replaying() -> Any:
         keeps_graph="_C._autograd:_get_current_graph_task_keep_graph",
         mode_at="_C:_get_dispatch_stack_at",
         seeds="_inductor.inductor_prims:seeds",
+        storage_count="_C:_storage_Use_Count",
     )
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors are on it."""
+    return replaying().storage_count(storage._cdata) - 1
 
 
 @functools.cache

@@ -14,6 +14,11 @@ def span(tensor: torch.Tensor) -> int:
     return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
+def end_of(tensor: torch.Tensor) -> int:
+    """The address after its last element."""
+    return tensor.data_ptr() + span(tensor) * tensor.itemsize
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements lie side by side, in any order of its axes."""
     return tensor.permute(order_of(tensor.stride())).is_contiguous()
@@ -24,6 +29,12 @@ def borrowed(address: int, count: int, dtype: torch.dtype, device: torch.device)
     storage = private.compiler().borrowed_storage(address, device, count * dtype.itemsize)
     with torch.inference_mode(False):  # or only calls in that mode could write to it
         return torch.empty(0, dtype=dtype, device=device).set_(storage)
+
+
+def retyped(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor of another dtype that starts where this one does, or just before."""
+    offset = tensor.storage_offset() * tensor.itemsize // dtype.itemsize
+    return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, (0,), (1,))
 
 
 def _are_at(inputs: list[Any], by_place: list[int], places: list[int]) -> bool:

@@ -25,8 +25,6 @@ _LARGE_SHARE = 1 / 8  # of all reserved memory, from which on an arena is worth 
 
 Ranges = list[tuple[int, int]]  # the first address of each, and the one after its last
 
-lent_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
 
 class Held(list[int]):
     """The addresses of blocks from PyTorch's allocator, which `clear` gives back. Tensors would cost the host more."""
@@ -58,6 +56,7 @@ class Arena:
         self.generation = 0  # a graph holds for as long as this stays the same
         self.is_lent = self.is_large = self._is_expandable = False
         self.backward: Any = None  # the capture that may follow the replay to which it is lent
+        self.call_in: Any = None  # ends its loan while the storage lives
         self.most_input_bytes = 0.0  # of a call that may run here without a graph
         self.nbytes = 0
         self._runtime = device.cupy.cuda.runtime
@@ -126,8 +125,8 @@ class Arena:
             self._free_held(held)
             return
         self.is_lent, self.backward = True, backward
-        lent_storages.add(lent)
-        weakref.finalize(lent, _end_loan, self, held).atexit = False
+        self.call_in = weakref.finalize(lent, _end_loan, self, held)
+        self.call_in.atexit = False
 
     def end_loan(self, held: list[Any]) -> None:
         self._free_held(held)

@@ -14,6 +14,7 @@ from ..addresses import borrowed, span
 from ..constants import Boxed
 from .arena import Arena
 from .copies import Copier
+from .loans import Lender
 from .region import Region
 from .results import Inputs, Results
 
@@ -43,16 +44,31 @@ class _Recording:
 class BackwardCapture:
     """A backward pass that overwrites what its forward pass has saved. It runs while that has the arena on loan."""
 
-    def __init__(self, key: Hashable, region: Region, code: Boxed, inputs: list[Any], arena: Arena) -> None:
+    def __init__(
+        self, key: Hashable, region: Region, code: Boxed, inputs: list[Any], arena: Arena, saved: dict[int, int]
+    ) -> None:
+        """`saved` has the place of the forward pass's output, by that of each input that is one."""
         self.key, self.used_at = key, 0
         self._recording = _Recording(region.freeing_its_inputs(), code, inputs, arena, [])
+        self._arena, self._saved = arena, saved
+        self._lender: Lender | None = None
+        self._lent: list[int] = []
+
+    def borrow_from(self, lender: Lender | None) -> None:
+        """Give the forward pass's tensors back to their lender after each replay, if all of them come here."""
+        inputs = {output: place for place, output in self._saved.items()}
+        if lender and inputs.keys() >= {*lender.places}:
+            self._lender, self._lent = lender, [inputs[output] for output in lender.places]
 
     def replay(self, inputs: list[Any]) -> list[Any]:
         results = self._recording.results
         copies = results.allocate(torch_library().empty)
         self._recording.launch(inputs)
         outputs, _ = results.take(inputs, copies)
+        lent = [*map(inputs.__getitem__, self._lent)]
         inputs.clear()
+        if self._lender and self._lender.take_back(lent):
+            self._arena.call_in()
         return outputs
 
 
@@ -70,6 +86,8 @@ class Capture:
         self._recording = _Recording(region, code, inputs.copy(), arena, outputs)
         self._backward = capture_backward and capture_backward(outputs, arena)
         outputs.clear()
+        if self._backward:
+            self._backward.borrow_from(self._recording.results.lender)
         if not arena.survey() or _count_frees(region.device) != frees:
             raise RuntimeError("its memory did not stay in place")
         self._generation = arena.generation

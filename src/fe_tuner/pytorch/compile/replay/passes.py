@@ -96,7 +96,7 @@ class _Backward(_Pass):
         def capture() -> BackwardCapture:
             with self._device.current(), beside_any_capture():
                 try:
-                    return BackwardCapture(key, self._region, self._code, inputs, arena)
+                    return BackwardCapture(key, self._region, self._code, inputs, arena, wiring.saved)
                 finally:
                     self._device.forget_error()  # which a failed capture leaves in its thread
 

@@ -16,10 +16,11 @@ from ..addresses import Addresses
 from ..constants import Boxed
 from ..folded import constant_addresses
 from ..session import Session
-from .arena import Arena, arenas_of, empty_cache_but_for, lent_storages
+from .arena import Arena, arenas_of, empty_cache_but_for
 from .capture import BackwardCapture, Capture, launch_inside
 from .captures import Captures, Key
 from .casts import cast_in_place
+from .loans import lent_storages
 from .region import Region, drawn_seeds
 from .trial import Trial
 

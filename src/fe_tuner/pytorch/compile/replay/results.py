@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import private
-from ..addresses import borrowed, is_dense, span
+from ..addresses import borrowed, end_of, is_dense, retyped
 from .copies import Copier, Move
+from .loans import Lender
 from .region import Region
 
 Inputs = Sequence[Any] | Mapping[int, Any]  # by their places, of which the fixed and the copied ones are enough
@@ -35,13 +36,12 @@ class Results:
         self, region: Region, inputs: Inputs, outputs: Sequence[Any], staged: Collection[int], move: Move
     ) -> None:
         self._device, self._template = region.device, list(outputs)
-        # The bases are some inputs, the copies, the lent memory if any, and then those bases in other dtypes.
+        # The bases are some inputs, the copies, and then those bases in other dtypes.
         self._retyped: list[tuple[int, torch.dtype]] = []
         self._views: list[_View] = []
         self._whole: list[tuple[int, int]] = []  # an output, and the base that it is
         self._passed_on: list[tuple[int, int]] = []  # an output, and the input that it is
         self._repeated: list[tuple[int, int]] = []  # an output, and the earlier one that it is
-        self._lent = range(0)  # the addresses
         self._casts = [place for group in region.casts for place in group]
         self._narrow = [self._borrowed_like(outputs[place]) for place in self._casts]
         for place in self._casts:
@@ -61,10 +61,7 @@ class Results:
         self._layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in originals]
         self._layouts += [(tuple(each.shape), each.stride(), torch.float32) for each in self._narrow]
         self._copier, self._count = Copier(originals, move), len(originals)
-        if lent:
-            start = min(outputs[place].data_ptr() for place in lent)
-            self._lent = range(start - start % 512, max(_end(outputs[place]) for place in lent))
-            bases.append((self._lent_memory(), lent))
+        self.lender = Lender({place: outputs[place] for place in lent}) if lent else None
         for number, (base, places) in enumerate(bases):
             for place in places:
                 self._add_view(place, outputs[place], number, base, len(bases))
@@ -99,7 +96,7 @@ class Results:
             elif owner is None:
                 copied[storage.data_ptr(), storage.nbytes()].append(place)
             elif region.is_backward and owner not in region.copied:  # a gradient in the place of a saved tensor
-                copied[output.data_ptr(), _end(output) - output.data_ptr()].append(place)
+                copied[output.data_ptr(), end_of(output) - output.data_ptr()].append(place)
             elif output is inputs[owner]:
                 self._passed_on.append((place, owner))
             else:
@@ -113,9 +110,6 @@ class Results:
             number = bases + self._retyped.index((number, output.dtype))
         offset = -((base.data_ptr() - output.data_ptr()) // output.itemsize) if output.numel() else 0
         self._views.append(_View(place, number, tuple(output.shape), output.stride(), offset))
-
-    def _lent_memory(self) -> torch.Tensor:
-        return borrowed(self._lent.start, len(self._lent), torch.uint8, self._device)
 
     def allocate(self, empty: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
         """The memory for one call's copies. `empty` takes a shape, strides and a dtype."""
@@ -131,10 +125,11 @@ class Results:
             for place, each in zip(self._casts, wide):
                 outputs[place] = each
         bases = [*map(inputs.__getitem__, self._inputs), *copies]
-        if self._lent:
-            bases.append(self._lent_memory())
-            lent = bases[-1].untyped_storage()
-        bases += [_retyped(bases[number], dtype) for number, dtype in self._retyped]
+        if self.lender:
+            for place, each in zip(self.lender.places, self.lender.lend()):
+                outputs[place] = each
+            lent = each.untyped_storage()
+        bases += [retyped(bases[number], dtype) for number, dtype in self._retyped]
         for place, base, shape, strides, offset in self._views:
             outputs[place] = view(bases[base], shape, strides, offset)
         for place, base in self._whole:
@@ -144,13 +139,3 @@ class Results:
         for place, earlier in self._repeated:
             outputs[place] = outputs[earlier]
         return outputs, lent
-
-
-def _end(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() + span(tensor) * tensor.itemsize
-
-
-def _retyped(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor of another dtype that starts where this one does, or just before."""
-    offset = tensor.storage_offset() * tensor.itemsize // dtype.itemsize
-    return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, (0,), (1,))
