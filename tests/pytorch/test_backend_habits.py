@@ -202,7 +202,8 @@ def _attends_under_autocast(net, x):
     with torch.autocast("cpu", torch.bfloat16):
         y = net.block(x)
         y = net.last(y + torch.arange(y.shape[-1], device=y.device, dtype=y.dtype))
-        return F.scaled_dot_product_attention(*[y.flatten(2).transpose(1, 2).contiguous()[:, None]] * 3)
+        rows = net.mlp(y.flatten(2).transpose(1, 2).contiguous())
+        return F.scaled_dot_product_attention(*[rows[:, None]] * 3)
 
 
 @pytest.mark.parametrize("mode", ["training", "inference", "sizes that vary", "the model's own autocast"])
@@ -210,7 +211,8 @@ def test_the_meta_device_follows_autocast_in_a_recording(mode):
     traces = []
     for device in ("cpu", "meta"):
         torch.compiler.reset()
-        model = Net(_attends_under_autocast, block=CASES["bottleneck"].build(), last=conv(24, 16))
+        mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+        model = Net(_attends_under_autocast, block=CASES["bottleneck"].build(), last=conv(24, 16), mlp=mlp)
         fast = torch.compile(model.train(mode == "training").to(device), backend=backend)
         with (
             fe_tuner.pytorch.recording() as trace,
@@ -220,7 +222,7 @@ def test_the_meta_device_follows_autocast_in_a_recording(mode):
             for batch in (2, 3, 4) if mode == "sizes that vary" else (2,):
                 assert fast(torch.zeros(batch, *IMAGE[1:], device=device)).device.type == device
         traces.append(repr(trace))
-    assert traces[0] == traces[1] and len(trace.graphs) >= 5
+    assert traces[0] == traces[1] and len(trace.graphs) >= 5 and "matmul" in traces[1]
     assert {graph.dtype for graph in trace.graphs.values()} == {"bfloat16"}
 
 

@@ -14,6 +14,7 @@ from ..tensors import example_size
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
+MOVE = torch.ops.prims.device_put.default
 VIEWS = (aten.view.default, aten.reshape.default)
 IS_FIXED, IS_LAYER = "fe_tuner_is_fixed", "fe_tuner_is_layer"  # keys of a node's meta
 _FOR_THE_PARTITIONER = ("recompute", "ac_graph_id", "partitioner_tag")  # by which a checkpoint's nodes run again

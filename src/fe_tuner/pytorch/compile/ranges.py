@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .nodes import CONVERT, aten
+from .nodes import CONVERT, MOVE, aten
 
 _LARGEST = torch.finfo(torch.float32).max
-_COPIES = (CONVERT, aten.clone.default, torch.ops.prims.device_put.default)
+_COPIES = (CONVERT, aten.clone.default, MOVE)
 _KEEP_FINITE = (aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.sigmoid, aten.tanh, aten.sqrt, aten.cat)
 
 

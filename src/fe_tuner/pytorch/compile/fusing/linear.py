@@ -7,7 +7,7 @@ from torch import fx
 
 from ....errors import ArgumentError
 from ...peers import Peer
-from ..nodes import CONVERT, VIEWS, always_equal, aten, emit, example_shape, value
+from ..nodes import CONVERT, MOVE, VIEWS, always_equal, aten, emit, example_shape, value
 from ..session import Blueprint
 from .folding import Product
 from .growth import MULTIPLY, Growth
@@ -45,7 +45,7 @@ def _has_a_weight(a: fx.Node, b: fx.Node, context: Context) -> bool:
     """In training, whether it is a forward pass or a data gradient, and so no weight gradient."""
     if not context.trains:
         return context.weights.decide(b)
-    while b.target in (aten.permute.default, CONVERT):
+    while b.target in (aten.permute.default, CONVERT, MOVE):
         b = b.args[0]
     return b.op == "placeholder" and value(a).stride(1) == 1
 
